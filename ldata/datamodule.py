@@ -1,0 +1,290 @@
+"""The base of every data module: source -> records -> store -> split -> plan -> batch."""
+
+import os
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import torch
+from pytorch_lightning import LightningDataModule
+from torch.utils.data import DataLoader
+
+from ldata import resume
+from ldata.errors import UserError, check_choice, check_int
+from ldata.ragged import Array
+from ldata.report.counts import build_report, warn_about_inputs
+from ldata.sampling.division import Division, divide
+from ldata.sampling.loader import make_loader
+from ldata.sampling.plan import Plan
+from ldata.sampling.randomness import Randomness, derive_key, scramble
+from ldata.sampling.rows import Rows, share
+from ldata.sampling.samplers import Sampler, ShuffleSampler
+from ldata.sampling.tasks import Task, TaskRows
+from ldata.sources.inputs import Row
+from ldata.sources.source import Listing, Locations, Source
+from ldata.splits import SPLITS, HashSplit, Split
+from ldata.store.build import open_store
+from ldata.store.store import Store, StoredInput
+from ldata.store.user_code import user_code_digest
+from ldata.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+Collator = Callable[[Rows, Randomness], Mapping[str, Any]]
+
+
+class DataModule(LightningDataModule, ABC):
+    """Batches that are a pure function of data, settings, seed, epoch and step.
+
+    A recipe supplies `parse`, `split_key` and `encode`, which run once when the data is prepared, and a collator.
+    The constructor reads nothing. An instance looks at its source once; make a new one to see changed files.
+
+    Args:
+        source: A `Source`, or just its path.
+        tokenizer: A Hub id, a folder, or a loaded fast tokenizer.
+        split: By default `HashSplit()`.
+        sampler: By default `ShuffleSampler()`.
+        collator: Makes a batch from `(rows, rng)`.
+        seed: Decides the order and every draw, but not the split.
+        max_example_num_per_dataset: A task with more training rows keeps a random subset of this size.
+        cache_dir: Where prepared data is kept; by default `$LDATA_CACHE`, else `ldata` in the user's cache folder.
+        num_workers: Loader processes for each rank. They never change a batch.
+    """
+
+    fields: ClassVar[tuple[str, ...]] = ()
+    """The fields that `parse` reads. If given, `source.columns` is checked against them."""
+
+    def __init__(
+        self,
+        source: Source | Locations,
+        tokenizer: "Tokenizer | str | os.PathLike[str] | PreTrainedTokenizerFast",
+        *,
+        split: Split | None = None,
+        sampler: Sampler | None = None,
+        collator: Collator | None = None,
+        seed: int = 42,
+        max_example_num_per_dataset: int | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        num_workers: int = 0,
+    ) -> None:
+        super().__init__()
+        check_int("seed", seed, 0)
+        check_int("data.max_example_num_per_dataset", max_example_num_per_dataset, optional=True)
+        check_int("data.num_workers", num_workers, 0)
+        self.source = source if isinstance(source, Source) else Source(source)
+        self.tokenizer = tokenizer if isinstance(tokenizer, Tokenizer) else Tokenizer(tokenizer)
+        self.split = split or HashSplit()
+        self.sampler = sampler or ShuffleSampler()
+        self.collator = collator
+        self.seed = seed
+        self.max_example_num_per_dataset = max_example_num_per_dataset
+        self.cache_dir = Path(str(cache_dir or _default_cache_dir())).expanduser().absolute()
+        self.num_workers = num_workers
+        self._state_was_loaded = False
+        for field in self.source.columns if self.fields else ():
+            if field not in self.fields:
+                raise UserError(f"data.source.columns.{field} is no field. Choose from: {', '.join(self.fields)}.")
+
+    # Hooks
+
+    @abstractmethod
+    def parse(self, row: Row) -> Any:
+        """A raw row as a record of any type. Raise `BadRow` to reject it."""
+
+    @abstractmethod
+    def split_key(self, record: Any) -> str:
+        """Records with equal keys land in the same split."""
+
+    @abstractmethod
+    def encode(self, records: Sequence[Any]) -> Mapping[str, Any]:
+        """The columns to store, with an entry for each record: arrays or lists, `Ragged`, or `SharedTexts`."""
+
+    def encoding_settings(self) -> dict[str, Any]:
+        """JSON values that `parse` and `encode` depend on. When one changes, the data is prepared again."""
+        return {}
+
+    def plan(self, split: str, tasks: TaskRows) -> Plan:
+        """The global batches of a split, given the row ids of each of its tasks."""
+        return self.sampler.plan_training(tasks, self.seed) if split == "train" else self.sampler.plan_evaluation(tasks)
+
+    def collate(self, rows: Rows, rng: Randomness) -> Mapping[str, Any]:
+        """One rank's batch, to which `row_ids` is added. Take all randomness from `rng`."""
+        if self.collator is None:
+            raise UserError(f"{type(self).__name__} has no collator. Pass one, or override `collate`.")
+        return self.collator(rows, rng)
+
+    # Looking at the data
+
+    def batch_at(
+        self, step: int, *, epoch: int = 0, split: str = "train", rank: int = 0, world_size: int = 1
+    ) -> dict[str, Any]:
+        """Exactly what the loader of that rank yields at that step of that epoch. Evaluation ignores the epoch."""
+        _check_replica(rank, world_size)
+        split = _split_name(split)
+        plan, training = self._plans[split], split == "train"
+        if not 0 <= step < len(plan):
+            raise UserError(
+                f"Step {step} is outside the {len(plan)} steps of a {split} epoch. "
+                "For a run's global step, use `epoch, step = divmod(global_step, steps_per_epoch)`."
+            )
+        ids = np.asarray(plan.row_ids(epoch if training else 0, step), np.int64)
+        if training:
+            keys = scramble(derive_key(self.seed, split, int(epoch), int(step)), np.arange(len(ids)))
+        else:  # by row, so that the batch size does not change what a row draws
+            keys = scramble(derive_key(self.seed, split), ids)
+        positions, is_real = share(len(ids), rank, world_size)
+        rows = Rows(self._store, ids, positions, is_real, self._division.tasks_of(self._store.input_of(ids)), training)
+        return {**self.collate(rows, Randomness(keys).take(positions)), "row_ids": torch.from_numpy(rows.ids)}
+
+    def steps_per_epoch(self, split: str = "train") -> int:
+        """The same in every epoch and on any number of ranks."""
+        return len(self._plans[_split_name(split)])
+
+    def report(self) -> dict[str, Any]:
+        """Counts, as JSON values. `rows_read` is the sum of `rows` and `rows_dropped`."""
+        return build_report(self._store, self._listing, self._division, self._plans)
+
+    def dataloader(
+        self, split: str, *, rank: int | None = None, world_size: int | None = None, start_step: int | None = None
+    ) -> DataLoader:
+        """Yields whole batches.
+
+        Args:
+            rank: The replica's index. Ranks that must see the same data, as under model parallelism, share one.
+            world_size: The number of replicas. Both default to the trainer's layout, or else the process group's.
+            start_step: For your own training loop, the steps done so far, over all epochs.
+        """
+        replica = None
+        if rank is not None or world_size is not None:
+            replica = _check_replica(rank, world_size)
+        check_int("start_step", start_step, 0, optional=True)
+        return make_loader(self, _split_name(split), replica, start_step)
+
+    # Lightning
+
+    def prepare_data(self) -> None:
+        _ = self._store
+
+    def setup(self, stage: str | None = None) -> None:
+        _ = self._plans
+
+    def train_dataloader(self, **options: Any) -> DataLoader:
+        """This and the next two take the options of `dataloader`."""
+        return self.dataloader("train", **options)
+
+    def val_dataloader(self, **options: Any) -> Any:
+        return self.dataloader("validation", **options) if self.steps_per_epoch("validation") else []
+
+    def test_dataloader(self, **options: Any) -> Any:
+        return self.dataloader("test", **options) if self.steps_per_epoch("test") else []
+
+    def state_dict(self) -> dict[str, Any]:
+        return resume.record(self._run_settings())
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # Evaluating a checkpoint on other data is fine; only training must go on with the same.
+        if self.trainer is None or self.trainer.state.fn == "fit":
+            resume.check_same(state_dict, self._run_settings())
+            self._state_was_loaded = True
+
+    def _check_state_was_loaded(self) -> None:
+        # Lightning files a data module's state under its class name, and says nothing when it finds none.
+        if self.trainer is not None and self.trainer.ckpt_path is not None and not self._state_was_loaded:
+            raise resume.other_class_error(type(self).__qualname__)
+
+    def _run_settings(self) -> dict[str, Any]:
+        """Everything that decides the training batches."""
+        inputs = defaultdict(list)
+        for stored in self._store.inputs:
+            inputs[stored.input.task].append(f"{stored.input.split or 'content'} {stored.manifest.digest[:16]}")
+        return {
+            "seed": self.seed,
+            "data.source": inputs,
+            "task order": list(inputs),
+            "data.max_example_num_per_dataset": self.max_example_num_per_dataset,
+            **{key: value for key, value in self._encoding.items() if key != "data.source.on_bad_row"},
+            **resume.settings_of("data.split", self.split),
+            **resume.settings_of("data.sampler", self.sampler),
+            **resume.settings_of("data.collator", self.collator),
+            "training rows": sum(map(len, self._division.rows["train"].values())),
+            "steps per epoch": self.steps_per_epoch(),
+        }
+
+    # The stages, each computed on first use
+
+    @cached_property
+    def _listing(self) -> Listing:
+        return self.source.scan()
+
+    @cached_property
+    def _encoding(self) -> dict[str, Any]:
+        hooks = ("parse", "split_key", "encode")
+        return {
+            "recipe": next(cls.__name__ for cls in type(self).__mro__ if cls.__module__.startswith("ldata.")),
+            "code of parse, split_key and encode": user_code_digest(self, hooks),
+            "data.tokenizer": self.tokenizer.digest,
+            "data.source.columns": dict(self.source.columns),
+            "data.source.on_bad_row": self.source.on_bad_row,
+            **self.encoding_settings(),
+        }
+
+    @cached_property
+    def _store(self) -> Store:
+        inputs = self._listing.inputs  # first, so that a wrong path is reported before a tokenizer downloads
+        return open_store(self.cache_dir, self._encoding, inputs, self)
+
+    @cached_property
+    def _division(self) -> Division:
+        warn_about_inputs(self._store, self._listing)
+        by_name = defaultdict(list)
+        for stored in self._store.inputs:
+            by_name[stored.input.task].append(stored)
+        tasks = {}
+        for name, inputs in by_name.items():
+            if len(row_ids := np.concatenate([stored.row_ids for stored in inputs])):
+                task = self._task(name, inputs, row_ids)
+                tasks[replace(task, max_rows=task.max_rows or self.max_example_num_per_dataset)] = row_ids
+        return divide(self._store, tasks, self.split, self.seed)
+
+    def _task(self, name: str, inputs: Sequence[StoredInput], row_ids: Array) -> Task:
+        """A recipe adds what the task's stored rows say about it."""
+        return Task(name=name)
+
+    @cached_property
+    def _plans(self) -> dict[str, Plan]:
+        plans = {split: self.plan(split, tasks) for split, tasks in self._division.rows.items()}
+        if not len(plans["train"]):
+            rows = sum(map(len, self._division.rows["train"].values()))
+            raise UserError(
+                f"The {rows} training rows make no batch under {self.sampler}. Set data.sampler.drop_last=false, "
+                "or lower data.sampler.batch_size or data.sampler.drop_threshold."
+            )
+        self._check_plans(plans)
+        return plans
+
+    def _check_plans(self, plans: Mapping[str, Plan]) -> None:
+        """A recipe refuses, or warns about, batches that would teach nothing."""
+
+
+def _default_cache_dir() -> Path:
+    return Path(os.environ.get("LDATA_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ldata"))
+
+
+def _split_name(split: str) -> str:
+    split = "validation" if split in ("val", "valid") else split
+    check_choice("split", split, SPLITS)
+    return split
+
+
+def _check_replica(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    if rank is None or world_size is None or not 0 <= rank < world_size:
+        raise UserError(
+            f"rank={rank} and world_size={world_size} name no replica. Give both, with 0 <= rank < world_size."
+        )
+    return rank, world_size

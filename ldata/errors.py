@@ -1,0 +1,56 @@
+"""Mistakes that a user can mend, and the checks that name them."""
+
+import math
+import warnings
+from collections.abc import Collection
+
+
+class UserError(ValueError):
+    """A mistake in data or settings. The message names the place and the fix; commands exit with status 2."""
+
+
+class BadRow(UserError):
+    """Raised by `DataModule.parse` to reject a row. ldata adds the file and line, or skips and counts the row.
+
+    `reason` is the short key under which skipped rows are counted, such as "empty_pos".
+    """
+
+    def __init__(self, message: str, reason: str = "bad_row") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class DataWarning(UserWarning):
+    """The run can go on, but probably not as its user meant."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, DataWarning, stacklevel=2)
+
+
+def check_int(option: str, value: object, minimum: int = 1, *, optional: bool = False) -> None:
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+        raise UserError(f"{option} is {value!r}. Set it to a whole number of at least {minimum}.")
+
+
+def check_number(option: str, value: object, low: float = 0, high: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise UserError(f"{option} is {value!r}. Set it to a number {bounds}.")
+
+
+def check_choice(option: str, value: object, choices: Collection[object]) -> None:
+    if value not in list(choices):
+        names = ", ".join("null" if choice is None else str(choice).lower() for choice in choices)
+        raise UserError(f"{option} is {value!r}. Set it to one of: {names}.")
+
+
+def check_flag(option: str, value: object) -> None:
+    check_choice(option, value, (True, False))
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's error says, without the pages of advice that often follow."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

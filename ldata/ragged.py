@@ -1,0 +1,94 @@
+"""Rows of unequal length, handled without a Python loop over rows or tokens."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """Row `i` is `values[starts[i] : starts[i] + lengths[i]]`.
+
+    Choosing and cutting rows only changes `starts` and `lengths`, so `values` can be a whole memory-mapped shard.
+    """
+
+    values: Array
+    starts: Array
+    lengths: Array
+
+    @staticmethod
+    def from_lengths(values: Array, lengths: ArrayLike) -> "Ragged":
+        sizes = np.asarray(lengths, np.int64)
+        return Ragged(values, np.cumsum(sizes) - sizes, sizes)
+
+    @staticmethod
+    def from_lists(rows: Sequence[Sequence[Any]], dtype: DTypeLike) -> "Ragged":
+        lengths = [len(row) for row in rows]
+        return Ragged.from_lengths(np.fromiter(chain.from_iterable(rows), dtype, sum(lengths)), lengths)
+
+    @staticmethod
+    def repeat(row: Array, count: int) -> "Ragged":
+        return Ragged(row, np.zeros(count, np.int64), np.full(count, len(row)))
+
+    @staticmethod
+    def stack(parts: Sequence["Ragged"]) -> "Ragged":
+        """The rows of the first part, then those of the second, and so on."""
+        values = np.concatenate([part.flat() for part in parts])
+        return Ragged.from_lengths(values, np.concatenate([part.lengths for part in parts]))
+
+    @staticmethod
+    def join(parts: Sequence["Ragged"]) -> "Ragged":
+        """Row `i` of every part, end to end."""
+        by_row = np.arange(len(parts) * len(parts[0])).reshape(len(parts), -1).T
+        return Ragged.stack(parts).take(by_row.ravel()).merge(len(parts))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, row: int) -> Array:
+        return self.values[self.starts[row] : self.starts[row] + self.lengths[row]]
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self[row] for row in range(len(self)))
+
+    def take(self, rows: Array | slice) -> "Ragged":
+        return Ragged(self.values, self.starts[rows], self.lengths[rows])
+
+    def head(self, count: int | Array) -> "Ragged":
+        """At most the first `count` items of each row."""
+        return Ragged(self.values, self.starts, np.minimum(self.lengths, count))
+
+    def skip(self, count: int | Array) -> "Ragged":
+        """Each row without its first `count` items."""
+        skipped = np.minimum(self.lengths, count)
+        return Ragged(self.values, self.starts + skipped, self.lengths - skipped)
+
+    def only(self, keep: Array) -> "Ragged":
+        """The same rows, emptied where `keep` is false."""
+        return Ragged(self.values, self.starts, self.lengths * keep)
+
+    def merge(self, count: int) -> "Ragged":
+        """Every `count` consecutive rows as one."""
+        return Ragged.from_lengths(self.flat(), self.lengths.reshape(-1, count).sum(axis=1))
+
+    def pick(self, positions: Array) -> Array:
+        """[rows, k] items, given their [rows, k] positions within each row."""
+        return self.values[self.starts[:, None] + positions]
+
+    def flat(self) -> Array:
+        """All items, row after row."""
+        total = int(self.lengths.sum())
+        shifts = self.starts - (np.cumsum(self.lengths) - self.lengths)
+        if total == 0:
+            return self.values[:0]
+        if (shifts == shifts[0]).all():
+            return self.values[shifts[0] : shifts[0] + total]
+        positions = np.repeat(shifts, self.lengths)
+        positions += np.arange(total)
+        return self.values.take(positions)

@@ -1,0 +1,1 @@
+"""What a data module says about its data."""

@@ -1,0 +1,66 @@
+"""Accounts for every row that was read."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from ldata.errors import warn
+from ldata.sampling.division import Division
+from ldata.sampling.plan import Plan, PoolPlan
+from ldata.sources.source import Listing
+from ldata.store.store import Store
+
+_LISTED = 5
+
+
+def build_report(store: Store, listing: Listing, division: Division, plans: Mapping[str, Plan]) -> dict[str, Any]:
+    dropped: Counter[str] = Counter()
+    for stored in store.inputs:
+        dropped.update({reason: entry.count for reason, entry in stored.manifest.dropped.items()})
+    if division.over_cap:
+        dropped["over_task_cap"] = sum(division.over_cap.values())
+
+    rows = {split: sum(map(len, tasks.values())) for split, tasks in division.rows.items()}
+    plan = plans["train"]
+    if isinstance(plan, PoolPlan):
+        rows_per_epoch = sum(pool.boundary(pool.steps) for pool in plan.pools)
+        batch_sizes = {task: pool.batch_size for pool in plan.pools for task in pool.tasks}
+    else:
+        rows_per_epoch, batch_sizes = sum(len(plan.row_ids(0, step)) for step in range(len(plan))), {}
+
+    return {
+        "rows_read": sum(stored.manifest.rows_read for stored in store.inputs),
+        "rows_dropped": dict(dropped),
+        "rows": rows,
+        "rows_per_epoch": rows_per_epoch,
+        "steps_per_epoch": len(plan),
+        "overlap": division.overlap,
+        "published_splits": {item.origin: item.split for item in listing.inputs if item.split},
+        "files_skipped": listing.skipped,
+        "store": str(store.folder),
+        "tasks": {
+            task.name: {
+                "rows": {split: len(tasks.get(task, ())) for split, tasks in division.rows.items()},
+                "batch_size": batch_sizes.get(task),
+            }
+            for task in division.tasks
+        },
+    }
+
+
+def warn_about_inputs(store: Store, listing: Listing) -> None:
+    if listing.skipped:
+        warn(f"Passed over files that are not data of a kind that the source reads: {_some(listing.skipped)}.")
+    if empty := [stored.input.origin for stored in store.inputs if not stored.manifest.rows_read]:
+        warn(f"These inputs hold no rows: {_some(empty)}.")
+    bad = [
+        f"{entry.count} for {reason} (first: {stored.input.place(entry.first)})"
+        for stored in store.inputs
+        for reason, entry in stored.manifest.dropped.items()
+    ]
+    if bad:
+        warn(f"Skipped bad rows: {_some(bad)}.")
+
+
+def _some(items: list[str]) -> str:
+    return ", ".join(items[:_LISTED]) + (f" and {len(items) - _LISTED} more" if len(items) > _LISTED else "")

@@ -1,0 +1,54 @@
+"""The few lines about the data that are printed before step 0."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_TASKS_SHOWN = 30
+_COLUMNS = {
+    "type": "type",
+    "batch_size": "batch",
+    "group_size": "group",
+    "in_batch_negatives": "in-batch",
+    "examples": "examples",
+    "queries_cut": "cut queries",
+    "passages_cut": "cut passages",
+}
+
+
+def print_summary(report: Mapping[str, Any]) -> None:
+    # Wide enough never to squeeze the table; task names come from file names, so nothing is read as markup.
+    console = Console(width=200, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    rows, dropped = report["rows"], report["rows_dropped"]
+    reasons = f" ({_counts(dropped)})" if dropped else ""
+    console.print(f"{report['rows_read']:,} rows read: {_counts(rows)}, {sum(dropped.values()):,} dropped{reasons}")
+    if published := report["published_splits"]:
+        console.print(f"Inputs whose split is given by the source: {_counts(Counter(published.values()))}")
+    console.print(f"An epoch has {report['steps_per_epoch']:,} steps over {report['rows_per_epoch']:,} rows")
+
+    tasks = list(report["tasks"].items())
+    splits = [split for split in rows if rows[split]]
+    keys = [key for key in _COLUMNS if key in tasks[0][1]]
+    table = Table(box=None, pad_edge=False)
+    for heading in ("task", *splits, *(_COLUMNS[key] for key in keys)):
+        table.add_column(heading, justify="left" if heading in ("task", "type") else "right")
+    for name, task in tasks[:_TASKS_SHOWN]:
+        table.add_row(*map(_cell, [name, *(task["rows"][split] for split in splits), *(task[key] for key in keys)]))
+    console.print(table)
+    if len(tasks) > _TASKS_SHOWN:
+        console.print(f"... and {len(tasks) - _TASKS_SHOWN:,} more tasks")
+    console.print(f"Prepared data: {report['store']}")
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items())
+
+
+def _cell(value: Any) -> Text:
+    if isinstance(value, bool):
+        return Text("yes" if value else "no")
+    return Text("-" if value is None else f"{value:,}" if isinstance(value, int) else value)

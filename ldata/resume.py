@@ -1,0 +1,68 @@
+"""What a checkpoint records about its run, so that resuming a different run is refused."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ldata.errors import UserError
+
+CHECKPOINT_FORMAT = 1
+OBJECTIVE_KEY = "ldata_objective"
+
+MAY_CHANGE = {"may_change_on_resume": True}
+"""Dataclass field metadata for an option that leaves the training result as it is."""
+
+START_AFRESH = (
+    "To keep the weights and start the data afresh, pass init_from=CHECKPOINT instead of resume, with a new "
+    'output_dir. Under your own Trainer, load the checkpoint\'s "state_dict" and pass no ckpt_path.'
+)
+
+
+def settings_of(prefix: str, component: object) -> dict[str, Any]:
+    """A component's class and, for a dataclass, its options, under their config keys."""
+    settings: dict[str, Any] = {prefix: getattr(component, "__name__", type(component).__name__)}
+    if dataclasses.is_dataclass(component):
+        for field in dataclasses.fields(component):
+            if field.metadata != MAY_CHANGE:
+                settings[f"{prefix}.{field.name}"] = getattr(component, field.name)
+    return settings
+
+
+def record(settings: Mapping[str, Any]) -> dict[str, Any]:
+    # Through JSON, because checkpoints load with `weights_only`, which admits nothing but built-in types.
+    return {"format": CHECKPOINT_FORMAT, "settings": json.loads(json.dumps(settings, default=_plain))}
+
+
+def check_same(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    """Refuses a checkpoint whose record differs. An option that is newer than the checkpoint is not compared."""
+    if saved["format"] > CHECKPOINT_FORMAT:
+        raise UserError(
+            f"The checkpoint has format {saved['format']}, and this ldata reads up to {CHECKPOINT_FORMAT}. "
+            "Upgrade ldata."
+        )
+    before, now = saved["settings"], record(settings)["settings"]
+    changes = [line for key in before if key in now for line in _changes(key, before[key], now[key])]
+    if changes:
+        listed = "\n".join(f"  {line}" for line in changes)
+        raise UserError(f"The checkpoint was made with other data or settings:\n{listed}\nRestore them. {START_AFRESH}")
+
+
+def _changes(key: str, before: Any, now: Any) -> list[str]:
+    if isinstance(before, dict) and isinstance(now, dict):
+        return [line for name in before | now for line in _changes(f"{key}[{name}]", before.get(name), now.get(name))]
+    return [] if before == now else [f"{key}: was {json.dumps(before)}, is now {json.dumps(now)}"]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    # A default `repr` holds a memory address, which would differ in every run.
+    text = str(value)
+    return getattr(value, "__qualname__", type(value).__qualname__) if " at 0x" in text else text
+
+
+def other_class_error(class_name: str) -> UserError:
+    return UserError(f"The checkpoint was made with another data module class than {class_name}. {START_AFRESH}")

@@ -1,0 +1,152 @@
+"""A `DataLoader` whose items are whole batches and which saves no position of its own."""
+
+import copy
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from pytorch_lightning import Trainer
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+
+if TYPE_CHECKING:
+    from ldata.datamodule import DataModule
+
+
+class Batches(Dataset):
+    """Maps (epoch, step) to the batch of one replica."""
+
+    def __init__(self, module: "DataModule", split: str, replica: tuple[int, int] | None) -> None:
+        self.module = module
+        self.split = split
+        self.replica = replica
+
+    def __len__(self) -> int:
+        return self.module.steps_per_epoch(self.split)
+
+    def __getitem__(self, index: tuple[int, int] | int) -> Any:
+        epoch, step = (0, index) if isinstance(index, int) else index  # `overfit_batches` sends plain numbers
+        rank, world_size = self.replica or (0, 1)
+        return self.module.batch_at(step, epoch=epoch, split=self.split, rank=rank, world_size=world_size)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker needs the data module, but not the trainer and model that hang from it.
+        module = copy.copy(self.module)
+        module.trainer = None
+        return vars(self) | {"module": module}
+
+
+class Steps(DistributedSampler):
+    """Yields (epoch, step) for one pass. Its base class only keeps Lightning from sharding a second time."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Any]:
+        return ((0, step) for step in range(self.count))
+
+
+class OwnLoopSteps(Steps):
+    """Training steps without a `Trainer`: each pass runs to the end of an epoch, and the next takes the next epoch."""
+
+    def __init__(self, count: int, start: int) -> None:
+        super().__init__(count)
+        self.start = start
+        self.epoch = start // count
+
+    def __iter__(self) -> Iterator[Any]:
+        epoch = self.epoch
+        self.epoch += 1
+        first = self.start % self.count if epoch == self.start // self.count else 0
+        yield from ((epoch, step) for step in range(first, self.count))
+
+
+class TrainerSteps(Steps):
+    """Training steps that go on from the number of batches that the `Trainer` has processed.
+
+    That counter is in every checkpoint and means the same on any number of ranks and workers. A position saved by the
+    loader would not do: Lightning skips restoring it after an epoch-end checkpoint.
+    """
+
+    def __init__(self, count: int, trainer: Trainer) -> None:
+        super().__init__(count)
+        self.loop: Any = trainer.fit_loop
+
+    @property
+    def processed(self) -> int:
+        return self.loop.epoch_loop.batch_progress.total.processed
+
+    def __iter__(self) -> Iterator[Any]:
+        start = self.processed
+        return (divmod(index, self.count) for index in range(start, start + self.count))
+
+    def set_epoch(self, epoch: int) -> None:
+        # Resumed from an epoch's last batch, Lightning closes that epoch yet believes it is still inside it. It then
+        # skips the next one's start, and a second resume trains up to an epoch too much or too little.
+        progress = self.loop.epoch_progress.total
+        if self.loop.restarted_mid_epoch and progress.started == progress.processed:
+            self.loop.reset_restart_stage()
+
+
+class Loader(DataLoader):
+    dataset: Batches
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        # A generator, so nothing happens before the first batch is asked for. Lightning can call `iter` before it
+        # restores its counters (through `estimated_stepping_batches`), and workers would prefetch from step 0.
+        self._before_first_batch()
+        yield from super().__iter__()
+
+    def _before_first_batch(self) -> None:
+        if self.dataset.replica is None:
+            self.dataset.replica = _current_replica(self.dataset.module.trainer)
+
+
+class TrainerLoader(Loader):
+    """Has the two methods by which Lightning recognises a loader that can resume."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    def _before_first_batch(self) -> None:
+        super()._before_first_batch()
+        if isinstance(self.sampler, TrainerSteps) and self.sampler.processed:
+            self.dataset.module._check_state_was_loaded()
+
+
+def make_loader(module: "DataModule", split: str, replica: tuple[int, int] | None, start_step: int | None) -> Loader:
+    batches, trainer = Batches(module, split, replica), module.trainer
+    if split != "train":
+        steps = Steps(len(batches))
+    elif trainer is not None and trainer.state.fn == "fit" and not trainer.state.stopped and start_step is None:
+        steps = TrainerSteps(len(batches), trainer)
+    else:
+        steps = OwnLoopSteps(len(batches), start_step or 0)
+    return (TrainerLoader if isinstance(steps, TrainerSteps) else Loader)(
+        batches,
+        batch_size=None,
+        sampler=steps,
+        collate_fn=_unchanged,
+        num_workers=module.num_workers,
+        persistent_workers=module.num_workers > 0,
+        pin_memory=trainer is not None and trainer.strategy.root_device.type == "cuda",
+        generator=torch.Generator(),  # without one, starting a pass draws from the generator that dropout uses
+    )
+
+
+def _current_replica(trainer: Trainer | None) -> tuple[int, int]:
+    if trainer is not None:
+        layout = trainer.distributed_sampler_kwargs  # a model-parallel strategy gives its data-parallel layout here
+        return (layout["rank"], layout["num_replicas"]) if layout else (0, 1)
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return 0, 1
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

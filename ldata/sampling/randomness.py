@@ -1,0 +1,95 @@
+"""Random numbers as pure functions of a key and a position, so that no draw depends on an earlier one.
+
+Checkpoints store no random state and resume by recomputing, so the values produced here are part of their format.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import xxhash
+
+from ldata.ragged import Array
+
+_SORTED_UP_TO = 1024  # a Feistel network mixes a very small range poorly, and sorting one costs little
+_FEISTEL_ROUNDS = 6
+
+
+def derive_key(*parts: int | str) -> int:
+    """A 64-bit key. Unlike with `seed + epoch`, neighbouring parts give unrelated keys."""
+    return xxhash.xxh3_64_intdigest("\0".join(map(str, parts)).encode())
+
+
+def scramble(key: int | Array, positions: Array) -> Array:
+    """The outputs at `positions` of the SplitMix64 stream that starts from `key`."""
+    bits = (positions.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.asarray(key, np.uint64)
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def to_unit(bits: Array) -> Array:
+    """Random 64-bit words as floats in [0, 1)."""
+    return (bits >> np.uint64(11)) * 2.0**-53
+
+
+def permute(key: int, size: int, positions: Array) -> Array:
+    """The items at `positions` of a random permutation of `range(size)`, at a cost that does not grow with `size`."""
+    if size <= _SORTED_UP_TO:
+        return np.argsort(scramble(key, np.arange(size)))[positions]
+    half = np.uint64(((size - 1).bit_length() + 1) // 2)
+    low_bits = (np.uint64(1) << half) - np.uint64(1)
+    round_keys = scramble(key, np.arange(_FEISTEL_ROUNDS))
+    items = positions.astype(np.uint64)
+    pending = np.arange(len(items))
+    # The network permutes a power of four. Applying it again to what lands outside the range permutes the range.
+    while len(pending):
+        left, right = items[pending] >> half, items[pending] & low_bits
+        for round_key in round_keys:
+            left, right = right, left ^ (scramble(round_key, right) & low_bits)
+        items[pending] = (left << half) | right
+        pending = pending[items[pending] >= size]
+    return items.astype(np.int64)
+
+
+class Randomness:
+    """An independent random stream for each row of a batch.
+
+    A row draws the same values on whichever rank or worker it lands. Each draw names its `purpose`: the same purpose
+    gives the same values again, and another gives unrelated ones.
+    """
+
+    def __init__(self, keys: Array, global_batch: "Randomness | None" = None) -> None:
+        self._keys = keys
+        self._global_batch = global_batch
+
+    @property
+    def global_batch(self) -> "Randomness":
+        """The streams of the rows of all ranks, in the order of `Rows.global_batch`."""
+        return self if self._global_batch is None else self._global_batch
+
+    def take(self, positions: Array) -> "Randomness":
+        return Randomness(self._keys[positions], self.global_batch)
+
+    def uniform(self, purpose: str, count: int = 1) -> Array:
+        """[rows, count] floats in [0, 1). A larger `count` extends the same values."""
+        return to_unit(scramble(self._streams(purpose)[:, None], np.arange(count)))
+
+    def integers(self, purpose: str, below: int | Array) -> Array:
+        """[rows] whole numbers in [0, below), where `below` is one bound or one for each row."""
+        return (self.uniform(purpose)[:, 0] * below).astype(np.int64)
+
+    def sample(self, purpose: str, below: int | Array, count: int) -> Array:
+        """[rows, count] distinct whole numbers in [0, below), in random order. `below` must be at least `count`."""
+        remaining = np.reshape(below, (-1, 1)) - np.arange(count)
+        picks = (self.uniform(purpose, count) * remaining).astype(np.int64)
+        # Each pick counts among what the earlier ones left (a Lehmer code), so step over those.
+        for column in reversed(range(count - 1)):
+            picks[:, column + 1 :] += picks[:, column + 1 :] >= picks[:, column, None]
+        return picks
+
+    def generators(self, purpose: str) -> Iterator[np.random.Generator]:
+        """A NumPy generator for each row, for draws that the methods above do not cover."""
+        return (np.random.default_rng(int(stream)) for stream in self._streams(purpose))
+
+    def _streams(self, purpose: str) -> Array:
+        return scramble(derive_key(purpose), self._keys)

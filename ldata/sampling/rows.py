@@ -1,0 +1,63 @@
+"""One rank's share of a global batch, as a collator sees it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ldata.ragged import Array
+from ldata.sampling.tasks import Task
+from ldata.store.store import Store
+from ldata.store.texts import Texts
+
+FILLER = -1
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """`rows["name"]` reads a stored column: an array of one value a row, or a `Ragged`.
+
+    All ranks get equally many rows. Filler evens them out: it repeats a real row, so a collator need not tell it
+    apart, and a loss must give it no weight.
+
+    Attributes:
+        positions: Where each row stands in the global batch.
+        is_real: False for filler.
+        tasks: The tasks that the global batch draws on.
+        training: False in validation and test batches.
+    """
+
+    _store: Store
+    _global_ids: Array
+    positions: Array
+    is_real: Array
+    tasks: tuple[Task, ...]
+    training: bool
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, column: str) -> Any:
+        return self._store.read(column, self._global_ids[self.positions])
+
+    @property
+    def ids(self) -> Array:
+        return np.where(self.is_real, self._global_ids[self.positions], FILLER)
+
+    @property
+    def texts(self) -> Texts:
+        """Resolves the references that a `SharedTexts` column holds."""
+        return self._store.texts
+
+    @property
+    def global_batch(self) -> "Rows":
+        """The rows of all ranks, without filler. Whatever looks across rows must look at these."""
+        positions, is_real = share(len(self._global_ids), rank=0, world_size=1)
+        return replace(self, positions=positions, is_real=is_real)
+
+
+def share(rows: int, rank: int, world_size: int) -> tuple[Array, Array]:
+    """The positions in a global batch that a rank takes, and which of them are real."""
+    each = -(-rows // world_size)
+    positions = np.arange(rank * each, (rank + 1) * each)
+    return np.minimum(positions, rows - 1), positions < rows

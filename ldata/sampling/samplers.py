@@ -1,0 +1,129 @@
+"""Samplers: the settings that turn a split's tasks into a plan."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ldata.errors import UserError, check_flag, check_int, warn
+from ldata.resume import MAY_CHANGE
+from ldata.sampling.plan import Plan, Pool, PoolPlan
+from ldata.sampling.tasks import Task, TaskRows
+
+
+@dataclass(frozen=True)
+class Sampler(ABC):
+    """Decides which rows share a batch, and in what order batches come.
+
+    Args:
+        batch_size: Rows in a global batch, over all ranks.
+        drop_last: Leave out short training batches. Evaluation always sees every row.
+        eval_batch_size: Rows in a global evaluation batch; by default as in training.
+    """
+
+    batch_size: int = 32
+    drop_last: bool = False
+    eval_batch_size: int | None = field(default=None, metadata=MAY_CHANGE)
+
+    def __post_init__(self) -> None:
+        check_int("data.sampler.batch_size", self.batch_size)
+        check_int("data.sampler.eval_batch_size", self.eval_batch_size, optional=True)
+        check_flag("data.sampler.drop_last", self.drop_last)
+
+    @abstractmethod
+    def plan_training(self, tasks: TaskRows, seed: int) -> Plan: ...
+
+    def plan_evaluation(self, tasks: TaskRows) -> Plan:
+        """Every row once, in file order."""
+        return PoolPlan([self._pool(group, tasks, training=False) for group in _file_order(tasks)], seed=None)
+
+    def _batch_size(self, task: Task) -> int:
+        return task.batch_size or self.batch_size
+
+    def _pool(self, group: Sequence[Task], tasks: TaskRows, *, training: bool = True) -> Pool:
+        size = min(map(self._batch_size, group))
+        rows = tasks[group[0]] if len(group) == 1 else np.concatenate([tasks[task] for task in group])
+        if not training:
+            return Pool(tuple(group), rows, self.eval_batch_size or size)
+        pool = Pool(tuple(group), rows, size, self.drop_last)
+        if not pool.steps:
+            warn(
+                f"Task {pool.name} is never trained on: its {len(rows)} rows do not fill a batch of {size}. "
+                "Set data.sampler.drop_last=false or lower data.sampler.batch_size."
+            )
+        return pool
+
+
+@dataclass(frozen=True)
+class SequentialSampler(Sampler):
+    """File order, the same in every epoch."""
+
+    def plan_training(self, tasks: TaskRows, seed: int) -> Plan:
+        return PoolPlan([self._pool(group, tasks) for group in _file_order(tasks)], seed=None)
+
+
+@dataclass(frozen=True)
+class ShuffleSampler(Sampler):
+    """All rows shuffled together, whatever their task."""
+
+    def plan_training(self, tasks: TaskRows, seed: int) -> Plan:
+        first, *others = tasks
+        for other in others:
+            if other.kind != first.kind:
+                raise UserError(
+                    f"data/sampler=shuffle mixes tasks within a batch, but {first.name} ({first.kind}) and "
+                    f"{other.name} ({other.kind}) cannot share one. Use data/sampler=same_task."
+                )
+        return PoolPlan([self._pool(list(tasks), tasks)], seed)
+
+
+@dataclass(frozen=True)
+class SameTaskSampler(Sampler):
+    """Each batch comes from one task, and the batches of all tasks are shuffled together.
+
+    Args:
+        symmetric_batch_size: The batch size of symmetric tasks; by default `batch_size`.
+        small_threshold: Tasks of one kind with fewer training rows are merged, under their smallest batch size.
+        drop_threshold: A merged task with fewer rows is left out.
+    """
+
+    symmetric_batch_size: int | None = None
+    small_threshold: int = 0
+    drop_threshold: int = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_int("data.sampler.symmetric_batch_size", self.symmetric_batch_size, optional=True)
+        check_int("data.sampler.small_threshold", self.small_threshold, 0)
+        check_int("data.sampler.drop_threshold", self.drop_threshold, 0)
+        if self.drop_threshold and not self.small_threshold:
+            raise UserError("data.sampler.drop_threshold applies to merged tasks. Set data.sampler.small_threshold.")
+
+    def plan_training(self, tasks: TaskRows, seed: int) -> Plan:
+        pools = []
+        small: dict[Hashable, list[Task]] = defaultdict(list)
+        for task, rows in tasks.items():
+            if len(rows) < self.small_threshold:
+                small[task.kind].append(task)
+            else:
+                pools.append(self._pool([task], tasks))
+        for merged in (self._pool(group, tasks) for group in small.values()):
+            if len(merged.row_ids) >= self.drop_threshold:
+                pools.append(merged)
+            else:
+                warn(
+                    f"Task {merged.name} is never trained on: its {len(merged.row_ids)} rows are fewer than "
+                    f"data.sampler.drop_threshold={self.drop_threshold}."
+                )
+        return PoolPlan(pools, seed)
+
+    def _batch_size(self, task: Task) -> int:
+        return task.batch_size or (task.symmetric and self.symmetric_batch_size) or self.batch_size
+
+
+def _file_order(tasks: TaskRows) -> list[list[Task]]:
+    if tasks and all(task.kind is None for task in tasks):
+        return [list(tasks)]
+    return [[task] for task in tasks]

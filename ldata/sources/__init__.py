@@ -1,0 +1,1 @@
+"""Where rows come from: JSON Lines files, saved datasets and the Hugging Face Hub."""

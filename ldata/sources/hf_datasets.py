@@ -1,0 +1,43 @@
+"""Saved and Hub datasets, opened through `datasets`. Its import is slow, so only these functions pay for it."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ldata.errors import UserError, first_line
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+
+def is_saved_dataset(path: Path) -> bool:
+    return (path / "dataset_dict.json").is_file() or all(
+        (path / name).is_file() for name in ("state.json", "dataset_info.json")
+    )
+
+
+def open_saved(path: Path) -> dict[str, "Dataset"]:
+    """The splits of a `save_to_disk` folder by name; a single dataset has the name ""."""
+    import datasets
+
+    try:
+        loaded = datasets.load_from_disk(str(path), keep_in_memory=False)
+    except (OSError, ValueError, KeyError, IndexError) as error:
+        raise UserError(f"{path} does not open as a saved dataset ({first_line(error)}). Save it again.") from error
+    return {str(name): part for name, part in loaded.items()} if isinstance(loaded, dict) else {"": loaded}
+
+
+def open_hub(name: str, config: str | None, revision: str | None) -> dict[str, "Dataset"]:
+    import datasets
+
+    try:
+        loaded = datasets.load_dataset(name, config, revision=revision, keep_in_memory=False)
+    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+        raise UserError(
+            f"data.source.path: {name} is no local file or folder, and does not load as a Hub dataset "
+            f"({first_line(error)}). Check the spelling; data/source=hub takes a config and a revision."
+        ) from error
+    return {str(split): part for split, part in loaded.items()}
+
+
+def files_of(dataset: "Dataset") -> tuple[Path, ...]:
+    return tuple(Path(entry["filename"]) for entry in dataset.cache_files)

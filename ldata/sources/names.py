@@ -1,0 +1,28 @@
+"""What the name of a file or dataset split says about its task and its split."""
+
+import re
+
+_SPLIT_WORDS = {
+    "train": "train",
+    "validation": "validation",
+    "valid": "validation",
+    "val": "validation",
+    "dev": "validation",
+    "test": "test",
+}
+_WORD = "|".join(_SPLIT_WORDS)
+_SPLIT_AT_AN_END = re.compile(rf"(?:^|[-_. ])({_WORD})$|^({_WORD})[-_. ]", re.IGNORECASE)
+
+
+def split_named(word: str) -> str | None:
+    return _SPLIT_WORDS.get(word.lower())
+
+
+def task_and_split(name: str) -> tuple[str, str | None]:
+    """`nq/dev`, `dev/nq` and `nq_dev` all give ("nq", "validation"). A name that is only a split leaves no task."""
+    parts = name.split("/")
+    for index in reversed(range(len(parts))):
+        if match := _SPLIT_AT_AN_END.search(parts[index]):
+            parts[index] = parts[index][: match.start()] + parts[index][match.end() :]
+            return "/".join(filter(None, parts)), split_named(match[1] or match[2])
+    return name, None

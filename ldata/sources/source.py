@@ -1,0 +1,221 @@
+"""Sources turn `data.source.path` into a sorted list of inputs."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ldata.errors import BadRow, UserError, check_choice, check_flag
+from ldata.sources import hf_datasets
+from ldata.sources.inputs import DatasetInput, Input, JsonLinesInput, Row
+from ldata.sources.names import split_named, task_and_split
+
+Location = str | os.PathLike[str]
+Locations = Location | Sequence[Location]
+
+_JSON_SUFFIXES = (".jsonl", ".jsonlines", ".ndjson", ".json")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_ENDING = re.compile(r"\.(jsonl?|jsonlines|ndjson|csv|tsv|txt|parquet|arrow|gz|zst)$", re.IGNORECASE)
+
+
+@dataclass
+class Listing:
+    inputs: list[Input] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Source:
+    """JSON Lines files, saved datasets and Hub datasets, told apart by looking at each path.
+
+    Args:
+        path: A file, folder, glob or Hub id; a list of them; or a mapping from split names to either.
+        columns: For each of the recipe's fields that has another name in the data, that name.
+        on_bad_row: "error" stops at the first bad row; "skip" drops bad rows and counts them by reason.
+        splits_from_names: Whether names such as `train.jsonl` and `nq_dev.jsonl` say which split a file is.
+    """
+
+    _reads_json: ClassVar[bool] = True
+    _reads_saved: ClassVar[bool] = True
+
+    path: Locations | Mapping[str, Locations]
+    columns: Mapping[str, str] = field(default_factory=dict)
+    on_bad_row: str = "error"
+    splits_from_names: bool = True
+
+    def __post_init__(self) -> None:
+        check_choice("data.source.on_bad_row", self.on_bad_row, ("error", "skip"))
+        check_flag("data.source.splits_from_names", self.splits_from_names)
+        if not isinstance(self.columns, Mapping):
+            raise UserError(f"data.source.columns is {self.columns!r}. Set data.source.columns.FIELD=COLUMN.")
+
+    def scan(self) -> Listing:
+        listing, stated = Listing(), []
+        for split, location in self._locations():
+            found = list(self._find(location, listing.skipped))
+            if not found:
+                raise UserError(
+                    f"data.source.path: {location} holds no {self._wanted}. Point it at data in that form."
+                    + (f" Passed over: {', '.join(listing.skipped[:5])}." if listing.skipped else "")
+                )
+            listing.inputs += found
+            stated += [split] * len(found)
+        _refuse_repeats(listing.inputs)
+        listing.inputs = self._name(listing.inputs, stated)
+        return listing
+
+    def rename(self, row: Row) -> Row:
+        """The row with the mapped columns under the names of the recipe's fields."""
+        if not self.columns:
+            return row
+        others = {name: value for name, value in row.items() if name not in self.columns}
+        return others | {name: row[column] for name, column in self.columns.items() if column in row}
+
+    def explain(self, fault: BadRow) -> str:
+        mapped = ", ".join(f"{name} from {column!r}" for name, column in self.columns.items())
+        return f"{fault} (data.source.columns reads {mapped}.)" if mapped else str(fault)
+
+    @property
+    def _wanted(self) -> str:
+        json = [f"JSON Lines file ({', '.join(_JSON_SUFFIXES)})"] * self._reads_json
+        return " or ".join(json + ["saved dataset"] * self._reads_saved)
+
+    def _locations(self) -> Iterator[tuple[str | None, str]]:
+        by_split: Mapping[Any, Any] = self.path if isinstance(self.path, Mapping) else {None: self.path}
+        for word, value in by_split.items() or [(None, None)]:
+            split = word and split_named(word)
+            if word and not split:
+                raise UserError(f"data.source.path names the split {word!r}. Use train, validation or test.")
+            for location in value if value and isinstance(value, Sequence) and not isinstance(value, str) else [value]:
+                if not location or not isinstance(location, str | os.PathLike):
+                    raise UserError(f"data.source.path holds {location!r}. Set it to a file, folder, glob or Hub id.")
+                yield split, os.fspath(location)
+
+    def _find(self, location: str, skipped: list[str]) -> Iterator[Input]:
+        """The inputs at one location. Until `_name` has seen them all, `task` holds each one's full path."""
+        path = Path(location).expanduser()
+        if path.is_file() and self._reads_json and (_is_json(path) or not _FILE_ENDING.search(path.name)):
+            yield _json_input(path)
+        elif path.exists():  # before the glob, so that a name with brackets is taken as it is
+            yield from self._walk(path, skipped)
+        elif matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207 (the pattern may be absolute)
+            # `**` matches a folder as well as the files in it.
+            found = {item.origin: item for match in matches for item in self._walk(Path(match), skipped)}
+            yield from found.values()
+        elif "://" in location:
+            raise UserError("data.source.path is a URL, which ldata does not read. Download the data first.")
+        elif self._is_hub_id(location):
+            yield from _dataset_inputs(location, location, hf_datasets.open_hub(location, None, None))
+        else:
+            raise UserError(
+                f"data.source.path: nothing is at {location} (looked from {Path.cwd()}). Correct the path; "
+                "for a Hub dataset without an owner in its id, use data/source=hub."
+            )
+
+    def _is_hub_id(self, location: str) -> bool:
+        """Whether a path that does not exist is worth a request, rather than plainly a mistyped local one."""
+        local = Path(location).parent.exists() or _FILE_ENDING.search(location)
+        return self._reads_json and self._reads_saved and bool(_HUB_ID.fullmatch(location)) and not local
+
+    def _walk(self, path: Path, skipped: list[str]) -> Iterator[Input]:
+        saved = hf_datasets.is_saved_dataset(path)
+        if saved and self._reads_saved:
+            yield from _dataset_inputs(str(path), _absolute(path), hf_datasets.open_saved(path))
+        elif path.is_dir() and not saved:
+            for child in sorted(path.iterdir()):
+                if not child.name.startswith("."):
+                    yield from self._walk(child, skipped)
+        elif path.is_file() and self._reads_json and _is_json(path):
+            yield _json_input(path)
+        else:
+            skipped.append(str(path))
+
+    def _name(self, inputs: list[Input], stated: list[str | None]) -> list[Input]:
+        """Names each input by its path below the folder that all of them share."""
+        local = [Path(item.task) for item in inputs if Path(item.task).is_absolute()]
+        root = Path(os.path.commonpath([path.parent for path in local])) if local else Path()
+        names = [Path(item.task).relative_to(root) if Path(item.task).is_absolute() else item.task for item in inputs]
+        parsed = [task_and_split(Path(name).as_posix()) for name in names]
+        # An input that comes alone is simply the data, whatever it is called.
+        by_name = self.splits_from_names and len(inputs) > 1
+        named = []
+        for item, name, (task, split), given in zip(inputs, names, parsed, stated, strict=True):
+            if not (by_name or given):
+                task, split = Path(name).as_posix(), None
+            named.append(replace(item, task=task or root.name or "data", split=given or split))
+        return named
+
+
+@dataclass(frozen=True)
+class JsonLinesSource(Source):
+    """Local JSON Lines files only."""
+
+    _reads_saved = False
+
+
+@dataclass(frozen=True)
+class SavedSource(Source):
+    """Folders written by `save_to_disk` only."""
+
+    _reads_json = False
+
+
+@dataclass(frozen=True)
+class HubSource(Source):
+    """Whatever `datasets.load_dataset` loads.
+
+    Args:
+        config: The dataset's configuration (its `name`).
+        revision: A branch, tag or commit.
+        splits: The dataset's splits to use; by default all.
+    """
+
+    config: str | None = None
+    revision: str | None = None
+    splits: Sequence[str] | str | None = None
+
+    def _find(self, location: str, skipped: list[str]) -> Iterator[Input]:
+        if Path(location).is_file() or hf_datasets.is_saved_dataset(Path(location)):
+            raise UserError(f"data/source=hub needs a Hub id, and {location} is local data. Use data/source=auto.")
+        parts = hf_datasets.open_hub(location, self.config, self.revision)
+        wanted = [self.splits] if isinstance(self.splits, str) else self.splits or list(parts)
+        if unknown := [name for name in wanted if name not in parts]:
+            raise UserError(f"data.source.splits: {location} has no {unknown[0]!r}. Choose from: {', '.join(parts)}.")
+        yield from _dataset_inputs(location, location, {name: parts[name] for name in wanted})
+
+
+def _is_json(path: Path) -> bool:
+    return path.suffix.lower() in _JSON_SUFFIXES
+
+
+def _absolute(path: Path) -> str:
+    return os.path.abspath(path)  # noqa: PTH100 (`resolve` would rename a task after the target of a link)
+
+
+def _json_input(path: Path) -> Input:
+    name = _absolute(path.with_suffix("") if _is_json(path) else path)
+    return JsonLinesInput(origin=str(path), task=name, split=None, files=(path,))
+
+
+def _dataset_inputs(origin: str, name: str, parts: Mapping[str, Any]) -> Iterator[Input]:
+    for part, dataset in sorted(parts.items()):
+        alone = not part or (len(parts) == 1 and split_named(part))
+        yield DatasetInput(
+            origin=f"{origin}/{part}" if part else origin,
+            task=name if alone else f"{name}/{part}",
+            split=None,
+            files=hf_datasets.files_of(dataset),
+            dataset=dataset,
+        )
+
+
+def _refuse_repeats(inputs: Sequence[Input]) -> None:
+    seen = set()
+    for item in inputs:
+        files = tuple(file.resolve() for file in item.files)
+        if files and files in seen:
+            raise UserError(f"data.source.path reaches {item.origin} twice. List it once.")
+        seen.add(files)

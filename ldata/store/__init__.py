@@ -1,0 +1,1 @@
+"""Prepared data: tokenised once, kept in Arrow shards, read through memory maps."""

@@ -1,0 +1,58 @@
+"""Writing files whole, and hashing them without reading them twice."""
+
+import contextlib
+import json
+import os
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+_SETTLED_NS = 2 * 10**9  # a file changed more recently could change again within the same clock tick
+
+
+def write_whole(path: Path, content: bytes | memoryview) -> None:
+    """Readers see the old file or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_whole(path, (json.dumps(value, indent=2) + "\n").encode())
+
+
+def digest_of(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def file_digest(path: Path, memo_dir: Path) -> str:
+    """A hash of the file's bytes, remembered until the file changes.
+
+    The memo goes by the inode's change time as well, which, unlike the modification time, cannot be set back.
+    """
+    stat = path.stat()
+    state = [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
+    memo = memo_dir / f"{digest_of(str(path.resolve()))}.json"
+    with contextlib.suppress(OSError, ValueError):
+        known_state, known_digest = json.loads(memo.read_bytes())
+        if known_state == state:
+            return known_digest
+    settled = time.time_ns() - stat.st_ctime_ns > _SETTLED_NS
+    hasher = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            hasher.update(block)
+    if settled:
+        with contextlib.suppress(OSError):  # a read-only cache costs only the time to hash again
+            write_json(memo, [state, hasher.hexdigest()])
+    return hasher.hexdigest()

@@ -1,0 +1,110 @@
+"""A shard is an Arrow file of one record batch, named after its content and never changed."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from ldata.ragged import Array, Ragged
+from ldata.store.files import write_whole
+
+Column = Array | Ragged
+SHARD_BYTES = 64 << 20
+
+
+class Shard(msgspec.Struct, frozen=True):
+    name: str
+    rows: int
+    size: int
+
+    def is_whole(self, folder: Path) -> bool:
+        path = folder / self.name
+        return path.is_file() and path.stat().st_size == self.size
+
+
+class ShardWriter:
+    """Collects chunks of columns and writes them as one shard."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._chunks: list[Mapping[str, Column]] = []
+        self._bytes = 0
+        self.rows = 0
+
+    @property
+    def is_full(self) -> bool:
+        return self._bytes >= SHARD_BYTES
+
+    def add(self, columns: Mapping[str, Column]) -> None:
+        self._chunks.append(columns)
+        self._bytes += sum((part.values if isinstance(part, Ragged) else part).nbytes for part in columns.values())
+        self.rows += len(next(iter(columns.values())))
+
+    def flush(self) -> Shard:
+        columns = {name: _to_arrow(concatenate([chunk[name] for chunk in self._chunks])) for name in self._chunks[0]}
+        batch, sink = pa.record_batch(columns), pa.BufferOutputStream()
+        with pa.ipc.new_file(sink, batch.schema) as writer:
+            writer.write_batch(batch)
+        content = memoryview(sink.getvalue())
+        shard = Shard(f"{xxhash.xxh3_128_hexdigest(content)}.arrow", self.rows, len(content))
+        write_whole(self._folder / shard.name, content)
+        self._chunks, self._bytes, self.rows = [], 0, 0
+        return shard
+
+
+class ShardReader:
+    """Reads from a list of shards, mapping each into memory when it is first needed."""
+
+    def __init__(self, folder: Path, shards: Sequence[Shard]) -> None:
+        self._folder = folder
+        self.shards = list(shards)
+        self._open: dict[int, pa.RecordBatch] = {}
+        self._views: dict[tuple[int, str], tuple[Array, Array | None]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_open": {}, "_views": {}}  # pickling a view would copy the whole shard
+
+    def read(self, shard: int, column: str, rows: Array) -> Any:
+        values, offsets = self._view(shard, column)
+        if offsets is None:
+            return values[rows]
+        starts = offsets[rows]
+        return Ragged(values, starts, offsets[rows + 1] - starts)
+
+    def _view(self, shard: int, column: str) -> tuple[Array, Array | None]:
+        if shard not in self._open:
+            with pa.memory_map(str(self._folder / self.shards[shard].name)) as file:  # the mapping outlives the handle
+                self._open[shard] = pa.ipc.open_file(file).get_batch(0)
+        if (shard, column) not in self._views:
+            self._views[shard, column] = _from_arrow(self._open[shard].column(column))
+        return self._views[shard, column]
+
+
+def concatenate(parts: Sequence[Any]) -> Any:
+    return Ragged.stack(parts) if isinstance(parts[0], Ragged) else np.concatenate(parts)
+
+
+def gather(shard_of: Array, read: Callable[[int, Any], Any]) -> Any:
+    """Calls `read(shard, selection)` once for each shard in `shard_of`, and puts the results back in that order."""
+    if not len(shard_of) or (shard_of == shard_of[0]).all():
+        return read(int(shard_of[0]) if len(shard_of) else 0, slice(None))
+    order = np.argsort(shard_of, kind="stable")
+    selections = np.split(order, np.flatnonzero(np.diff(shard_of[order])) + 1)
+    return concatenate([read(int(shard_of[part[0]]), part) for part in selections]).take(np.argsort(order))
+
+
+def _to_arrow(column: Column) -> pa.Array:
+    if isinstance(column, Ragged):
+        return pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(column.lengths)]), column.flat())
+    return pa.array(column)
+
+
+def _from_arrow(array: pa.Array) -> tuple[Array, Array | None]:
+    # Arrow packs booleans into bits and NumPy has no plain strings, so those two are copied; numbers are views.
+    if pa.types.is_large_list(array.type):
+        return array.values.to_numpy(zero_copy_only=False), array.offsets.to_numpy()
+    return array.to_numpy(zero_copy_only=False), None

@@ -1,0 +1,69 @@
+"""Read access to prepared inputs, as one table."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ldata.ragged import Array
+from ldata.sources.inputs import Input
+from ldata.store.manifest import Manifest, shard_folder
+from ldata.store.shards import ShardReader, gather
+from ldata.store.texts import Texts, renumber
+
+KEY, LINE = "_key", "_line"
+
+
+@dataclass(frozen=True)
+class StoredInput:
+    input: Input
+    manifest: Manifest
+    first_row: int
+
+    @property
+    def row_ids(self) -> Array:
+        return np.arange(self.first_row, self.first_row + self.manifest.rows)
+
+
+class Store:
+    """A row's id is its position among the kept rows of all inputs, in the source's order."""
+
+    def __init__(self, folder: Path, inputs: Sequence[Input], manifests: Sequence[Manifest]) -> None:
+        self.folder = folder
+        self._input_starts = np.cumsum([0, *(manifest.rows for manifest in manifests)])
+        self.inputs = list(map(StoredInput, inputs, manifests, self._input_starts.tolist()))
+
+        text_shards = dict.fromkeys(shard for manifest in manifests for shard in manifest.text_shards)
+        numbers = {shard: number for number, shard in enumerate(text_shards)}
+        self.texts = Texts(shard_folder(folder), list(text_shards))
+        self._text_columns = {name for manifest in manifests for name in manifest.text_columns}
+        self._text_numbers: list[Array] = []  # for each row shard
+        for manifest in manifests:
+            own = np.array([numbers[shard] for shard in manifest.text_shards], np.int64)
+            self._text_numbers += [own] * len(manifest.shards)
+
+        self._reader = ShardReader(shard_folder(folder), [shard for item in manifests for shard in item.shards])
+        self._shard_starts = np.cumsum([0, *(shard.rows for shard in self._reader.shards)])
+
+    def __len__(self) -> int:
+        return int(self._shard_starts[-1])
+
+    def read(self, column: str, row_ids: Array) -> Any:
+        """An array of one value a row, or a `Ragged`."""
+
+        def read_shard(shard: int, selection: Any) -> Any:
+            values = self._reader.read(shard, column, row_ids[selection] - self._shard_starts[shard])
+            return renumber(values, self._text_numbers[shard]) if column in self._text_columns else values
+
+        return gather(np.searchsorted(self._shard_starts, row_ids, side="right") - 1, read_shard)
+
+    def input_of(self, row_ids: Array) -> Array:
+        """Each row's index into `inputs`."""
+        return np.searchsorted(self._input_starts, row_ids, side="right") - 1
+
+    def place(self, row_id: int) -> str:
+        """The file and line that a row came from."""
+        ids = np.array([row_id])
+        return self.inputs[self.input_of(ids)[0]].input.place(int(self.read(LINE, ids)[0]))

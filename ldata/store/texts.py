@@ -1,0 +1,103 @@
+"""Texts that many rows share, such as mined negatives: each is tokenised and stored once, and rows refer to it.
+
+A reference is an int64 with the index of a text shard in its high half and a row of that shard in its low half.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from ldata.ragged import Array, Ragged
+from ldata.store.shards import Shard, ShardReader, ShardWriter, gather
+from ldata.text.tokenizer import Tokenizer
+
+_ROW_BITS = 32
+_ROW_MASK = (1 << _ROW_BITS) - 1
+
+
+@dataclass(frozen=True)
+class SharedTexts:
+    """A column for `DataModule.encode` to return: the texts of each row. It reads back as references to them."""
+
+    rows: Sequence[Sequence[str]]
+
+
+def renumber(references: Ragged, shard_numbers: Array) -> Ragged:
+    """The same references, with shard `i` called `shard_numbers[i]`."""
+    flat = references.flat()
+    return Ragged.from_lengths(shard_numbers[flat >> _ROW_BITS] << _ROW_BITS | flat & _ROW_MASK, references.lengths)
+
+
+class Texts:
+    """Looks up one-dimensional arrays of references."""
+
+    def __init__(self, folder: Path, shards: Sequence[Shard]) -> None:
+        self._reader = ShardReader(folder, shards)
+
+    def __len__(self) -> int:
+        return sum(shard.rows for shard in self._reader.shards)
+
+    def tokens(self, references: Array) -> Ragged:
+        return self._gather(references, lambda shard, rows: self._reader.read(shard, "ids", rows))
+
+    def lengths(self, references: Array) -> Array:
+        return self._gather(references, lambda shard, rows: self._reader.read(shard, "ids", rows).lengths)
+
+    def identities(self, references: Array) -> Array:
+        """An int64 for each text that is equal for equal texts, on any machine."""
+        return self._gather(references, lambda shard, rows: self._reader.read(shard, "digest_low", rows))
+
+    def _gather(self, references: Array, read: Any) -> Any:
+        rows = references & _ROW_MASK
+        return gather(references >> _ROW_BITS, lambda shard, selection: read(shard, rows[selection]))
+
+
+class TextWriter:
+    """Stores the texts that none of the `known` shards and no earlier call holds."""
+
+    def __init__(self, folder: Path, tokenizer: Tokenizer, known: Iterable[Shard]) -> None:
+        self._tokenizer = tokenizer
+        self._writer = ShardWriter(folder)
+        self._shards = list(dict.fromkeys(known))
+        self._references: dict[bytes, int] = {}
+        self._used: dict[int, int] = {}  # an input numbers the shards it refers to from 0, so it stands on its own
+        reader = ShardReader(folder, self._shards)
+        for number, shard in enumerate(self._shards):
+            rows = np.arange(shard.rows)
+            halves = np.stack([reader.read(number, name, rows) for name in ("digest_high", "digest_low")], axis=1)
+            digests = halves.astype(">i8").view("V16").ravel().tolist()
+            self._references.update(zip(digests, (number << _ROW_BITS | rows).tolist(), strict=True))
+
+    def add(self, column: SharedTexts) -> Ragged:
+        new: dict[bytes, str] = {}
+        first_free = len(self._shards) << _ROW_BITS | self._writer.rows
+        references = []
+        for text in chain.from_iterable(column.rows):
+            digest = xxhash.xxh3_128_digest(text.encode())
+            if digest not in self._references:
+                self._references[digest] = first_free + len(new)
+                new[digest] = text
+            references.append(self._references[digest])
+        if new:
+            high, low = np.frombuffer(b"".join(new), ">i8").astype(np.int64).reshape(-1, 2).T
+            ids = self._tokenizer.encode(list(new.values()))
+            self._writer.add({"ids": ids, "digest_high": high, "digest_low": low})
+        if self._writer.is_full:
+            self._shards.append(self._writer.flush())
+        flat = np.array(references, np.int64)
+        numbers = np.zeros(len(self._shards) + 1, np.int64)
+        for shard in np.unique(flat >> _ROW_BITS).tolist():
+            numbers[shard] = self._used.setdefault(shard, len(self._used))
+        return renumber(Ragged.from_lengths(flat, [len(row) for row in column.rows]), numbers)
+
+    def finish_input(self) -> list[Shard]:
+        """Writes what is pending, and lists the shards that the references since the last call count in."""
+        if self._writer.rows:
+            self._shards.append(self._writer.flush())
+        used, self._used = self._used, {}
+        return [self._shards[number] for number in used]

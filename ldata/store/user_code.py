@@ -1,0 +1,114 @@
+"""A digest of the code with which a user's subclass encodes rows, so that editing it never serves stale tokens."""
+
+import contextlib
+import inspect
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property, partial
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from ldata.store.files import digest_of
+
+_FRAMEWORK = ("ldata", "pytorch_lightning", "lightning_fabric", "lightning", "builtins", "abc", "typing")
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+def user_code_digest(module: object, hooks: Iterable[str]) -> str | None:
+    """Covers the overridden hooks and, in turn, the user's functions, classes and plain values that they name.
+
+    None when no hook is overridden. ldata's own code is left out, so that an upgrade does not prepare data again.
+    """
+    walk = _Walk(module)
+    found = [description for hook in hooks for description in walk.methods(hook)]
+    return digest_of(found) if found else None
+
+
+class _Walk:
+    def __init__(self, module: object) -> None:
+        self._module = module
+        self._classes = [cls for cls in type(module).__mro__ if _package(cls) not in _FRAMEWORK]
+        self._seen: set[int] = set()
+
+    def methods(self, name: str) -> list[Any]:
+        return [self._describe(vars(cls)[name]) for cls in self._classes if name in vars(cls)]
+
+    def _describe(self, value: Any) -> Any:
+        if value is None or isinstance(value, str | bytes | int | float | os.PathLike):
+            return repr(value)
+        if isinstance(value, re.Pattern):
+            return [repr(value.pattern), value.flags]
+        if isinstance(value, Mapping):
+            return [[self._describe(key), self._describe(item)] for key, item in value.items()]
+        if isinstance(value, set | frozenset):
+            return sorted(repr(self._describe(item)) for item in value)
+        if isinstance(value, list | tuple):
+            return [self._describe(item) for item in value]
+        if isinstance(value, partial):
+            return self._describe([value.func, value.args, value.keywords])
+        if isinstance(value, property | cached_property):
+            return self._describe(value.fget if isinstance(value, property) else value.func)
+        value = inspect.unwrap(value) if isinstance(value, staticmethod | classmethod) or callable(value) else value
+        if id(value) in self._seen or value is self._module or not self._is_users(value):
+            return getattr(value, "__name__", None)
+        self._seen.add(id(value))
+        if isinstance(value, FunctionType):
+            return self._function(value)
+        if isinstance(value, type):
+            members = [] if value in self._classes else vars(value).items()
+            return [[name, self._describe(member)] for name, member in members if not _is_housekeeping(name)]
+        return self._describe([type(value), getattr(value, "__dict__", None)])
+
+    def _function(self, function: FunctionType) -> Any:
+        names = sorted({name for code in _nested(function.__code__) for name in code.co_names})
+        reached: list[Any] = [function.__defaults__, function.__kwdefaults__]
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # an empty cell
+                reached.append(cell.cell_contents)
+        spaces = [function.__globals__, vars(self._module)]
+        imported = (function.__globals__.get(name) for name in names)
+        spaces += [vars(item) for item in imported if isinstance(item, ModuleType) and self._is_users_module(item)]
+        reached += [space[name] for name in names for space in spaces if name in space]
+        return [_code(function), self._describe(reached), [self.methods(name) for name in names]]
+
+    def _is_users(self, value: Any) -> bool:
+        if isinstance(value, ModuleType):
+            return False
+        owner = value if isinstance(value, type | FunctionType) else type(value)
+        module = sys.modules.get(owner.__module__)
+        return module is None or self._is_users_module(module)
+
+    def _is_users_module(self, module: ModuleType) -> bool:
+        package = module.__name__.partition(".")[0]
+        if package == "__main__" or package in map(_package, self._classes):
+            return True
+        file = getattr(module, "__file__", None)
+        return package != "ldata" and file is not None and not file.startswith(_LIBRARIES)
+
+
+def _package(cls: type) -> str:
+    return cls.__module__.partition(".")[0]
+
+
+def _is_housekeeping(name: str) -> bool:
+    return name.startswith(("__", "_abc")) and name not in ("__init__", "__post_init__", "__call__")
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _code(function: FunctionType) -> list[str]:
+    """The compiled form: a notebook has no source file, and a file on disk may have been edited since the import."""
+    parts = []
+    for code in _nested(function.__code__):
+        constants = [item for item in code.co_consts if not isinstance(item, CodeType)]
+        stable = [sorted(map(repr, item)) if isinstance(item, frozenset) else item for item in constants]
+        parts.append(repr((code.co_code, code.co_names, stable)))
+    return parts

@@ -1,0 +1,144 @@
+"""A Hugging Face tokenizer for which users' text is only ever text."""
+
+import copy
+import json
+import os
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tokenizers
+
+from ldata.errors import UserError, first_line
+from ldata.ragged import Array, Ragged
+from ldata.store.files import digest_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+# Put before a special token that is meant as one. Unicode keeps U+FDD0 out of text for just such internal use.
+_MEANT = "\ufdd0\ufdef7f3a9c51\ufdd0"
+
+
+class Tokenizer:
+    """Encodes `[SEP]` or `<|endoftext|>` as plain characters, unless it was passed through `mark`.
+
+    Args:
+        name: A Hub id, a folder, or a loaded tokenizer, which is copied and never changed. Loading waits for first use.
+        markers: Special tokens to add to the vocabulary.
+    """
+
+    def __init__(self, name: "str | os.PathLike[str] | PreTrainedTokenizerFast", markers: Sequence[str] = ()) -> None:
+        self.name = name
+        self.markers = tuple(markers)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_plain"}  # pickling loses its settings
+
+    def with_markers(self, markers: Sequence[str]) -> "Tokenizer":
+        return Tokenizer(self.name, [*self.markers, *markers])
+
+    @cached_property
+    def pretrained(self) -> "PreTrainedTokenizerFast":
+        """The Hugging Face tokenizer, with the markers and with a pad token."""
+        loaded = self._load() if isinstance(self.name, str | os.PathLike) else copy.deepcopy(self.name)
+        if not isinstance(getattr(loaded, "backend_tokenizer", None), tokenizers.Tokenizer):
+            raise UserError(f"data.tokenizer.name: {self.name} is not a fast tokenizer. Use one with a tokenizer.json.")
+        loaded.backend_tokenizer.no_truncation()
+        loaded.backend_tokenizer.no_padding()
+        markers = [tokenizers.AddedToken(marker, special=True, normalized=False) for marker in self.markers]
+        loaded.add_tokens(markers, special_tokens=True)
+        if loaded.pad_token is None:
+            if not (loaded.unk_token or loaded.eos_token):
+                raise UserError(f"data.tokenizer.name: {self.name} has no pad, unknown or end token. Give it one.")
+            loaded.pad_token = loaded.unk_token or loaded.eos_token
+        return loaded
+
+    @cached_property
+    def pad_id(self) -> int:
+        return self.pretrained.pad_token_id
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """The narrowest type that holds every id."""
+        return np.min_scalar_type(max(self.pretrained.get_vocab().values()))
+
+    @cached_property
+    def frame(self) -> tuple[Array, Array]:
+        """The ids that the tokenizer puts before and after a text, such as `[CLS]` and `[SEP]`."""
+        encoding = self.pretrained.backend_tokenizer.encode("a")
+        text = np.flatnonzero(np.array(encoding.special_tokens_mask) == 0)
+        ids = np.array(encoding.ids, self.dtype)
+        return ids[: text[0]], ids[text[-1] + 1 :]
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for tokenizers that give the same ids, wherever they were loaded from."""
+        spec = self._spec()
+        rules = [spec[part] for part in ("normalizer", "pre_tokenizer", "model")]
+        return digest_of([*rules, spec["added_tokens"], [ids.tolist() for ids in self.frame]])
+
+    def mark(self, template: str) -> str:
+        """A piece of a template, changed so that `encode` reads the special tokens in it as special tokens."""
+        spellings = sorted((token.content for token in self._specials.values()), key=len, reverse=True)
+        return re.sub("|".join(map(re.escape, spellings)) or "(?!)", lambda match: _MEANT + match[0], template)
+
+    def ends_with_special_token(self, template: str) -> bool:
+        return template.endswith(tuple(token.content for token in self._specials.values()))
+
+    def encode(self, texts: Sequence[str]) -> Ragged:
+        """The ids of each text, uncut and without the `frame`."""
+        backend, true_ids = self._plain
+        encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
+        ids = Ragged.from_lists([encoding.ids for encoding in encodings], np.uint32)
+        return Ragged(true_ids[ids.values], ids.starts, ids.lengths)
+
+    @cached_property
+    def _specials(self) -> dict[int, tokenizers.AddedToken]:
+        added = self.pretrained.backend_tokenizer.get_added_tokens_decoder()
+        return {index: token for index, token in added.items() if token.special}
+
+    @cached_property
+    def _plain(self) -> tuple[tokenizers.Tokenizer, Array]:
+        """A copy that knows special tokens only under their marked spelling, and the true id for each of its ids.
+
+        Marking lets a whole rendered string be encoded at once; pieces encoded apart would not give the same ids.
+        """
+        spec = self._spec()
+        if spec["model"]["type"] == "Unigram":
+            # Its special tokens are ordinary pieces too, and would still match. Respell them so that they cannot.
+            for index, piece in enumerate(spec["model"]["vocab"]):
+                if index in self._specials:
+                    piece[0] += _MEANT
+            for token in spec["added_tokens"]:
+                if token["special"]:
+                    token["content"] += _MEANT
+        backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        backend.encode_special_tokens = True
+        marked = {
+            index: tokenizers.AddedToken(
+                _MEANT + token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+            )
+            for index, token in self._specials.items()
+        }
+        backend.add_tokens(list(marked.values()))
+        own_ids = np.array([backend.token_to_id(token.content) for token in marked.values()], np.int64)
+        true_ids = np.arange(max(backend.get_vocab().values()) + 1)
+        true_ids[own_ids] = list(marked)
+        return backend, true_ids.astype(self.dtype)
+
+    def _spec(self) -> dict[str, Any]:
+        return json.loads(self.pretrained.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+
+    def _load(self) -> Any:
+        from transformers import AutoTokenizer
+
+        try:
+            return AutoTokenizer.from_pretrained(os.path.expanduser(str(self.name)))  # noqa: PTH111 (or a Hub id)
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"No tokenizer loads from {self.name} ({first_line(error)}). Set model.name, or data.tokenizer.name, "
+                "to a Hub id or to a folder written by save_pretrained."
+            ) from error
