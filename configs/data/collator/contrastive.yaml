@@ -1,0 +1,8 @@
+_target_: ldata.ContrastiveCollator
+query_max_len: 256
+passage_max_len: 256
+knowledge_distillation: false
+shuffle_ratio: 0.0
+sub_batch_size: null
+pad_to_multiple_of: 8
+padding_side: right

@@ -1,0 +1,10 @@
+defaults:
+  - contrastive
+  - _self_
+
+_target_: ldata.InContextCollator
+max_examples: 5
+retrieval_use_examples: true
+example_query_max_len: 64
+example_passage_max_len: 96
+reserved_query_len: null  # null: half of query_max_len, at most 512

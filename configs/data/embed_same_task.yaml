@@ -1,0 +1,32 @@
+# Contrastive embedder training on batches from one task: docs/embed_same_task.md
+defaults:
+  - source: auto
+  - split: hash
+  - sampler: same_task
+  - collator: in_context
+  - /model@_global_.model: embedder
+  - _self_
+
+_target_: ldata.EmbedSameTaskDataModule
+source:
+  path: ${ldata.sample:embed_same_task}
+tokenizer:
+  _target_: ldata.Tokenizer
+  name: ${model.name}
+seed: ${seed}
+cache_dir: null  # null: $LDATA_CACHE, else ~/.cache/ldata
+num_workers: 0
+
+train_group_size: 8
+symmetric_train_group_size: 8
+max_class_neg: 1000
+max_example_num_per_dataset: null
+tasks: {}  # NAME: {batch_size, train_group_size, no_in_batch_neg, max_example_num_per_dataset}
+
+use_prompts: true
+use_special_tokens: true
+query_instruction_for_retrieval: null  # for rows without a prompt
+query_instruction_format: null  # null: as use_special_tokens says
+icl_suffix_str: null  # null: as use_special_tokens says
+passage_instruction_for_retrieval: null
+passage_instruction_format: "{}{}"

@@ -1,0 +1,5 @@
+defaults:
+  - shuffle
+  - _self_
+
+_target_: ldata.SequentialSampler

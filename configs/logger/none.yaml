@@ -1,0 +1,2 @@
+# No logger; metrics.json is still written.
+{}

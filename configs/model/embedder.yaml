@@ -1,0 +1,10 @@
+_target_: ldata.EmbedObjective
+name: sentence-transformers/all-MiniLM-L6-v2
+lr: 2e-5
+dropout: null  # null: the model's own
+sentence_pooling_method: null  # cls, mean or last_token; null: the model's own
+temperature: 0.02
+normalized: true
+negatives_cross_device: true
+micro_batch_tokens: auto  # the most tokens whose activations a rank holds at once
+optimizer: ${optimizer}

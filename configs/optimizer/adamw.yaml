@@ -1,0 +1,7 @@
+_target_: ldata.AdamW
+warmup: 0.1  # steps, or below 1 a share of all steps
+schedule: linear  # linear, cosine or constant
+weight_decay: 0.0
+beta1: 0.9
+beta2: 0.999
+eps: 1e-8

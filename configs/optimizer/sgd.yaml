@@ -1,0 +1,5 @@
+_target_: ldata.SGD
+warmup: 0.1  # steps, or below 1 a share of all steps
+schedule: linear  # linear, cosine or constant
+weight_decay: 0.0
+momentum: 0.0

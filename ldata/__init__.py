@@ -1,0 +1,73 @@
+"""Exact, resumable Lightning data modules for text training. The names here are the whole public interface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ldata.config import from_config as from_config
+    from ldata.datamodule import DataModule as DataModule
+    from ldata.errors import BadRow as BadRow
+    from ldata.errors import DataWarning as DataWarning
+    from ldata.errors import UserError as UserError
+    from ldata.ragged import Ragged as Ragged
+    from ldata.recipes.embed_same_task.collator import ContrastiveCollator as ContrastiveCollator
+    from ldata.recipes.embed_same_task.collator import EmbedBatch as EmbedBatch
+    from ldata.recipes.embed_same_task.collator import InContextCollator as InContextCollator
+    from ldata.recipes.embed_same_task.datamodule import EmbedSameTaskDataModule as EmbedSameTaskDataModule
+    from ldata.recipes.embed_same_task.embedder import Embedder as Embedder
+    from ldata.recipes.embed_same_task.objective import EmbedObjective as EmbedObjective
+    from ldata.sampling.plan import Plan as Plan
+    from ldata.sampling.randomness import Randomness as Randomness
+    from ldata.sampling.rows import Rows as Rows
+    from ldata.sampling.samplers import SameTaskSampler as SameTaskSampler
+    from ldata.sampling.samplers import SequentialSampler as SequentialSampler
+    from ldata.sampling.samplers import ShuffleSampler as ShuffleSampler
+    from ldata.sources.source import HubSource as HubSource
+    from ldata.sources.source import JsonLinesSource as JsonLinesSource
+    from ldata.sources.source import SavedSource as SavedSource
+    from ldata.sources.source import Source as Source
+    from ldata.splits import CountSplit as CountSplit
+    from ldata.splits import GivenSplit as GivenSplit
+    from ldata.splits import HashSplit as HashSplit
+    from ldata.splits import NoSplit as NoSplit
+    from ldata.store.texts import SharedTexts as SharedTexts
+    from ldata.text.padding import pad as pad
+    from ldata.text.tokenizer import Tokenizer as Tokenizer
+    from ldata.training.checkpoints import LastCheckpoint as LastCheckpoint
+    from ldata.training.optimizers import SGD as SGD
+    from ldata.training.optimizers import AdamW as AdamW
+
+# Imported on first use, since most of them bring in torch.
+_MODULES = {
+    "config": ["from_config"],
+    "datamodule": ["DataModule"],
+    "errors": ["BadRow", "DataWarning", "UserError"],
+    "ragged": ["Ragged"],
+    "recipes.embed_same_task.collator": ["ContrastiveCollator", "EmbedBatch", "InContextCollator"],
+    "recipes.embed_same_task.datamodule": ["EmbedSameTaskDataModule"],
+    "recipes.embed_same_task.embedder": ["Embedder"],
+    "recipes.embed_same_task.objective": ["EmbedObjective"],
+    "sampling.plan": ["Plan"],
+    "sampling.randomness": ["Randomness"],
+    "sampling.rows": ["Rows"],
+    "sampling.samplers": ["SameTaskSampler", "SequentialSampler", "ShuffleSampler"],
+    "sources.source": ["HubSource", "JsonLinesSource", "SavedSource", "Source"],
+    "splits": ["CountSplit", "GivenSplit", "HashSplit", "NoSplit"],
+    "store.texts": ["SharedTexts"],
+    "text.padding": ["pad"],
+    "text.tokenizer": ["Tokenizer"],
+    "training.checkpoints": ["LastCheckpoint"],
+    "training.optimizers": ["SGD", "AdamW"],
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ldata' has no attribute {name!r}")
+    return getattr(import_module(f"ldata.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,102 @@
+"""From Hydra configs to objects."""
+
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException, InstantiationException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ldata.errors import UserError, first_line
+
+if TYPE_CHECKING:
+    from ldata.datamodule import DataModule
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel carries the configs inside the package; a checkout keeps them beside it.
+CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+_OPEN_KEY = re.compile(
+    r"\+{0,2}((?:trainer|data\.source\.columns|data\.tasks)\.[^=]+|data\.tasks|data\.source\.(?:columns|path))="
+)
+
+OmegaConf.register_new_resolver("ldata.sample", lambda name: str(_PACKAGE / "samples" / name), replace=True)
+
+
+def from_config(name: str, overrides: Sequence[str] = ()) -> "DataModule":
+    """The data module that `python -m ldata.train +data=NAME OVERRIDES...` trains on."""
+    return build(compose([f"+data={name}", *overrides]), "data")
+
+
+def compose(overrides: Sequence[str]) -> DictConfig:
+    callers_hydra = GlobalHydra.instance().hydra  # the caller may be a Hydra application itself
+    GlobalHydra.instance().clear()
+    try:
+        with config_errors(overrides), hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
+            return hydra.compose("train", list(map(normalize, overrides)))
+    finally:
+        GlobalHydra.instance().hydra = callers_hydra
+
+
+def normalize(override: str) -> str:
+    """Spares users Hydra's `+` where they cannot know whether a key is in the config already."""
+    if override.startswith(("data=", "experiment=")):
+        return f"+{override}"
+    return f"++{override.lstrip('+')}" if _OPEN_KEY.match(override) else override
+
+
+def build(config: DictConfig, key: str, **arguments: Any) -> Any:
+    """Calls the `_target_` at `key`, with plain containers rather than OmegaConf's."""
+    if "data" not in config or "_target_" not in config.data:
+        recipes = ", ".join(sorted(file.stem for file in (CONFIG_DIR / "data").glob("*.yaml")))
+        raise UserError(f"No recipe is chosen. Add +data=NAME, with one of: {recipes}.")
+    try:
+        with config_errors():
+            return hydra.utils.instantiate(OmegaConf.select(config, key), _convert_="all", _partial_=True)(**arguments)
+    except TypeError as error:
+        if unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
+            raise UserError(f"{key} has no option {unknown[1]!r}. Check its spelling, or remove it.") from error
+        raise
+
+
+@contextmanager
+def config_errors(overrides: Sequence[str] = ()) -> Iterator[None]:
+    """Turns Hydra's and OmegaConf's complaints into `UserError`s."""
+    try:
+        yield
+    except InstantiationException as error:
+        if error.__cause__ is None or isinstance(error.__cause__, ImportError):
+            raise UserError(f"{first_line(error)} Correct the _target_.") from error
+        raise error.__cause__ from None
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UserError(_explain(error, overrides)) from error
+
+
+def _explain(error: Exception, overrides: Sequence[str]) -> str:
+    message = str(error).partition("Config search path:")[0].strip()
+    if unknown := re.match(r"Could not override '([\w.]+)'", message):
+        chosen = [item for item in overrides if re.match(r"\+?(data(/\w+)?|experiment|optimizer)=", item)]
+        keys = list(_keys(OmegaConf.to_container(compose(chosen)))) if chosen != list(overrides) else []
+        name = unknown[1].rpartition(".")[2]
+        nearest = [key for key in keys if key.endswith(f".{name}")] or difflib.get_close_matches(unknown[1], keys, 1)
+        fix = f"Did you mean {nearest[0]}?" if nearest else "See all keys with --cfg job."
+        return f"{unknown[1]} is not an option of the chosen recipe and groups. {fix}"
+    if "OverrideParse" in type(error).__name__:
+        override = getattr(error, "override", "")
+        return (
+            f"{override!r} is not KEY=VALUE as Hydra reads it. Quote a value with special characters: 'KEY=\"VALUE\"'."
+        )
+    return message
+
+
+def _keys(node: Any, prefix: str = "") -> Iterator[str]:
+    for name, value in node.items():
+        yield prefix + name
+        if isinstance(value, dict):
+            yield from _keys(value, f"{prefix}{name}.")

@@ -1,0 +1,17 @@
+"""`python -m ldata.prepare +data=NAME [overrides]` builds the store and exits."""
+
+from omegaconf import DictConfig
+
+from ldata import cli
+from ldata.config import build
+from ldata.report.summary import print_summary
+
+
+def main(config: DictConfig) -> None:
+    data = build(config, "data")
+    data.prepare_data()
+    print_summary(data.report())
+
+
+if __name__ == "__main__":
+    cli.run(main)

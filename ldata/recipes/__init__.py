@@ -1,0 +1,1 @@
+"""One package per training job: its records, data module, collator and objective."""

@@ -1,0 +1,1 @@
+"""Contrastive embedder training on batches drawn from one task, with in-context examples."""

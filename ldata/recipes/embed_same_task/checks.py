@@ -1,0 +1,127 @@
+"""Finds, before step 0, the settings under which batches would teach nothing or less than the user expects."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ldata.errors import UserError, warn
+from ldata.ragged import Array
+from ldata.recipes.embed_same_task.collator import ContrastiveCollator, InContextCollator
+from ldata.recipes.embed_same_task.records import CLUSTERING
+from ldata.recipes.embed_same_task.tasks import kind_of
+from ldata.sampling.plan import Plan, PoolPlan
+from ldata.sampling.tasks import Task, TaskRows
+from ldata.store.store import Store
+
+_ROWS_AT_ONCE = 1 << 15
+
+
+def check_company(plans: Mapping[str, Plan], world_size: int = 1) -> None:
+    """A query without negatives of its own needs another row beside it; with `world_size`, on its own rank."""
+    for split, plan in plans.items():
+        for pool in plan.pools if isinstance(plan, PoolPlan) else ():
+            if not pool.steps or not any(task.needs_company for task in pool.tasks):
+                continue
+            # The first batch and the last two are all the sizes there are.
+            batches = {0, max(pool.steps - 2, 0), pool.steps - 1}
+            sizes = {pool.boundary(batch + 1) - pool.boundary(batch) for batch in batches}
+            lonely = [size for size in sizes if size <= world_size or size % -(-size // world_size) == 1]
+            if not lonely:
+                continue
+            problem = (
+                f"A {split} query of task {pool.name} has no negative at all: none of its own is used (field 'neg' is "
+                f"empty, or the group size is 1), and its batch of {lonely[0]} "
+            )
+            if world_size > 1:
+                problem += f"leaves it alone on one of {world_size} ranks. Set model.negatives_cross_device=true."
+            elif len(pool.row_ids) > 1:
+                problem += "has no other row. Raise data.sampler.batch_size, or give it negatives."
+            else:
+                problem += f"has no other row. Give the task more {split} rows, or give it negatives."
+            if split == "train":
+                raise UserError(problem)
+            warn(f"{problem} It counts as solved.")
+
+
+def check_collator(collator: ContrastiveCollator, splits: Mapping[str, TaskRows], store: Store) -> None:
+    for tasks in splits.values():
+        for task, row_ids in tasks.items():
+            _check_room(collator, task, row_ids, store)
+    tasks = splits["train"]
+    for task, row_ids in tasks.items():
+        if isinstance(collator, InContextCollator) and collator.uses_examples(kind_of(task)):
+            _check_examples(collator, task, row_ids, store)
+    scored = [task.name for task, row_ids in tasks.items() if store.read("scored", row_ids).any()]
+    if collator.knowledge_distillation and not scored:
+        warn("data.collator.knowledge_distillation is on, but no training row has pos_scores and neg_scores.")
+    if scored and not collator.knowledge_distillation:
+        warn(f"The teacher scores of {', '.join(scored)} are unused. Set data.collator.knowledge_distillation=true.")
+
+
+def count_task(collator: ContrastiveCollator, task: Task, row_ids: Array, store: Store) -> dict[str, Any]:
+    """A task's entries in the report. Cuts are those of the texts themselves, before any examples."""
+    kind = kind_of(task)
+    negatives = store.read("negatives", row_ids)
+    counts = {
+        "type": kind.type.name,
+        "group_size": kind.group_size,
+        "in_batch_negatives": kind.in_batch_negatives,
+        "examples": collator.uses_examples(kind) and bool(store.read("instructed", row_ids).any()),
+        "rows_with_scores": int(store.read("scored", row_ids).sum()),
+        "rows_without_negatives": int((negatives == 0).sum()),
+        "rows_with_repeated_negatives": int(((negatives > 0) & (negatives < kind.group_size - 1)).sum()),
+    }
+    limits = {"queries": ("query", collator.query_max_len), "passages": ("passages", collator.passage_max_len)}
+    for name, (column, limit) in limits.items():
+        lengths = (store.texts.lengths(store.read(column, chunk).flat()) for chunk in _chunks(row_ids))
+        counts[f"{name}_cut"] = sum(int((part > kind.renderer.room(limit)).sum()) for part in lengths)
+    return counts
+
+
+def _check_room(collator: ContrastiveCollator, task: Task, row_ids: Array, store: Store) -> None:
+    """Refuses a length that the template uses up, since all texts would then look alike."""
+    kind = kind_of(task)
+    renderer, instructed = kind.renderer, store.read("instructed", row_ids) > 0
+    if kind.type.templated_passages:
+        passage_ending = len(renderer.query.ending) * instructed
+    else:
+        passage_ending = len(renderer.passage.ending) * bool(renderer.template.passage_instruction_for_retrieval)
+    taken = {
+        "query_max_len": store.read("query_opening", row_ids) + len(renderer.query.ending) * instructed,
+        "passage_max_len": store.read("passage_opening", row_ids) + passage_ending,
+    }
+    for option, tokens in taken.items():
+        limit = getattr(collator, option)
+        if (spare := renderer.room(limit) - int(tokens.max())) < 1:
+            raise UserError(
+                f"{store.place(row_ids[tokens.argmax()])}: data.collator.{option}={limit} leaves no room for the text, "
+                f"because the instruction and special tokens take {limit - spare}. Raise it."
+            )
+
+
+def _check_examples(collator: InContextCollator, task: Task, row_ids: Array, store: Store) -> None:
+    kind = kind_of(task)
+    room, shortest = collator.example_room(kind.renderer), None
+    for chunk in _chunks(row_ids[store.read("instructed", row_ids) > 0]):
+        responses = store.read("responses", chunk)
+        if kind.type == CLUSTERING and not responses.lengths.all():
+            raise UserError(
+                f"{store.place(chunk[responses.lengths.argmin()])}: field 'category' is missing, and it is the answer "
+                "of a clustering example. Add it, or train without examples: data/collator=contrastive."
+            )
+        if shortest is None or shortest > room:
+            queries = store.texts.tokens(store.read("query", chunk).flat().repeat(responses.lengths))
+            pieces = collator.example_pieces(queries, store.texts.tokens(responses.flat()), kind.renderer)
+            least = int(np.sum([piece.lengths for piece in pieces], axis=0).min())
+            shortest = min(least, shortest or least)
+    if shortest is not None and shortest > room:
+        warn(
+            f"No in-context example of task {task.name} ever fits: the shortest has {shortest} tokens, and there is "
+            f"room for {max(room, 0)}. Raise data.collator.query_max_len, lower data.collator.reserved_query_len or "
+            "the example lengths, or use data/collator=contrastive."
+        )
+
+
+def _chunks(row_ids: Array) -> list[Array]:
+    return [row_ids[start : start + _ROWS_AT_ONCE] for start in range(0, len(row_ids), _ROWS_AT_ONCE)]

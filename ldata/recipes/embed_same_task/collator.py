@@ -1,0 +1,218 @@
+"""Draws each row's passages and examples, and lays them out as tensors. No text is tokenised here."""
+
+from dataclasses import dataclass, field
+from typing import TypedDict
+
+import numpy as np
+import torch
+
+from ldata.errors import UserError, check_choice, check_flag, check_int, check_number
+from ldata.ragged import Array, Ragged
+from ldata.recipes.embed_same_task.tasks import EmbedKind, kind_of
+from ldata.recipes.embed_same_task.template import Renderer, cut
+from ldata.resume import MAY_CHANGE
+from ldata.sampling.randomness import Randomness
+from ldata.sampling.rows import Rows
+from ldata.text.padding import ModelInputs, pad
+
+_SLICES = 3
+
+
+class EmbedBatch(TypedDict, total=False):
+    """B queries with G passages each, the positive first. With `sub_batch_size`, `query` and `passage` are lists."""
+
+    query: ModelInputs | list[ModelInputs]  # [B, query length]
+    passage: ModelInputs | list[ModelInputs]  # [B * G, passage length]
+    passage_mask: torch.Tensor  # bool [B * G]; false in filler rows and in the slots of a row without negatives
+    passage_ids: torch.Tensor  # int64 [B * G]; equal for equal texts
+    teacher_scores: torch.Tensor | None  # float32 [B * G]
+    teacher_mask: torch.Tensor | None  # bool [B]; the rows that have scores
+    no_in_batch_neg_flag: bool
+    messages: list[str]  # ["not in-batch"] or ["normal"]: the same flag, as the bge-en-icl model reads it
+    task: str
+    global_rows: int  # real rows over all ranks, which is what a loss divides by
+    row_ids: torch.Tensor  # int64 [B]; -1 for filler
+
+
+@dataclass(frozen=True)
+class ContrastiveCollator:
+    """A query, one of its positives and G - 1 of its negatives for each row.
+
+    Args:
+        query_max_len: Tokens in a query, everything included. The suffix and the closing token survive a cut.
+        passage_max_len: The same for a passage.
+        knowledge_distillation: Whether batches carry teacher scores.
+        shuffle_ratio: The chance that a training positive of over 100 characters has its thirds permuted.
+        sub_batch_size: Splits queries and passages into lists of this many, each padded on its own.
+        padding_side: "right" suits every model. "left" adds `position_ids`.
+    """
+
+    query_max_len: int = 256
+    passage_max_len: int = 256
+    knowledge_distillation: bool = False
+    shuffle_ratio: float = 0.0
+    sub_batch_size: int | None = field(default=None, metadata=MAY_CHANGE)
+    pad_to_multiple_of: int = field(default=8, metadata=MAY_CHANGE)
+    padding_side: str = field(default="right", metadata=MAY_CHANGE)
+
+    def __post_init__(self) -> None:
+        for option in ("query_max_len", "passage_max_len", "pad_to_multiple_of"):
+            check_int(f"data.collator.{option}", getattr(self, option))
+        check_int("data.collator.sub_batch_size", self.sub_batch_size, 0, optional=True)
+        check_flag("data.collator.knowledge_distillation", self.knowledge_distillation)
+        check_number("data.collator.shuffle_ratio", self.shuffle_ratio, 0, 1)
+        check_choice("data.collator.padding_side", self.padding_side, ("right", "left"))
+
+    def __call__(self, rows: Rows, rng: Randomness) -> EmbedBatch:
+        kind, *other_kinds = dict.fromkeys(map(kind_of, rows.tasks))
+        if other_kinds:
+            raise UserError(f"A batch mixes tasks of two kinds ({kind}; {other_kinds[0]}). Keep them apart in `plan`.")
+        slots, filled = _draw_slots(rows, rng, kind.group_size)
+        references = rows["passages"].pick(slots).ravel()
+        scores, scored = self._teacher_scores(rows, slots)
+        queries, passages = self._queries(rows, rng, kind), self._passages(rows, rng, kind, references, slots[:, 0])
+        return EmbedBatch(
+            query=self._pad(queries, self.query_max_len, kind.renderer),
+            passage=self._pad(passages, self.passage_max_len, kind.renderer),
+            passage_mask=torch.from_numpy((filled & rows.is_real[:, None]).ravel()),
+            passage_ids=torch.from_numpy(rows.texts.identities(references)),
+            teacher_scores=scores,
+            teacher_mask=scored,
+            no_in_batch_neg_flag=not kind.in_batch_negatives,
+            messages=["normal" if kind.in_batch_negatives else "not in-batch"],
+            task="+".join(task.name for task in rows.tasks),
+            global_rows=len(rows.global_batch),
+        )
+
+    def uses_examples(self, kind: EmbedKind) -> bool:
+        return False
+
+    def _query_ids(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Ragged:
+        return rows.texts.tokens(rows["query"].flat())
+
+    def _queries(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Ragged:
+        ids, renderer = self._query_ids(rows, rng, kind), kind.renderer
+        return renderer.finish(ids, self.query_max_len, renderer.query.ending, rows["instructed"] > 0)
+
+    def _passages(self, rows: Rows, rng: Randomness, kind: EmbedKind, references: Array, positives: Array) -> Ragged:
+        ids, renderer = rows.texts.tokens(references), kind.renderer
+        if kind.type.templated_passages:
+            ending, has_ending = renderer.query.ending, rows["instructed"] > 0
+        else:
+            instructed = renderer.template.passage_instruction_for_retrieval is not None
+            ending, has_ending = renderer.passage.ending, np.full(len(rows), instructed)
+        if self.shuffle_ratio and rows.training:
+            is_long = rows["long_positives"].pick(positives[:, None])[:, 0] > 0
+            chosen = is_long & (rng.uniform("shuffle")[:, 0] < self.shuffle_ratio)
+            ids = _shuffle_positives(ids, chosen, rows["passage_opening"], len(ending) * has_ending, rng)
+        return renderer.finish(ids, self.passage_max_len, ending, has_ending.repeat(kind.group_size))
+
+    def _teacher_scores(self, rows: Rows, slots: Array) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        # By the global batch, so that all ranks agree on whether there are any.
+        if not self.knowledge_distillation or not rows.global_batch["scored"].any():
+            return None, None
+        scored = (rows["scored"] > 0) & rows.is_real
+        scores = np.zeros(slots.shape, np.float32)
+        scores[scored] = rows["scores"].take(scored).pick(slots[scored])
+        return torch.from_numpy(scores.ravel()), torch.from_numpy(scored)
+
+    def _pad(self, ids: Ragged, limit: int, renderer: Renderer) -> ModelInputs | list[ModelInputs]:
+        size, pad_id = self.sub_batch_size or len(ids), renderer.tokenizer.pad_id
+        parts = [
+            pad(part, pad_id, side=self.padding_side, multiple_of=self.pad_to_multiple_of, limit=limit)
+            for part in (ids.take(slice(start, start + size)) for start in range(0, len(ids), size))
+        ]
+        return parts if self.sub_batch_size else parts[0]
+
+
+@dataclass(frozen=True)
+class InContextCollator(ContrastiveCollator):
+    """Also puts solved examples, taken from other rows of the global batch, before each query with an instruction.
+
+    Args:
+        max_examples: A query draws from none up to this many, each count equally likely.
+        retrieval_use_examples: Whether `normal` and `only_1neg` tasks get examples too.
+        example_query_max_len: Tokens kept of an example's query, its instruction included.
+        example_passage_max_len: Tokens kept of an example's response.
+        reserved_query_len: Tokens of `query_max_len` that examples leave free; by default half, and at most 512.
+    """
+
+    max_examples: int = 5
+    retrieval_use_examples: bool = True
+    example_query_max_len: int = 64
+    example_passage_max_len: int = 96
+    reserved_query_len: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_int("data.collator.max_examples", self.max_examples, 0)
+        check_flag("data.collator.retrieval_use_examples", self.retrieval_use_examples)
+        check_int("data.collator.example_query_max_len", self.example_query_max_len)
+        check_int("data.collator.example_passage_max_len", self.example_passage_max_len)
+        check_int("data.collator.reserved_query_len", self.reserved_query_len, optional=True)
+
+    def uses_examples(self, kind: EmbedKind) -> bool:
+        return self.max_examples > 0 and (self.retrieval_use_examples or kind.type.symmetric)
+
+    def example_room(self, renderer: Renderer) -> int:
+        """How many tokens the examples of one query may have together."""
+        return renderer.room(self.query_max_len - (self.reserved_query_len or min(512, self.query_max_len // 2)))
+
+    def example_pieces(self, queries: Ragged, responses: Ragged, renderer: Renderer) -> list[Ragged]:
+        ending = renderer.query.ending
+        return [
+            *cut(queries, self.example_query_max_len + len(ending), ending, np.ones(len(queries), bool)),
+            responses.head(self.example_passage_max_len),
+            Ragged.repeat(renderer.example_end, len(queries)),
+        ]
+
+    def _query_ids(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Ragged:
+        own, pool = super()._query_ids(rows, rng, kind), rows.global_batch
+        most = min(self.max_examples, len(pool) - 1)
+        if not most or not self.uses_examples(kind):
+            return own
+
+        others = rng.sample("examples", len(pool) - 1, most)  # [B, most]
+        others += others >= rows.positions[:, None]
+        responses = pool["responses"]
+        wanted = np.arange(most) < rng.integers("example count", self.max_examples + 1)[:, None]
+        wanted &= (rows["instructed"] > 0)[:, None] & (responses.lengths[others] > 0)
+
+        givers = others[wanted]
+        answers = responses.take(givers).pick(_draw_positives(pool, rng.global_batch)[givers, None])[:, 0]
+        queries = pool["query"].flat()[givers]
+        pieces = self.example_pieces(rows.texts.tokens(queries), rows.texts.tokens(answers), kind.renderer)
+
+        lengths = np.zeros(wanted.shape, np.int64)
+        lengths[wanted] = sum(piece.lengths for piece in pieces)
+        fits = lengths.cumsum(axis=1) <= self.example_room(kind.renderer)  # false from the first that overflows
+        examples = Ragged.join([piece.only(fits[wanted]) for piece in pieces])
+        return Ragged.join([Ragged.from_lengths(examples.flat(), (lengths * fits).sum(axis=1)), own])
+
+
+def _draw_positives(rows: Rows, rng: Randomness) -> Array:
+    return rng.integers("positive", rows["positives"])
+
+
+def _draw_slots(rows: Rows, rng: Randomness, group_size: int) -> tuple[Array, Array]:
+    """[B, G] positions in each row's `passages`, and which of them hold a passage of their own."""
+    positive, wanted = _draw_positives(rows, rng)[:, None], group_size - 1
+    has_negatives = rows["negatives"][:, None] > 0
+    count = np.maximum(rows["negatives"], 1)[:, None]
+    # A short list is repeated until it is long enough, and then drawn from without replacement like any other.
+    drawn = rng.sample("negatives", count * -(-wanted // count), wanted) % count
+    slots = np.hstack([positive, np.where(has_negatives, rows["positives"][:, None] + drawn, positive)])
+    return slots, has_negatives | (np.arange(group_size) == 0)
+
+
+def _shuffle_positives(ids: Ragged, chosen: Array, opening: Array, ending: Array, rng: Randomness) -> Ragged:
+    """Permutes the slices of the chosen rows' positives, leaving the template around the text in place."""
+    ids = Ragged.from_lengths(ids.flat().copy(), ids.lengths)
+    positives = ids.take(slice(None, None, len(ids) // len(chosen)))
+    starts = positives.starts + opening
+    lengths = np.maximum(positives.lengths - opening - ending, 0) * chosen
+    texts, size = Ragged(ids.values, starts, lengths), lengths // _SLICES + 1
+    order = rng.sample("slices", _SLICES, _SLICES)
+    shuffled = Ragged.join([texts.skip(index * size).head(size) for index in order.T])
+    ids.values[Ragged(np.arange(len(ids.values)), starts, lengths).flat()] = shuffled.flat()
+    return ids

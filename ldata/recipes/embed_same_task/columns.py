@@ -1,0 +1,64 @@
+"""What the store holds for each row. Texts are stored uncut, so changing a length tokenises nothing.
+
+query            a reference to the rendered query
+passages         references to the rendered positives, then the negatives
+responses        what the row answers as an in-context example: one for each positive, or none
+positives, negatives     how many of each `passages` holds
+scores, scored   teacher scores parallel to `passages`, or none
+long_positives   which positives `shuffle_ratio` may shuffle
+query_opening, passage_opening   how many tokens stand before the text itself
+instructed       whether the query has an instruction, and so the template
+type             an index into TASK_TYPES, or NO_TYPE
+batch_size, train_group_size     as the row gives them, or 0
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ldata.ragged import Ragged
+from ldata.recipes.embed_same_task.records import CLUSTERING, TASK_TYPES, EmbedRecord
+from ldata.recipes.embed_same_task.template import Renderer
+from ldata.store.texts import SharedTexts
+
+NO_TYPE = -1
+_SHUFFLED_ABOVE_CHARACTERS = 100
+
+
+def encode_records(records: Sequence[EmbedRecord], renderer: Renderer) -> dict[str, Any]:
+    instructions = [renderer.template.instruction(record.prompt) for record in records]
+    passage_instruction = renderer.template.passage_instruction_for_retrieval
+    templated = [bool(record.type and record.type.templated_passages) for record in records]
+
+    queries, passages, responses = [], [], []
+    for record, instruction, like_query in zip(records, instructions, templated, strict=True):
+        form, lead = (renderer.query, instruction) if like_query else (renderer.passage, passage_instruction)
+        queries.append([renderer.query.render(instruction, record.query)])
+        passages.append([form.render(lead, text) for text in record.pos + record.neg])
+        responses.append([] if instruction is None else list(map(renderer.response, _answers(record))))
+
+    query_opening = renderer.query.opening_lengths(instructions)
+    long_positives = [[len(text) > _SHUFFLED_ABOVE_CHARACTERS for text in record.pos] for record in records]
+    return {
+        "query": SharedTexts(queries),
+        "passages": SharedTexts(passages),
+        "responses": SharedTexts(responses),
+        "positives": np.array([len(record.pos) for record in records], np.int32),
+        "negatives": np.array([len(record.neg) for record in records], np.int32),
+        "scores": Ragged.from_lists([record.scores for record in records], np.float32),
+        "scored": np.array([bool(record.scores) for record in records], np.uint8),
+        "long_positives": Ragged.from_lists(long_positives, np.uint8),
+        "query_opening": query_opening,
+        "passage_opening": np.where(templated, query_opening, renderer.passage.opening_lengths([passage_instruction])),
+        "instructed": np.array([instruction is not None for instruction in instructions], np.uint8),
+        "type": np.array([TASK_TYPES.index(record.type) if record.type else NO_TYPE for record in records], np.int8),
+        "batch_size": np.array([record.batch_size or 0 for record in records], np.int32),
+        "train_group_size": np.array([record.train_group_size or 0 for record in records], np.int32),
+    }
+
+
+def _answers(record: EmbedRecord) -> list[str]:
+    if record.type != CLUSTERING:
+        return record.pos
+    return [record.category] * len(record.pos) if record.category else []

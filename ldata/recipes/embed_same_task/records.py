@@ -1,0 +1,85 @@
+"""One query with its passages, as read from a row."""
+
+from dataclasses import dataclass
+
+from ldata.errors import BadRow
+from ldata.sources import fields
+from ldata.sources.inputs import Row
+
+
+@dataclass(frozen=True)
+class TaskType:
+    name: str
+    symmetric: bool = False
+    in_batch_negatives: bool = True
+    templated_passages: bool = False
+
+
+NORMAL = TaskType("normal")
+ONLY_1NEG = TaskType("only_1neg")
+STS = TaskType("symmetric_sts", symmetric=True, templated_passages=True)
+CLUSTERING = TaskType("symmetric_clustering", symmetric=True, in_batch_negatives=False, templated_passages=True)
+CLASS = TaskType("symmetric_class", symmetric=True, in_batch_negatives=False)
+TASK_TYPES = (NORMAL, ONLY_1NEG, STS, CLUSTERING, CLASS)  # stores hold indices into this, so only append
+_BY_NAME = {task_type.name: task_type for task_type in TASK_TYPES}
+
+FIELDS = (
+    *("query", "pos", "neg", "pos_scores", "neg_scores"),
+    *("prompt", "type", "category", "batch_size", "train_group_size"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class EmbedRecord:
+    """`scores` is empty, or holds a teacher's logit for each of `pos` and then each of `neg`."""
+
+    query: str
+    pos: list[str]
+    neg: list[str]
+    scores: list[float]
+    prompt: str | None
+    type: TaskType | None
+    category: str | None
+    batch_size: int | None
+    train_group_size: int | None
+
+
+def parse_record(row: Row) -> EmbedRecord:
+    query, pos, neg = fields.text(row, "query"), fields.texts(row, "pos"), fields.optional_texts(row, "neg")
+    task_type = _task_type(row)
+    if task_type and not task_type.in_batch_negatives and not neg:
+        raise BadRow(
+            f"field 'neg' is empty and type {task_type.name} has no in-batch negatives, so the query has no negative "
+            "at all. Give it at least one.",
+            "empty_neg",
+        )
+    return EmbedRecord(
+        query=query,
+        pos=pos,
+        neg=neg,
+        scores=_scores(row, {"pos": pos, "neg": neg}),
+        prompt=fields.optional_text(row, "prompt"),
+        type=task_type,
+        category=fields.optional_text(row, "category") if task_type == CLUSTERING else None,
+        batch_size=fields.optional_count(row, "batch_size"),
+        train_group_size=fields.optional_count(row, "train_group_size"),
+    )
+
+
+def _task_type(row: Row) -> TaskType | None:
+    name = fields.optional_text(row, "type")
+    if name is not None and name not in _BY_NAME:
+        raise BadRow(f"field 'type' is {name!r}. Use one of: {', '.join(_BY_NAME)}.", "invalid_type")
+    return _BY_NAME[name] if name else None
+
+
+def _scores(row: Row, passages: dict[str, list[str]]) -> list[float]:
+    scores = {side: fields.optional_numbers(row, f"{side}_scores") for side in passages}
+    for side in passages if any(scores.values()) else ():
+        if len(scores[side]) != len(passages[side]):
+            raise BadRow(
+                f"field '{side}_scores' has {len(scores[side])} scores for the {len(passages[side])} texts of "
+                f"'{side}'. Give one score for every text of 'pos' and 'neg', or none at all.",
+                "wrong_score_count",
+            )
+    return scores["pos"] + scores["neg"]

@@ -1,0 +1,157 @@
+"""Works out each task's settings from its rows, its name and the options. None of them is stored."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ldata.errors import UserError, check_choice, check_int, warn
+from ldata.ragged import Array
+from ldata.recipes.embed_same_task.columns import NO_TYPE
+from ldata.recipes.embed_same_task.records import CLASS, NORMAL, ONLY_1NEG, TASK_TYPES, TaskType
+from ldata.recipes.embed_same_task.template import Renderer
+from ldata.sampling.tasks import Task
+from ldata.sources.inputs import Input
+from ldata.store.store import Store
+
+_NO_IN_BATCH = "no_in_batch_neg"
+
+
+@dataclass(frozen=True)
+class EmbedKind:
+    """What all rows of a batch have in common."""
+
+    type: TaskType
+    group_size: int
+    in_batch_negatives: bool
+    renderer: Renderer = field(compare=False, repr=False)
+
+    def __str__(self) -> str:
+        negatives = "in-batch negatives" if self.in_batch_negatives else "no in-batch negatives"
+        return f"{self.type.name}, groups of {self.group_size}, {negatives}"
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    """The entry of one task under `data.tasks`. It overrides both the general options and the task's rows."""
+
+    batch_size: int | None = None
+    train_group_size: int | None = None
+    no_in_batch_neg: bool | None = None
+    max_example_num_per_dataset: int | None = None
+
+    @staticmethod
+    def checked(task: str, options: Any) -> "TaskOptions":
+        known = [option.name for option in fields(TaskOptions)]
+        if not isinstance(options, Mapping) or not set(options) <= set(known):
+            raise UserError(f"data.tasks.{task} is {options!r}. Give it some of: {', '.join(known)}.")
+        for name, value in options.items():
+            if name == _NO_IN_BATCH:
+                check_choice(f"data.tasks.{task}.{name}", value, (True, False, None))
+            else:
+                check_int(f"data.tasks.{task}.{name}", value, optional=True)
+        return TaskOptions(**options)
+
+
+@dataclass(frozen=True)
+class GroupSizes:
+    train_group_size: int
+    symmetric_train_group_size: int
+    max_class_neg: int
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            check_int(f"data.{option.name}", getattr(self, option.name))
+
+    def of(self, task_type: TaskType) -> int:
+        if task_type == CLASS:
+            return self.max_class_neg + 1
+        if task_type == ONLY_1NEG:
+            return 2
+        return self.symmetric_train_group_size if task_type.symmetric else self.train_group_size
+
+
+def describe_task(
+    name: str,
+    inputs: Sequence[Input],
+    row_ids: Array,
+    store: Store,
+    options: TaskOptions,
+    sizes: GroupSizes,
+    renderer: Renderer,
+) -> Task:
+    task_type, is_typed = _task_type(store, row_ids)
+    negatives = store.read("negatives", row_ids)
+
+    rows_group_size = _rows_setting(store, row_ids, "train_group_size")
+    if rows_group_size and is_typed and not options.train_group_size:
+        warn(
+            f"Task {name} gives a train_group_size in its rows, which holds only for rows without a type. "
+            f"Set data.tasks.{name}.train_group_size={rows_group_size} to use it."
+        )
+    group_size = options.train_group_size or (not is_typed and rows_group_size) or sizes.of(task_type)
+    # Other types repeat their negatives to fill the group; repeating a few labels up to a thousand would be waste.
+    if task_type == CLASS or not negatives.any():
+        group_size = min(group_size, int(negatives.max()) + 1)
+
+    in_batch = task_type.in_batch_negatives and not any(map(_is_named_no_in_batch, inputs))
+    if options.no_in_batch_neg is not None:
+        in_batch = not options.no_in_batch_neg
+
+    lacking = (negatives == 0) | (group_size == 1)
+    if lacking.any() and not in_batch:
+        raise UserError(
+            f"{store.place(row_ids[lacking][0])}: the query has no negative at all, because task {name} has no "
+            f"in-batch negatives and {_why_lacking(negatives[lacking][0])}, or set "
+            f"data.tasks.{name}.no_in_batch_neg=false."
+        )
+    return Task(
+        name=name,
+        kind=EmbedKind(task_type, group_size, in_batch, renderer),
+        batch_size=options.batch_size or _rows_setting(store, row_ids, "batch_size"),
+        symmetric=task_type.symmetric,
+        needs_company=bool(lacking.any()),
+        max_rows=options.max_example_num_per_dataset,
+    )
+
+
+def kind_of(task: Task) -> EmbedKind:
+    assert isinstance(task.kind, EmbedKind)
+    return task.kind
+
+
+def _why_lacking(negatives: int) -> str:
+    return "its group size is 1. Raise the group size" if negatives else "field 'neg' is empty. Give it negatives"
+
+
+def _task_type(store: Store, row_ids: Array) -> tuple[TaskType, bool]:
+    """The type that all rows share, and whether any of them names it."""
+    given = store.read("type", row_ids)
+    types = np.where(given == NO_TYPE, TASK_TYPES.index(NORMAL), given)
+    if len(others := np.flatnonzero(types != types[0])):
+        raise UserError(
+            f"{store.place(row_ids[others[0]])}: field 'type' makes this row {TASK_TYPES[types[others[0]]].name}, but "
+            f"the task starts as {TASK_TYPES[types[0]].name}. Give each type a file of its own."
+        )
+    return TASK_TYPES[types[0]], bool((given != NO_TYPE).any())
+
+
+def _rows_setting(store: Store, row_ids: Array, column: str) -> int | None:
+    """A setting of the whole task that is written in one or more of its rows."""
+    values = store.read(column, row_ids)
+    given = np.flatnonzero(values)
+    if not len(given):
+        return None
+    if len(others := given[values[given] != values[given[0]]]):
+        raise UserError(
+            f"{store.place(row_ids[others[0]])}: field {column!r} is {values[others[0]]}, but an earlier row of the "
+            f"task says {values[given[0]]}. Keep one value for each file."
+        )
+    return int(values[given[0]])
+
+
+def _is_named_no_in_batch(item: Input) -> bool:
+    path = Path(item.origin).absolute()
+    return any(name.endswith(_NO_IN_BATCH) for name in (*item.task.split("/"), path.stem, *path.parent.parts))

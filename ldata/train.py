@@ -1,0 +1,15 @@
+"""`python -m ldata.train +data=NAME [overrides]`"""
+
+from omegaconf import DictConfig
+
+from ldata import cli
+
+
+def main(config: DictConfig) -> None:
+    from ldata.training.runner import train  # imports torch, which --help and a mistyped key need not wait for
+
+    train(config)
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,1 @@
+"""What every objective shares, and the runner."""

@@ -1,0 +1,96 @@
+"""Writing `last.ckpt`, and finding and checking the checkpoint that a run starts from."""
+
+import logging
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.callbacks import Checkpoint
+
+from ldata import resume
+from ldata.datamodule import DataModule
+from ldata.errors import UserError, check_int, first_line
+from ldata.training.objective import Objective
+
+log = logging.getLogger(__name__)
+
+
+def last_checkpoint(output_dir: str | Path) -> Path:
+    return Path(output_dir, "checkpoints", "last.ckpt")
+
+
+class LastCheckpoint(Checkpoint):
+    """Keeps `last.ckpt` current: every `every_n_steps`, after each epoch, and when `max_steps` ends the run.
+
+    `ModelCheckpoint` takes only one of these triggers, and files a run stopped mid-epoch as an epoch's end.
+    """
+
+    def __init__(self, output_dir: str, every_n_steps: int | None = None) -> None:
+        check_int("callbacks.checkpoint.every_n_steps", every_n_steps, optional=True)
+        self._path = last_checkpoint(output_dir)
+        self._every_n_steps = every_n_steps
+        self._saved_step: int | None = None
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        step = trainer.global_step
+        is_due = step == trainer.max_steps or (self._every_n_steps and step % self._every_n_steps == 0)
+        if is_due and not trainer.is_last_batch:  # an epoch's last batch is saved after its validation
+            self._save(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._saved_step != trainer.global_step:
+            self._save(trainer)
+
+    def _save(self, trainer: Trainer) -> None:
+        draft = self._path.with_suffix(".tmp")
+        trainer.save_checkpoint(draft, weights_only=False)
+        if trainer.is_global_zero:
+            draft.replace(self._path)
+        self._saved_step = trainer.global_step
+
+
+def find_resume(setting: Any, output_dir: Path) -> Path | None:
+    """The checkpoint that `resume` asks for."""
+    last = last_checkpoint(output_dir)
+    if setting is None and last.exists():
+        raise UserError(
+            f"output_dir: {output_dir} holds a run. Continue it with resume=auto, or choose another folder."
+        )
+    if setting == "auto" and not last.exists():
+        log.info("resume=auto: there is no %s yet, so the run starts at step 0", last)
+        return None
+    return None if setting is None else last if setting == "auto" else Path(str(setting)).expanduser()
+
+
+def check_resume(path: Path, data: DataModule, objective: Objective) -> None:
+    """What Lightning's restore would refuse on every rank at once, refused here once."""
+    checkpoint = _read("resume", path)
+    name = type(data).__qualname__
+    if name not in checkpoint or resume.OBJECTIVE_KEY not in checkpoint:
+        raise resume.other_class_error(name)
+    data.load_state_dict(checkpoint[name])
+    resume.check_same(checkpoint[resume.OBJECTIVE_KEY], objective.run_settings())
+    log.info("Resuming from %s, after step %d", path, checkpoint["global_step"])
+
+
+def load_weights(path: Path, objective: Objective) -> None:
+    try:
+        objective.load_state_dict(_read("init_from", path)["state_dict"])
+    except RuntimeError as error:
+        raise UserError(
+            f"init_from: the weights in {path} do not fit the model ({str(error).splitlines()[-1].strip()[:200]}). "
+            "Use the model.name and template of that run, or set model.name to its export folder."
+        ) from error
+
+
+def _read(option: str, path: Path) -> dict[str, Any]:
+    fix = "Give the path of a run's checkpoints/last.ckpt."
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (OSError, RuntimeError, pickle.UnpicklingError) as error:
+        raise UserError(f"{option}: {path} does not open as a checkpoint ({first_line(error)}). {fix}") from error
+    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+        raise UserError(f"{option}: {path} is not a Lightning checkpoint. {fix}")
+    return checkpoint

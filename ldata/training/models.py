@@ -1,0 +1,60 @@
+"""Loading Hugging Face models for training."""
+
+import os
+from typing import Any
+
+import torch
+
+from ldata.errors import UserError, first_line
+from ldata.text.tokenizer import Tokenizer
+
+
+def load_model(name: str | os.PathLike[str], dropout: float | None = None) -> Any:
+    """The base model (of an encoder-decoder, the encoder) in float32 and in training mode."""
+    from transformers import AutoConfig, AutoModel, AutoModelForTextEncoding
+    from transformers.models.auto.modeling_auto import MODEL_FOR_TEXT_ENCODING_MAPPING
+
+    name = os.path.expanduser(str(name))  # noqa: PTH111 (or a Hub id)
+    try:
+        config = AutoConfig.from_pretrained(name)
+        if dropout is not None:
+            for key, value in config.to_dict().items():
+                if ("dropout" in key or key.endswith("pdrop")) and type(value) in (int, float):
+                    setattr(config, key, float(dropout))
+        loader: Any = AutoModelForTextEncoding if type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING else AutoModel
+        return loader.from_pretrained(name, config=config, dtype=torch.float32).train()
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"model.name: no model loads from {name} ({first_line(error)}). "
+            "Set it to a Hub id or to a folder written by save_pretrained."
+        ) from error
+
+
+def fit_vocabulary(model: Any, tokenizer: Tokenizer) -> None:
+    """Gives the tokenizer's markers rows in the embedding matrix."""
+    rows, needed = model.get_input_embeddings().num_embeddings, len(tokenizer.pretrained)
+    if needed > rows + len(tokenizer.markers):
+        raise UserError(
+            f"The tokenizer has {needed} tokens, but {model.name_or_path} has embeddings for {rows}. "
+            "Set data.tokenizer.name to the model's own tokenizer."
+        )
+    if needed > rows:
+        table = model.resize_token_embeddings(needed, mean_resizing=False).weight.data
+        # Near the mean, where new tokens disturb a pretrained model least, yet far enough apart to be told apart.
+        known = table[:rows]
+        table[rows:] = known.mean(dim=0) + 0.1 * known.std(dim=0) * torch.randn_like(table[rows:])
+
+
+def check_length(model: Any, option: str, length: int) -> None:
+    positions = getattr(model.config, "max_position_embeddings", None)
+    if positions is None or positions < 0:
+        return
+    # The RoBERTa family counts positions from just after the pad id.
+    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    if getattr(table, "padding_idx", None) is not None:
+        positions -= table.padding_idx + 1  # type: ignore[union-attr]
+    if length > positions:
+        raise UserError(
+            f"{option}={length} is beyond the {positions} positions of {model.name_or_path}. "
+            f"Set it to {positions} or less, or choose a model with a longer context."
+        )

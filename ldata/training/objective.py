@@ -1,0 +1,157 @@
+"""The base of every objective: one batch is one optimiser step, whatever the ranks and micro-batches."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningModule, Trainer
+from torch import Tensor
+
+from ldata import resume
+from ldata.datamodule import DataModule
+from ldata.errors import UserError, check_int, check_number
+from ldata.sampling.randomness import derive_key
+from ldata.store.files import digest_of
+from ldata.training.memory import tokens_that_fit
+from ldata.training.optimizers import AdamW, Optimizer
+
+Batch = Mapping[str, Any]
+
+
+class Objective(LightningModule, ABC):
+    """Runs a recipe's loss in micro-batches, and sums its metrics exactly over ranks.
+
+    Args:
+        data: Its seed also decides dropout, anew for each step and rank, so that a resumed run repeats it.
+        lr: The peak learning rate.
+        optimizer: By default `AdamW()`.
+        micro_batch_tokens: The most tokens, padding included, whose activations a rank holds at once. "auto" measures
+            what fits the device. It changes memory and time, not the loss or its gradient.
+    """
+
+    def __init__(
+        self, data: DataModule, *, lr: float, optimizer: Optimizer | None, micro_batch_tokens: int | str
+    ) -> None:
+        super().__init__()
+        check_number("model.lr", lr)
+        if micro_batch_tokens != "auto":
+            check_int("model.micro_batch_tokens, unless auto,", micro_batch_tokens)
+        self._data = data
+        self.lr = lr
+        self.optimizer = optimizer or AdamW()
+        self.micro_batch_tokens = micro_batch_tokens if isinstance(micro_batch_tokens, int) else None
+
+    @abstractmethod
+    def loss_terms(self, batch: Batch) -> Iterator[tuple[Tensor, bool]]:
+        """Yields (term, is_last) for each micro-batch; the terms of all micro-batches and ranks add up to the loss.
+
+        Each term is back-propagated before the next is computed, so only one graph is alive at a time. Ranks may
+        yield different numbers of terms, but each must yield a last one that depends on every trained parameter.
+        """
+
+    @abstractmethod
+    def evaluate(self, batch: Batch) -> Mapping[str, tuple[Tensor, Tensor]]:
+        """The (sum, count) over this rank's real rows, for some of `metric_names`."""
+
+    @abstractmethod
+    def metric_names(self) -> Sequence[str]:
+        """The same on all ranks, whichever rows they see."""
+
+    @abstractmethod
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        """Writes a Hugging Face model folder with all that inference needs."""
+
+    @abstractmethod
+    def probe(self, rows: int) -> int:
+        """Runs the model on that many made-up long rows, to measure its memory. Returns their tokens."""
+
+    def run_settings(self) -> dict[str, Any]:
+        """What a resumed run must keep. A checkpoint would otherwise overrule some of it without a word."""
+        return {
+            "model.lr": self.lr,
+            "model.name (shapes of its weights)": digest_of({k: v.shape for k, v in self.state_dict().items()})[:16],
+            **resume.settings_of("optimizer", self.optimizer),
+        }
+
+    def check_trainer(self, trainer: Trainer) -> None:
+        """Refuses settings of the trainer that would change the result."""
+        if (factor := trainer.accumulate_grad_batches) != 1:
+            raise UserError(
+                f"trainer.accumulate_grad_batches={factor} is not used, because one batch is one optimiser step. "
+                f"Set data.sampler.batch_size={self._data.sampler.batch_size * factor} instead: the batch then runs in "
+                "micro-batches that fit memory (model.micro_batch_tokens)."
+            )
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            self.check_trainer(self.trainer)
+
+    def configure_optimizers(self) -> Any:
+        optimizer, scheduler = self.optimizer.build(self, self.lr, self.trainer.estimated_stepping_batches)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def on_train_start(self) -> None:
+        # A checkpoint holds the rate of the schedule it was made under, which is 0 at the end of a run now extended.
+        scheduler: Any = self.lr_schedulers()
+        for group, factor in zip(scheduler.optimizer.param_groups, scheduler.lr_lambdas, strict=True):
+            group["lr"] = self.lr * factor(scheduler.last_epoch)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        if self.micro_batch_tokens is None:  # here, where the model has its device and precision
+            self.micro_batch_tokens = tokens_that_fit(self, self.probe, self.trainer.num_devices)
+        torch.manual_seed(derive_key(self._data.seed, "dropout", self.global_step, self.global_rank))
+        optimizer = self.trainer.optimizers[0]
+        optimizer.zero_grad()
+        earlier: Tensor | float = 0.0
+        for term, is_last in self.loss_terms(batch):
+            term = term * self.trainer.world_size  # DDP averages gradients, and these must add up
+            if is_last:
+                break
+            # DDP arms its reducer only when this step returns, so these gradients collect locally at no cost, and
+            # Lightning's backward pass over the last term synchronises the sum.
+            with torch.autocast(self.device.type, enabled=False):
+                self.trainer.strategy.backward(term, optimizer)
+            earlier = earlier + term.detach()
+        self.log("train/lr", optimizer.param_groups[0]["lr"], batch_size=1)
+        return term + earlier
+
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        # Not before the backward pass: until then, ranks may differ in which collective calls they have made.
+        self.log("train/loss", outputs["loss"], prog_bar=True, sync_dist=True, batch_size=1)
+
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
+        """Lightning calls this after `training_step`, where it would wipe the earlier micro-batches' gradients."""
+
+    def on_validation_epoch_start(self) -> None:
+        self._metric_rows = {name: row for row, name in enumerate(self.metric_names())}
+        self._totals = torch.zeros(len(self._metric_rows), 2, dtype=torch.float64, device=self.device)
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        for name, sum_and_count in self.evaluate(batch).items():
+            self._totals[self._metric_rows[name]] += torch.stack([part.double() for part in sum_and_count])
+
+    def on_validation_epoch_end(self) -> None:
+        # One reduction of sums and counts. Lightning's own weighted mean is wrong when counts differ between ranks.
+        totals = self.trainer.strategy.reduce(self._totals, reduce_op="sum").tolist()
+        stage = "test" if self.trainer.testing else "val"
+        for name, (total, count) in zip(self._metric_rows, totals, strict=True):
+            if count:
+                self.log(f"{stage}/{name}", total / count, prog_bar="/" not in name, sync_dist=True, reduce_fx="max")
+
+    def on_test_epoch_start(self) -> None:
+        self.on_validation_epoch_start()
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self.validation_step(batch, batch_idx)
+
+    def on_test_epoch_end(self) -> None:
+        self.on_validation_epoch_end()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[resume.OBJECTIVE_KEY] = resume.record(self.run_settings())
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._trainer is not None and self.trainer.state.fn == "fit" and resume.OBJECTIVE_KEY in checkpoint:
+            resume.check_same(checkpoint[resume.OBJECTIVE_KEY], self.run_settings())
