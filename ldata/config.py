@@ -25,6 +25,7 @@ CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKA
 _OPEN_KEY = re.compile(
     r"\+{0,2}((?:trainer|data\.source\.columns|data\.tasks)\.[^=]+|data\.tasks|data\.source\.(?:columns|path))="
 )
+_TASK_OPTION = re.compile(r"\+{0,2}data\.tasks\.([^=]+)\.(\w+)=(.+)")
 
 OmegaConf.register_new_resolver("ldata.sample", lambda name: str(_PACKAGE / "samples" / name), replace=True)
 
@@ -48,6 +49,8 @@ def normalize(override: str) -> str:
     """Spares users Hydra's `+` where they cannot know whether a key is in the config already."""
     if override.startswith(("data=", "experiment=")):
         return f"+{override}"
+    if task := _TASK_OPTION.fullmatch(override):  # a key cannot hold a name such as retrieval/nq, but a mapping can
+        return f"++data.tasks={{{task[1]}:{{{task[2]}:{task[3]}}}}}"
     return f"++{override.lstrip('+')}" if _OPEN_KEY.match(override) else override
 
 

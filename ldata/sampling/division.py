@@ -77,4 +77,5 @@ def _warn_about(division: Division, split: Split, *, publishes_splits: bool) -> 
         first, second = pair.split("/")
         warn(f"{count} {second} rows have a key that is also in the {first} split. Published splits stay as they are.")
     if untrained := [task.name for task in division.tasks if task not in division.rows["train"]]:
-        warn(f"These tasks have held-out rows only, and are not trained on: {', '.join(untrained)}.")
+        hint = " If their names only look like splits, set data.source.splits_from_names=false." * publishes_splits
+        warn(f"These tasks have held-out rows only, and are not trained on: {', '.join(untrained)}.{hint}")

@@ -3,6 +3,7 @@
 Checkpoints store no random state and resume by recomputing, so the values produced here are part of their format.
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -36,17 +37,16 @@ def permute(key: int, size: int, positions: Array) -> Array:
     """The items at `positions` of a random permutation of `range(size)`, at a cost that does not grow with `size`."""
     if size <= _SORTED_UP_TO:
         return np.argsort(scramble(key, np.arange(size)))[positions]
-    half = np.uint64(((size - 1).bit_length() + 1) // 2)
-    low_bits = (np.uint64(1) << half) - np.uint64(1)
+    side = np.uint64(math.isqrt(size - 1) + 1)
     round_keys = scramble(key, np.arange(_FEISTEL_ROUNDS))
     items = positions.astype(np.uint64)
     pending = np.arange(len(items))
-    # The network permutes a power of four. Applying it again to what lands outside the range permutes the range.
+    # The network permutes a square. Applying it again to the few that land outside the range permutes the range.
     while len(pending):
-        left, right = items[pending] >> half, items[pending] & low_bits
+        left, right = np.divmod(items[pending], side)
         for round_key in round_keys:
-            left, right = right, left ^ (scramble(round_key, right) & low_bits)
-        items[pending] = (left << half) | right
+            left, right = right, (left + scramble(round_key, right) % side) % side
+        items[pending] = left * side + right
         pending = pending[items[pending] >= size]
     return items.astype(np.int64)
 

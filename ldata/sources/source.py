@@ -135,17 +135,18 @@ class Source:
 
     def _name(self, inputs: list[Input], stated: list[str | None]) -> list[Input]:
         """Names each input by its path below the folder that all of them share."""
-        local = [Path(item.task) for item in inputs if Path(item.task).is_absolute()]
-        root = Path(os.path.commonpath([path.parent for path in local])) if local else Path()
-        names = [Path(item.task).relative_to(root) if Path(item.task).is_absolute() else item.task for item in inputs]
-        parsed = [task_and_split(Path(name).as_posix()) for name in names]
+        paths = [Path(item.task) for item in inputs]
+        parents = {
+            anchor: [path.parent for path in paths if path.anchor == anchor] for anchor in {p.anchor for p in paths}
+        }
+        roots = {anchor: os.path.commonpath(folders) for anchor, folders in parents.items()}  # Hub ids have no anchor
+        names = [path.relative_to(roots[path.anchor]).as_posix() for path in paths]
         # An input that comes alone is simply the data, whatever it is called.
         by_name = self.splits_from_names and len(inputs) > 1
         named = []
-        for item, name, (task, split), given in zip(inputs, names, parsed, stated, strict=True):
-            if not (by_name or given):
-                task, split = Path(name).as_posix(), None
-            named.append(replace(item, task=task or root.name or "data", split=given or split))
+        for item, name, given in zip(inputs, names, stated, strict=True):
+            task, split = task_and_split(name) if by_name or given else (name, None)
+            named.append(replace(item, task=task or "data", split=given or split))
         return named
 
 

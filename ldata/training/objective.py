@@ -126,19 +126,22 @@ class Objective(LightningModule, ABC):
 
     def on_validation_epoch_start(self) -> None:
         self._metric_rows = {name: row for row, name in enumerate(self.metric_names())}
-        self._totals = torch.zeros(len(self._metric_rows), 2, dtype=torch.float64, device=self.device)
+        self._totals = torch.zeros(len(self._metric_rows) + 1, 2, dtype=torch.float64, device=self.device)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        self._totals[-1] += (batch["row_ids"] >= 0).sum()
         for name, sum_and_count in self.evaluate(batch).items():
             self._totals[self._metric_rows[name]] += torch.stack([part.double() for part in sum_and_count])
 
     def on_validation_epoch_end(self) -> None:
         # One reduction of sums and counts. Lightning's own weighted mean is wrong when counts differ between ranks.
-        totals = self.trainer.strategy.reduce(self._totals, reduce_op="sum").tolist()
+        *totals, (rows, _) = self.trainer.strategy.reduce(self._totals, reduce_op="sum").tolist()
         stage = "test" if self.trainer.testing else "val"
-        for name, (total, count) in zip(self._metric_rows, totals, strict=True):
-            if count:
-                self.log(f"{stage}/{name}", total / count, prog_bar="/" not in name, sync_dist=True, reduce_fx="max")
+        means = {name: total / count for name, (total, count) in zip(self._metric_rows, totals, strict=True) if count}
+        for name, value in (means | {"rows": rows}).items():
+            # Equal on all ranks already; syncing with "max" changes nothing, and spares users Lightning's warning.
+            on_bar = name in means and "/" not in name
+            self.log(f"{stage}/{name}", value, prog_bar=on_bar, sync_dist=True, reduce_fx="max")
 
     def on_test_epoch_start(self) -> None:
         self.on_validation_epoch_start()

@@ -61,14 +61,8 @@ def train(config: DictConfig) -> None:
         trainer.test(objective, datamodule=data, verbose=False)
     if trainer.is_global_zero:
         write_json(output_dir / "metrics.json", {"step": trainer.global_step, **dict(sorted(metrics.latest.items()))})
-        figures = [
-            f"{name} {value:.4f}"
-            for name, value in metrics.latest.items()
-            if name.count("/") == 1 and name != "train/lr" and value is not None
-        ]
-        log.info(
-            "Done after step %d: %s\nThe model is in %s", trainer.global_step, ", ".join(figures), output_dir / "export"
-        )
+        figures = ", ".join(f"{name} {value}" for name, value in metrics.latest.items() if name.count("/") == 1)
+        log.info("Done after step %d: %s\nThe model is in %s", trainer.global_step, figures, output_dir / "export")
 
 
 class _Metrics(Callback):
@@ -84,7 +78,7 @@ class _Metrics(Callback):
 
     def teardown(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         for name, value in trainer.callback_metrics.items():
-            self.latest[name] = float(value) if math.isfinite(value) else None  # JSON has no NaN
+            self.latest[name] = float(f"{value:.7g}") if math.isfinite(value) else None  # JSON has no NaN
 
 
 def _choose_output_dir(config: DictConfig) -> Path:

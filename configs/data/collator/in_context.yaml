@@ -3,7 +3,7 @@ defaults:
   - _self_
 
 _target_: ldata.InContextCollator
-max_examples: 5
+max_examples: null  # null: 5 for a decoder, 0 for an encoder
 retrieval_use_examples: true
 example_query_max_len: 64
 example_passage_max_len: 96

@@ -52,6 +52,8 @@ def check_collator(collator: ContrastiveCollator, splits: Mapping[str, TaskRows]
     for task, row_ids in tasks.items():
         if isinstance(collator, InContextCollator) and collator.uses_examples(kind_of(task)):
             _check_examples(collator, task, row_ids, store)
+    if isinstance(collator, InContextCollator):
+        _check_example_options_act(collator, tasks, store)
     scored = [task.name for task, row_ids in tasks.items() if store.read("scored", row_ids).any()]
     if collator.knowledge_distillation and not scored:
         warn("data.collator.knowledge_distillation is on, but no training row has pos_scores and neg_scores.")
@@ -67,7 +69,7 @@ def count_task(collator: ContrastiveCollator, task: Task, row_ids: Array, store:
         "type": kind.type.name,
         "group_size": kind.group_size,
         "in_batch_negatives": kind.in_batch_negatives,
-        "examples": collator.uses_examples(kind) and bool(store.read("instructed", row_ids).any()),
+        "examples": _has_examples(collator, task, row_ids, store),
         "rows_with_scores": int(store.read("scored", row_ids).sum()),
         "rows_without_negatives": int((negatives == 0).sum()),
         "rows_with_repeated_negatives": int(((negatives > 0) & (negatives < kind.group_size - 1)).sum()),
@@ -98,6 +100,25 @@ def _check_room(collator: ContrastiveCollator, task: Task, row_ids: Array, store
                 f"{store.place(row_ids[tokens.argmax()])}: data.collator.{option}={limit} leaves no room for the text, "
                 f"because the instruction and special tokens take {limit - spare}. Raise it."
             )
+
+
+def _check_example_options_act(collator: InContextCollator, tasks: TaskRows, store: Store) -> None:
+    defaults = InContextCollator()
+    options = ("max_examples", "example_query_max_len", "example_passage_max_len", "reserved_query_len")
+    changed = [option for option in options if getattr(collator, option) != getattr(defaults, option)]
+    if (
+        changed
+        and collator.max_examples != 0
+        and not any(_has_examples(collator, *task, store) for task in tasks.items())
+    ):
+        warn(
+            f"data.collator.{changed[0]} is set, but no task gets examples. They need an instruction (field 'prompt'), "
+            "data.collator.max_examples for an encoder, and data.collator.retrieval_use_examples for retrieval."
+        )
+
+
+def _has_examples(collator: ContrastiveCollator, task: Task, row_ids: Array, store: Store) -> bool:
+    return collator.uses_examples(kind_of(task)) and bool(store.read("instructed", row_ids).any())
 
 
 def _check_examples(collator: InContextCollator, task: Task, row_ids: Array, store: Store) -> None:

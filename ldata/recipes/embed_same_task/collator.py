@@ -16,6 +16,7 @@ from ldata.sampling.rows import Rows
 from ldata.text.padding import ModelInputs, pad
 
 _SLICES = 3
+_DECODER_EXAMPLES = 5
 
 
 class EmbedBatch(TypedDict, total=False):
@@ -130,14 +131,15 @@ class InContextCollator(ContrastiveCollator):
     """Also puts solved examples, taken from other rows of the global batch, before each query with an instruction.
 
     Args:
-        max_examples: A query draws from none up to this many, each count equally likely.
+        max_examples: A query draws from none up to this many, each count equally likely. By default 5, but 0 for an
+            encoder (a tokenizer with a CLS token), whose embedding would blend the examples into the query.
         retrieval_use_examples: Whether `normal` and `only_1neg` tasks get examples too.
         example_query_max_len: Tokens kept of an example's query, its instruction included.
         example_passage_max_len: Tokens kept of an example's response.
         reserved_query_len: Tokens of `query_max_len` that examples leave free; by default half, and at most 512.
     """
 
-    max_examples: int = 5
+    max_examples: int | None = None
     retrieval_use_examples: bool = True
     example_query_max_len: int = 64
     example_passage_max_len: int = 96
@@ -145,14 +147,19 @@ class InContextCollator(ContrastiveCollator):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_int("data.collator.max_examples", self.max_examples, 0)
+        check_int("data.collator.max_examples", self.max_examples, 0, optional=True)
         check_flag("data.collator.retrieval_use_examples", self.retrieval_use_examples)
         check_int("data.collator.example_query_max_len", self.example_query_max_len)
         check_int("data.collator.example_passage_max_len", self.example_passage_max_len)
         check_int("data.collator.reserved_query_len", self.reserved_query_len, optional=True)
 
     def uses_examples(self, kind: EmbedKind) -> bool:
-        return self.max_examples > 0 and (self.retrieval_use_examples or kind.type.symmetric)
+        return self.most_examples(kind.renderer) > 0 and (self.retrieval_use_examples or kind.type.symmetric)
+
+    def most_examples(self, renderer: Renderer) -> int:
+        if self.max_examples is not None:
+            return self.max_examples
+        return 0 if renderer.tokenizer.pretrained.cls_token else _DECODER_EXAMPLES
 
     def example_room(self, renderer: Renderer) -> int:
         """How many tokens the examples of one query may have together."""
@@ -168,14 +175,15 @@ class InContextCollator(ContrastiveCollator):
 
     def _query_ids(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Ragged:
         own, pool = super()._query_ids(rows, rng, kind), rows.global_batch
-        most = min(self.max_examples, len(pool) - 1)
+        allowed = self.most_examples(kind.renderer)
+        most = min(allowed, len(pool) - 1)
         if not most or not self.uses_examples(kind):
             return own
 
         others = rng.sample("examples", len(pool) - 1, most)  # [B, most]
         others += others >= rows.positions[:, None]
         responses = pool["responses"]
-        wanted = np.arange(most) < rng.integers("example count", self.max_examples + 1)[:, None]
+        wanted = np.arange(most) < rng.integers("example count", allowed + 1)[:, None]
         wanted &= (rows["instructed"] > 0)[:, None] & (responses.lengths[others] > 0)
 
         givers = others[wanted]
