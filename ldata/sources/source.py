@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -49,7 +49,7 @@ class Source:
     def __post_init__(self) -> None:
         check_choice("data.source.on_bad_row", self.on_bad_row, ("error", "skip"))
         check_flag("data.source.splits_from_names", self.splits_from_names)
-        if not isinstance(self.columns, Mapping):
+        if not isinstance(self.columns, Mapping) or not all(isinstance(name, str) for name in self.columns.values()):
             raise UserError(f"data.source.columns is {self.columns!r}. Set data.source.columns.FIELD=COLUMN.")
 
     def scan(self) -> Listing:
@@ -73,6 +73,12 @@ class Source:
             return row
         others = {name: value for name, value in row.items() if name not in self.columns}
         return others | {name: row[column] for name, column in self.columns.items() if column in row}
+
+    def check_columns(self, found: Container[str]) -> None:
+        """A mistyped column of an optional field would otherwise read as that field being absent."""
+        for name, column in self.columns.items():
+            if column not in found:
+                raise UserError(f"data.source.columns.{name}: no row has a column {column!r}. Check its spelling.")
 
     def explain(self, fault: BadRow) -> str:
         mapped = ", ".join(f"{name} from {column!r}" for name, column in self.columns.items())
@@ -179,7 +185,9 @@ class HubSource(Source):
     splits: Sequence[str] | str | None = None
 
     def _find(self, location: str, skipped: list[str]) -> Iterator[Input]:
-        if Path(location).is_file() or hf_datasets.is_saved_dataset(Path(location)):
+        # `load_dataset` would take local JSON too, but it guesses types and so alters text such as "007".
+        path = Path(location)
+        if path.is_file() or (path.is_dir() and any(map(_is_json, path.iterdir()))):
             raise UserError(f"data/source=hub needs a Hub id, and {location} is local data. Use data/source=auto.")
         parts = hf_datasets.open_hub(location, self.config, self.revision)
         wanted = [self.splits] if isinstance(self.splits, str) else self.splits or list(parts)

@@ -52,6 +52,7 @@ def open_store(cache_dir: Path, encoding: Mapping[str, Any], inputs: Sequence[In
             f"Cannot prepare the data: {error}. Check that the inputs are readable, and that data.cache_dir "
             f"({cache_dir}) is a writable folder with room to spare."
         ) from error
+    recipe.source.check_columns({name for manifest in manifests.values() for name in manifest.mapped_columns_found})
     return Store(folder, inputs, [manifests[digest] for digest in digests])
 
 
@@ -92,6 +93,7 @@ class _InputWriter:
         self._rows_read = 0
         self._dropped: dict[str, Dropped] = {}
         self._text_columns: set[str] = set()
+        self._mapped_columns_found: set[str] = set()
 
     def write(self, folder: Path, digest: str) -> Manifest:
         writer, shards = ShardWriter(folder), []
@@ -105,6 +107,7 @@ class _InputWriter:
             digest=digest,
             rows_read=self._rows_read,
             dropped=self._dropped,
+            mapped_columns_found=sorted(self._mapped_columns_found),
             shards=shards,
             text_shards=self._texts.finish_input(),
             text_columns=sorted(self._text_columns),
@@ -118,6 +121,7 @@ class _InputWriter:
             try:
                 if isinstance(row, BadRow):
                     raise row
+                self._mapped_columns_found |= row.keys() & source.columns.values()
                 chunk[number] = self._recipe.parse(source.rename(row))
             except BadRow as fault:
                 if source.on_bad_row == "error":

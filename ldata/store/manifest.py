@@ -22,6 +22,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     digest: str
     rows_read: int
     dropped: dict[str, Dropped]
+    mapped_columns_found: list[str]
     shards: list[Shard]
     text_shards: list[Shard]
     text_columns: list[str]

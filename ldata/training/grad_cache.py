@@ -10,22 +10,31 @@ Part = TypeVar("Part")
 
 
 def cached_terms(
-    encode: Callable[[Part], Tensor], parts: Sequence[Part], loss: Callable[[Sequence[Tensor]], Tensor]
+    encode: Callable[[Part], Tensor], parts: Sequence[Part], loss: Callable[[Sequence[Tensor]], Tensor], kept: int
 ) -> Iterator[tuple[Tensor, bool]]:
-    """Terms for `Objective.loss_terms`, with the value and gradient of `loss([encode(part) for part in parts])`."""
+    """Terms for `Objective.loss_terms`, with the value and gradient of `loss([encode(part) for part in parts])`.
+
+    The first `kept` parts keep their activations; the others are encoded a second time, one by one. The loss is
+    differentiated here even when all are kept, so that ranks which keep different shares exchange like gradients.
+    """
     seeds = torch.randint(2**62, (len(parts),)).tolist()
 
     def encode_repeatably(index: int) -> Tensor:
         torch.manual_seed(seeds[index])  # both passes must drop out the same units
         return encode(parts[index])
 
+    outputs = [encode_repeatably(index) for index in range(kept)]
     with torch.no_grad():
-        outputs = [encode_repeatably(index).clone() for index in range(len(parts))]
+        outputs += [encode_repeatably(index).clone() for index in range(kept, len(parts))]
     torch.clear_autocast_cache()  # weights cast without a graph would get no gradient in the second pass
-    value = loss([output.requires_grad_() for output in outputs])
-    gradients = torch.autograd.grad(value, outputs)
+    leaves = [output.detach().requires_grad_() for output in outputs]
+    value = loss(leaves)
+    gradients = torch.autograd.grad(value, leaves)
 
-    for index, gradient in enumerate(gradients):
-        carrier = (encode_repeatably(index) * gradient).sum()
-        is_last = index == len(parts) - 1
-        yield carrier - carrier.detach() + value.detach() * is_last, is_last
+    def term(carrier: Tensor, is_last: bool) -> tuple[Tensor, bool]:
+        return carrier - carrier.detach() + value.detach() * is_last, is_last
+
+    if kept:
+        yield term(torch.stack([(outputs[i] * gradients[i]).sum() for i in range(kept)]).sum(), kept == len(parts))
+    for index in range(kept, len(parts)):
+        yield term((encode_repeatably(index) * gradients[index]).sum(), index == len(parts) - 1)

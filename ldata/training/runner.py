@@ -1,9 +1,11 @@
 """One training run, from a composed config to an export."""
 
+import json
 import logging
 import math
 import shutil
 import sys
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -60,7 +62,7 @@ def train(config: DictConfig) -> None:
     if data.steps_per_epoch("test"):
         trainer.test(objective, datamodule=data, verbose=False)
     if trainer.is_global_zero:
-        write_json(output_dir / "metrics.json", {"step": trainer.global_step, **dict(sorted(metrics.latest.items()))})
+        _write_metrics(output_dir / "metrics.json", trainer.global_step, metrics.latest)
         figures = ", ".join(f"{name} {value}" for name, value in metrics.latest.items() if name.count("/") == 1)
         log.info("Done after step %d: %s\nThe model is in %s", trainer.global_step, figures, output_dir / "export")
 
@@ -81,15 +83,18 @@ class _Metrics(Callback):
             self.latest[name] = float(f"{value:.7g}") if math.isfinite(value) else None  # JSON has no NaN
 
 
+def _is_sweep() -> bool:
+    return HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
+
+
 def _choose_output_dir(config: DictConfig) -> Path:
-    is_sweep = HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
     if config.output_dir is None:
         if config.resume == "auto":
             raise UserError("resume=auto looks in output_dir, which is not set. Set output_dir to the run's folder.")
         config.output_dir = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"[:-3]
-        if not is_sweep:
+        if not _is_sweep():
             sys.argv.append(f"output_dir={config.output_dir}")  # the other ranks are started with this command line
-    elif is_sweep:
+    elif _is_sweep():
         config.output_dir = f"{config.output_dir}/{HydraConfig.get().job.num}"
     config.output_dir = str(Path(str(config.output_dir)).expanduser())
     return Path(config.output_dir)
@@ -109,9 +114,16 @@ def _build_trainer(config: DictConfig, metrics: Callback) -> Trainer:
         raise
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise UserError(f"trainer: {first_line(error)} Correct the trainer.* setting.") from error
-    if trainer.world_size > 1 and HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN:
+    if trainer.world_size > 1 and _is_sweep():
         raise UserError("--multirun does not work with several ranks, as each would start a sweep. Loop in the shell.")
     return trainer
+
+
+def _write_metrics(path: Path, step: int, metrics: Mapping[str, float | None]) -> None:
+    # Resuming a finished run trains no step, and must not lose the training figures of its last one.
+    earlier = json.loads(path.read_bytes()) if path.exists() else {}
+    kept = {name: value for name, value in earlier.items() if name.startswith("train/") and earlier["step"] == step}
+    write_json(path, {"step": step, **dict(sorted({**kept, **metrics}.items()))})
 
 
 def _export(objective: Objective, folder: Path) -> None:

@@ -1,8 +1,10 @@
 """The objective of `+data=embed_same_task`."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +41,7 @@ class EmbedObjective(Objective):
         normalized: Whether embeddings have length 1. False also sets the temperature to 1.
         negatives_cross_device: Whether in-batch negatives come from all ranks, as they would on one.
         dropout: Replaces every dropout rate of the model.
-        micro_batch_tokens: See `Objective`. A batch with more tokens costs a second forward pass.
+        micro_batch_tokens: See `Objective`. The tokens beyond it cost a second forward pass.
     """
 
     _data: EmbedSameTaskDataModule
@@ -80,10 +82,9 @@ class EmbedObjective(Objective):
         def loss(embeddings: Sequence[Tensor]) -> Tensor:
             return self._score(batch, parts, embeddings)[0].sum() / batch["global_rows"]
 
-        if self.micro_batch_tokens and sum(part.input_ids.numel() for part in parts) > self.micro_batch_tokens:
-            yield from cached_terms(self.encoder, parts, loss)
-        else:
-            yield loss([self.encoder(part) for part in parts]), True
+        held = accumulate(part.input_ids.numel() for part in parts)
+        kept = sum(tokens <= (self.micro_batch_tokens or math.inf) for tokens in held)
+        return cached_terms(self.encoder, parts, loss, kept)
 
     def evaluate(self, batch: Batch) -> Mapping[str, tuple[Tensor, Tensor]]:
         parts = self._micro_batches(batch)
