@@ -1,0 +1,71 @@
+import logging
+import sys
+import warnings
+from functools import cache
+
+import pytest
+import torch
+import transformers
+from hypothesis import HealthCheck, settings
+
+from ldata import cli, train
+from tests.support import BYTE_BPE, ROBERTA, SENTENCEPIECE, WORDPIECE, hf_tokenizer
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("LDATA_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a model with random weights and a real tokenizer, by architecture."""
+    size = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    size["initializer_range"] = 0.3  # large enough for different texts to get different embeddings
+    architectures = {
+        "bert": (WORDPIECE, size),
+        "roberta": (ROBERTA, size | {"max_position_embeddings": 514}),
+        "llama": (BYTE_BPE, size | {"max_position_embeddings": 512}),
+        "gpt2": (BYTE_BPE, {"n_embd": 16, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}),
+        "t5": (SENTENCEPIECE, {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}),
+    }
+
+    @cache
+    def make(architecture="bert"):
+        folder = tmp_path_factory.mktemp(architecture)
+        name, options = architectures[architecture]
+        config = transformers.AutoConfig.for_model(architecture, vocab_size=len(hf_tokenizer(name)), **options)
+        torch.manual_seed(0)
+        transformers.AutoModel.from_config(config).save_pretrained(folder)
+        hf_tokenizer(name).save_pretrained(folder)
+        return folder
+
+    return make
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs a command in this process, which spares its imports. Returns its exit status and all that it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
+    monkeypatch.setattr(logging.getLogger("ldata"), "handlers", [])
+
+    def run(*arguments, main=train.main):
+        monkeypatch.setattr(sys, "argv", ["ldata", *map(str, arguments)])
+        try:
+            cli.run(main)
+            status = 0
+        except SystemExit as stop:
+            status = stop.code
+        return status, "".join(capsys.readouterr())
+
+    return run

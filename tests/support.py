@@ -1,0 +1,181 @@
+"""Small data, a toy recipe, and ways to look at batches."""
+
+import json
+import random
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import torch
+from pytorch_lightning import Trainer
+from transformers import AutoTokenizer
+
+import ldata
+
+WORDPIECE = "sentence-transformers/all-MiniLM-L6-v2"
+BYTE_BPE = "HuggingFaceTB/SmolLM2-135M"
+SENTENCEPIECE = "google-t5/t5-small"
+ROBERTA = "FacebookAI/roberta-base"
+FAMILIES = [WORDPIECE, BYTE_BPE, SENTENCEPIECE]
+
+WORDS = "red green blue river stone cloud music paper garden winter engine market island bridge silver forest".split()  # noqa: SIM905
+TYPES = ["normal", "only_1neg", "symmetric_sts", "symmetric_clustering", "symmetric_class"]
+
+
+@cache
+def hf_tokenizer(name):
+    return AutoTokenizer.from_pretrained(name)
+
+
+@cache
+def shared_tokenizer(name, markers=()):
+    """Setting a tokenizer up takes longer than most tests, so they share one."""
+    return SharedTokenizer(name, markers)
+
+
+class SharedTokenizer(ldata.Tokenizer):
+    def with_markers(self, markers):
+        return shared_tokenizer(self.name, tuple(markers))
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows), encoding="utf-8")
+    return path
+
+
+def embed_rows(count, task_type="normal", *, negatives=3, positives=1, scores=False, tag="", **extra):
+    """Rows whose every text says which row, and which place in it, it came from."""
+    rng = random.Random(f"{task_type}{tag}")
+
+    def text(label):
+        return " ".join([f"{tag} {label}".strip(), *rng.choices(WORDS, k=rng.randint(1, 6))])
+
+    rows = []
+    for index in range(count):
+        row = {
+            "query": text(f"query {index}"),
+            "pos": [text(f"good {index} {number}") for number in range(positives)],
+            "neg": [text(f"bad {index} {number}") for number in range(negatives)],
+            "prompt": "Find it.",
+            "type": task_type,
+            "category": f"topic {index}",
+        }
+        if scores:
+            row["pos_scores"] = [round(rng.uniform(1, 4), 2) for _ in row["pos"]]
+            row["neg_scores"] = [round(rng.uniform(-2, 2), 2) for _ in row["neg"]]
+        rows.append({key: value for key, value in (row | extra).items() if value is not None})
+    return rows
+
+
+def write_embed_mix(folder, rows=13):
+    """All five types, with scores in some rows, and negatives missing from others."""
+    for task_type in TYPES:
+        task = embed_rows(
+            rows, task_type, positives=2, scores=task_type in ("normal", "symmetric_class"), tag=task_type
+        )
+        if task_type == "normal":
+            for row in task[::3]:
+                del row["neg"], row["pos_scores"], row["neg_scores"]
+        write_rows(folder / f"{task_type}.jsonl", task)
+    return folder
+
+
+def embed_module(source, tokenizer=WORDPIECE, **options):
+    options.setdefault("split", ldata.NoSplit())
+    return ldata.EmbedSameTaskDataModule(source, shared_tokenizer(tokenizer), **options)
+
+
+def embed_module_over(tmp_path, rows, tokenizer=WORDPIECE, *, batch_size=64, **options):
+    """One task, in file order."""
+    options.setdefault("sampler", ldata.SequentialSampler(batch_size))
+    return embed_module(write_rows(tmp_path / "task.jsonl", rows), tokenizer, **options)
+
+
+class ToyDataModule(ldata.DataModule):
+    """A user's own recipe."""
+
+    fields = ("text",)
+
+    def parse(self, row):
+        if not row.get("text"):
+            raise ldata.BadRow("field 'text' is empty. Fill it.", "empty_text")
+        return row["text"]
+
+    def split_key(self, record):
+        return record
+
+    def encode(self, records):
+        return {"ids": self.tokenizer.encode(records)}
+
+    def collate(self, rows, rng):
+        own_draws = [generator.integers(1000) for generator in rng.generators("own")]
+        return {
+            "inputs": ldata.pad(rows["ids"], self.tokenizer.pad_id),
+            "noise": torch.from_numpy(rng.uniform("noise")[:, 0] + np.array(own_draws) / 1000),
+        }
+
+
+def toy_rows(count):
+    return [{"text": f"row {index} {WORDS[index % len(WORDS)] * (1 + index % 3)}"} for index in range(count)]
+
+
+def toy_module(source, cls=ToyDataModule, **options):
+    options.setdefault("split", ldata.NoSplit())
+    return cls(source, shared_tokenizer(WORDPIECE), **options)
+
+
+def unpadded(inputs):
+    """Lists of token ids, from model inputs or a list of them."""
+    blocks = inputs if isinstance(inputs, list) else [inputs]
+    pairs = [pair for block in blocks for pair in zip(block["input_ids"], block["attention_mask"], strict=True)]
+    return [ids[mask.bool()].tolist() for ids, mask in pairs]
+
+
+def contents(batch):
+    """Everything that a batch holds for each real row, without padding, as plain values."""
+    count = len(batch["row_ids"])
+    rows = [{} for _ in range(count)]
+    for key, value in batch.items():
+        if isinstance(value, torch.Tensor):
+            items = value.tolist()
+        elif isinstance(value, dict) or (isinstance(value, list) and isinstance(value[0], dict)):
+            items = unpadded(value)
+        else:
+            items = [value] * count
+        each = len(items) // count
+        for index, row in enumerate(rows):
+            row[key] = items[index * each : (index + 1) * each]
+    return [row for row in rows if row["row_ids"] != [-1]]
+
+
+def epoch_of(module, split="train", epoch=0):
+    return [module.batch_at(step, epoch=epoch, split=split) for step in range(module.steps_per_epoch(split))]
+
+
+def row_ids(batches):
+    return [row for batch in batches for row in batch["row_ids"].tolist()]
+
+
+def quiet_trainer(**options):
+    defaults = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+    defaults["enable_checkpointing"] = any("Checkpoint" in type(item).__name__ for item in options.get("callbacks", []))
+    return Trainer(**defaults | options)
+
+
+def run_python(*arguments, status=0):
+    """A real process, started from the checkout."""
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parent.parent, timeout=280)
+    assert result.returncode == status, result.stdout[-3000:] + result.stderr[-3000:]
+    return result
+
+
+def final_weights(output_dir):
+    return torch.load(Path(output_dir, "checkpoints", "last.ckpt"), weights_only=True)["state_dict"]
+
+
+def metrics_of(output_dir):
+    return json.loads(Path(output_dir, "metrics.json").read_text())

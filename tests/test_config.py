@@ -1,0 +1,76 @@
+import dataclasses
+import inspect
+
+import hydra
+import pytest
+from omegaconf import OmegaConf
+
+import ldata
+from ldata.config import CONFIG_DIR, build, compose
+from tests.support import run_python
+
+CHOICES = sorted(
+    f"{file.parent.relative_to(CONFIG_DIR).as_posix()}={file.stem}" for file in CONFIG_DIR.glob("*/**/*.yaml")
+)
+
+
+def targets(node):
+    if isinstance(node, dict):
+        yield from [node] if "_target_" in node else []
+        for child in node.values():
+            yield from targets(child)
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_every_config_composes_and_names_real_arguments(choice):
+    config = compose([choice] if choice.startswith(("data=", "experiment=")) else ["data=embed_same_task", choice])
+    assert isinstance(build(config, "data"), ldata.DataModule)
+    for node in targets(OmegaConf.to_container(config, resolve=True)):
+        inspect.signature(hydra.utils.get_object(node.pop("_target_"))).bind_partial(**node)
+
+
+@pytest.mark.parametrize("choice", [choice for choice in CHOICES if choice.startswith(("data/", "optimizer"))])
+def test_yaml_and_python_have_the_same_options_and_defaults(choice):
+    node = OmegaConf.select(compose(["data=embed_same_task", choice]), choice.partition("=")[0].replace("/", "."))
+    options = {key: value for key, value in OmegaConf.to_container(node).items() if key != "_target_"}
+    required = {"path": options["path"]} if "path" in options else {}
+    assert dataclasses.asdict(hydra.utils.get_object(node._target_)(**required)) == options
+
+
+def test_open_keys_need_no_plus():
+    overrides = [
+        "data.source.columns.query=q",
+        "data.tasks.a/b-c.batch_size=3",
+        "data.tasks.a/b-c.no_in_batch_neg=true",
+    ]
+    overrides += ["trainer.limit_val_batches=2", "+trainer.max_steps=5", "data.source.path={train: x, test: [y, z]}"]
+    config = compose(["data=embed_same_task", *overrides])
+    assert config.data.source.columns == {"query": "q"}
+    assert config.data.source.path == {"train": "x", "test": ["y", "z"]}
+    assert config.data.tasks == {"a/b-c": {"batch_size": 3, "no_in_batch_neg": True}}
+    assert (config.trainer.limit_val_batches, config.trainer.max_steps) == (2, 5)
+
+
+def test_from_config_works_inside_another_hydra_application(tmp_path):
+    (tmp_path / "own.yaml").write_text("mine: 1")
+    with hydra.initialize_config_dir(str(tmp_path), version_base="1.3"):
+        assert ldata.from_config("embed_same_task", ["seed=0"]).seed == 0
+        assert hydra.compose("own").mine == 1
+
+
+def test_constructors_read_and_write_nothing(tmp_path):
+    module = ldata.EmbedSameTaskDataModule(
+        tmp_path / "no data", tmp_path / "no tokenizer", cache_dir=tmp_path / "cache"
+    )
+    assert list(tmp_path.iterdir()) == []
+    with pytest.raises(ldata.UserError, match="no data"):
+        module.prepare_data()
+
+
+def test_a_data_module_imports_no_objective_and_every_public_name_exists():
+    script = (
+        "import ldata, sys; assert 'torch' not in sys.modules; ldata.EmbedSameTaskDataModule;"
+        "assert not [name for name in sys.modules if name.startswith('ldata.training')];"
+        "print(len([getattr(ldata, name) for name in ldata.__all__]))"
+    )
+    assert int(run_python("-c", script).stdout) == len(ldata.__all__)

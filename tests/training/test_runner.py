@@ -1,0 +1,183 @@
+import csv
+import json
+
+import pytest
+import torch
+from omegaconf import OmegaConf
+
+import ldata
+from ldata import prepare
+from ldata.training import memory
+from tests.support import embed_rows, final_weights, metrics_of, run_python, write_rows
+
+
+@pytest.fixture
+def train(command, tiny_model, tmp_path):
+    """Five steps an epoch."""
+    write_rows(tmp_path / "task.jsonl", embed_rows(24))
+    defaults = ["data=embed_same_task", "data.source.path=task.jsonl", f"model.name={tiny_model()}", "output_dir=out"]
+    defaults += ["data/split=count", "data.split.validation=4", "data.sampler.batch_size=4", "model.lr=0.01"]
+
+    def train(*overrides, status=0):
+        actual, output = command(*defaults, *overrides)
+        assert actual == status, output
+        return output
+
+    return train
+
+
+def logged(tmp_path, name, version=0):
+    with (tmp_path / f"out/csv/version_{version}/metrics.csv").open() as file:
+        return [float(row[name]) for row in csv.DictReader(file) if row[name]]
+
+
+def test_the_sample_trains_and_leaves_a_whole_run(tiny_model, tmp_path):
+    overrides = ["+data=embed_same_task", f"model.name={tiny_model()}", f"output_dir={tmp_path}"]
+    result = run_python("-m", "ldata.train", *overrides)
+    assert "Preparing" in result.stderr
+    assert "warning" not in result.stderr.lower()
+    assert result.stdout.index("302 rows read") < result.stdout.index("Epoch 0")
+    tasks = ["entailment", "intents", "paraphrase", "retrieval", "topics"]
+    assert {"train/loss", "val/loss", *(f"val/{task}/accuracy" for task in tasks)} <= metrics_of(tmp_path).keys()
+    assert OmegaConf.load(tmp_path / "config.yaml").model.name == str(tiny_model())
+    assert list(tmp_path.glob("tensorboard/*/events*"))
+    exported = ldata.Embedder.load(tmp_path / "export")._encoder.state_dict()
+    torch.testing.assert_close(
+        {f"encoder.{name}": weight for name, weight in exported.items()}, final_weights(tmp_path)
+    )
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_the_loss_falls(train, tmp_path, precision):
+    train("trainer.max_epochs=8", "trainer.log_every_n_steps=1", f"trainer.precision={precision}", "model.dropout=0")
+    losses = logged(tmp_path, "train/loss")
+    assert len(losses) == 40
+    assert sum(losses[-5:]) < sum(losses[:5]) / 3
+
+
+@pytest.mark.parametrize("stop", [3, 5])
+def test_a_resumed_run_ends_with_the_same_weights_dropout_and_adamw_included(train, tmp_path, stop):
+    settings = ["trainer.max_epochs=2", "optimizer.schedule=constant", "optimizer.warmup=4"]
+    train(*settings, "output_dir=whole")
+    assert "starts at step 0" in train(*settings, "resume=auto", f"trainer.max_steps={stop}")
+    assert f"after step {stop}" in train(
+        *settings, "resume=auto", "data.num_workers=1", "data.collator.padding_side=left"
+    )
+    torch.testing.assert_close(final_weights(tmp_path / "out"), final_weights(tmp_path / "whole"), rtol=0, atol=0)
+    assert metrics_of(tmp_path / "out") == metrics_of(tmp_path / "whole")
+
+    train(*settings, "resume=out/checkpoints/last.ckpt")  # a finished run trains no further
+    assert metrics_of(tmp_path / "out") == metrics_of(tmp_path / "whole")
+
+
+def test_a_run_that_dies_resumes_from_its_periodic_checkpoint(train, tmp_path, monkeypatch):
+    settings = ["trainer.max_epochs=2", "callbacks.checkpoint.every_n_steps=2"]
+    train(*settings, "output_dir=whole")
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            ldata.EmbedObjective, "on_train_batch_start", lambda self, *_: 1 / (9 - self.global_step) and None
+        )
+        with pytest.raises(ZeroDivisionError):
+            train(*settings)
+    assert "after step 8" in train(*settings, "resume=auto")
+    torch.testing.assert_close(final_weights(tmp_path / "out"), final_weights(tmp_path / "whole"), rtol=0, atol=0)
+
+
+def test_the_schedule_warms_up_decays_and_follows_an_extended_run(train, tmp_path):
+    settings = ["trainer.log_every_n_steps=1", "optimizer.warmup=2", "model.lr=0.006"]
+    train(*settings)
+    assert logged(tmp_path, "train/lr") == pytest.approx([0, 0.003, 0.006, 0.004, 0.002])
+    train(*settings, "resume=auto", "trainer.max_steps=8")
+    assert logged(tmp_path, "train/lr", version=1) == pytest.approx([0.003, 0.002, 0.001])
+
+
+def test_another_run_is_refused_and_init_from_keeps_its_weights(train, tmp_path):
+    train()
+    assert "resume=auto" in train(status=2)
+    for change in ("model.lr=0.5", "data.train_group_size=2", "data.collator.query_max_len=99", "optimizer=sgd"):
+        refusal = train("resume=auto", change, status=2)
+        assert change.partition("=")[0] in refusal
+        assert "init_from" in refusal
+    train("init_from=out/checkpoints/last.ckpt", "output_dir=new", "model.lr=0", "data.sampler.batch_size=10")
+    torch.testing.assert_close(final_weights(tmp_path / "new"), final_weights(tmp_path / "out"))
+    assert metrics_of(tmp_path / "new")["step"] == 2
+
+
+def test_without_validation_logger_or_output_dir(train, tmp_path):
+    train("data.split.validation=0", "logger=none", "output_dir=null", "trainer.enable_checkpointing=false")
+    [run] = (tmp_path / "outputs").iterdir()
+    assert sorted(path.name for path in run.iterdir()) == ["config.yaml", "export", "metrics.json"]
+    assert list(metrics_of(run)) == ["step", "train/loss", "train/lr"]
+
+
+def test_a_sweep_keeps_its_runs_apart(train, tmp_path):
+    train("--multirun", "seed=1,2", "trainer.max_steps=1")
+    assert metrics_of(tmp_path / "out/0") != metrics_of(tmp_path / "out/1")
+
+
+def test_prepare_builds_the_store_that_training_opens(command, train, tiny_model, tmp_path):
+    overrides = ["data=embed_same_task", "data.source.path=task.jsonl", f"model.name={tiny_model()}"]
+    status, output = command(*overrides, main=prepare.main)
+    assert (status, "Preparing" in output, "24 rows read" in output) == (0, True, True)
+    assert [path.name for path in tmp_path.iterdir()] == ["task.jsonl"]
+    assert "Preparing" not in train("trainer.max_steps=1")
+
+
+def test_the_memory_probe_counts_activations_but_not_weights(monkeypatch):
+    model = torch.nn.Linear(100, 100, bias=False)  # keeps its 400-byte input for each token
+
+    def forward(rows):
+        model(torch.ones(rows * 10, 100, requires_grad=True))
+        return rows * 10
+
+    monkeypatch.setattr(memory, "_host_memory", lambda: 2 * (4 * 40_000 + 800_000))
+    assert memory.tokens_that_fit(model, forward, local_ranks=2) == 1000
+
+
+GOOD = json.dumps(embed_rows(1)[0])
+
+
+@pytest.mark.parametrize(
+    ("line", "overrides", "place", "fix"),
+    [
+        ('{"query": "q", "pos": []}', [], "bad.jsonl, line 2: field 'pos'", "at least one text"),
+        ('{"query": "q", "pos', [], "bad.jsonl, line 2", "one whole object on each line"),
+        ('{"query": "q", "pos": ["p"], "pos_scores": [1, 2]}', [], "line 2: field 'pos_scores'", "one score for every"),
+        (GOOD, ["data.source.path=missing.jsonl"], "data.source.path: nothing is at missing.jsonl", "Correct the path"),
+        (GOOD, ["data.split.validation=2"], "training split is empty", "Lower data.split.validation"),
+        (GOOD, ["data.collator.passage_max_len=600"], "passage_max_len=600", "512 or less"),
+        (
+            GOOD,
+            ["data.train_group_size=1", "data.sampler.batch_size=1"],
+            "task bad has no negative at all",
+            "Raise data.sampler.batch_size",
+        ),
+        (GOOD, ["trainer.accumulate_grad_batches=3"], "accumulate_grad_batches=3", "data.sampler.batch_size=12"),
+        (GOOD, ["data.query_max_len=9"], "data.query_max_len is not an option", "data.collator.query_max_len?"),
+        (GOOD, ["data.sampler.batch_size=0"], "data.sampler.batch_size is 0", "at least 1"),
+        (GOOD, ["data/source=hub"], "data/source=hub needs a Hub id", "data/source=auto"),
+        (GOOD, ["data/source=saved"], "holds no saved dataset", "Point it at"),
+        (GOOD, ["data/sampler=random"], "data/sampler/random", "same_task"),
+        (GOOD, ["trainer.max_epoch=2"], "trainer has no option 'max_epoch'", "spelling"),
+        (GOOD, ["+data.sampler.size=2"], "has no option 'size'", "spelling"),
+        (GOOD, ["trainer.devices=0"], "devices", "trainer"),
+        (GOOD, ["data.source.columns.question=q"], "columns.question is no field", "query, pos"),
+        (GOOD, ["data.source.path=é.jsonl"], "é.jsonl", "Quote"),
+        (GOOD, ["model.name=./missing"], "./missing", "Hub id"),
+        (GOOD, ["resume=bad.jsonl"], "resume: bad.jsonl does not open", "last.ckpt"),
+        (GOOD, ["resume=auto", "output_dir=null"], "resume=auto", "Set output_dir"),
+        (GOOD, ["--multirun", "trainer=ddp", "trainer.devices=2"], "--multirun", "Loop in the shell"),
+    ],
+)
+def test_a_mistake_gives_status_2_with_place_and_fix(train, tmp_path, line, overrides, place, fix):
+    (tmp_path / "bad.jsonl").write_text(f"{GOOD}\n{line}\n")
+    output = train("data.source.path=bad.jsonl", "data.split.validation=0", *overrides, status=2)
+    message = output.partition("error: ")[2]
+    assert place in message
+    assert fix in message
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_missing_recipe_is_named(command):
+    status, output = command()
+    assert (status, "+data=NAME, with one of: embed_same_task" in output) == (2, True)
