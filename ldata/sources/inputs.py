@@ -1,5 +1,6 @@
 """An input is one file or one split of a dataset: the unit that is hashed, prepared and named in errors."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -66,12 +67,24 @@ class JsonLinesInput(Input):
             raise UserError(f"{self.origin} holds a JSON array. Write it as JSON Lines, one object on each line.")
 
 
+def _parse_json(line: bytes) -> Any:
+    try:
+        return msgspec.json.decode(line)
+    except msgspec.DecodeError:
+        if b"NaN" not in line and b"Infinity" not in line:
+            raise
+    # Not JSON, but Python writes them. Let the field that holds one be named, or pass if no recipe reads it.
+    value = json.loads(line)
+    msgspec.json.encode(value)  # refuses half a surrogate pair, which `json` lets through
+    return value
+
+
 def _decode(line: bytes) -> Row | BadRow:
     try:
-        row = msgspec.json.decode(line)
-    except UnicodeDecodeError:
+        row = _parse_json(line)
+    except UnicodeError:
         return BadRow("the line is not UTF-8. Save the file as UTF-8.", "not_utf8")
-    except (msgspec.DecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         return BadRow(f"the line is not valid JSON ({error}). Write one whole object on each line.", "broken_json")
     if not isinstance(row, dict):
         return BadRow("the line is not a JSON object. Write one {...} on each line.", "not_an_object")

@@ -60,7 +60,7 @@ class _Walk:
         if isinstance(value, type):
             members = [] if value in self._classes else vars(value).items()
             return [[name, self._describe(member)] for name, member in members if not _is_housekeeping(name)]
-        return self._describe([type(value), getattr(value, "__dict__", None)])
+        return self._describe([type(value), _state(value)])
 
     def _function(self, function: FunctionType) -> Any:
         names = sorted({name for code in _nested(function.__code__) for name in code.co_names})
@@ -68,7 +68,7 @@ class _Walk:
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # an empty cell
                 reached.append(cell.cell_contents)
-        spaces = [function.__globals__, vars(self._module)]
+        spaces = [function.__globals__, _state(self._module)]
         imported = (function.__globals__.get(name) for name in names)
         spaces += [vars(item) for item in imported if isinstance(item, ModuleType) and self._is_users_module(item)]
         reached += [space[name] for name in names for space in spaces if name in space]
@@ -91,6 +91,14 @@ class _Walk:
 
 def _package(cls: type) -> str:
     return cls.__module__.partition(".")[0]
+
+
+def _state(value: object) -> dict[str, Any]:
+    """An object's attributes, less those that only say what it has computed so far."""
+    attributes = getattr(value, "__dict__", {}).items()
+    return {
+        name: item for name, item in attributes if not isinstance(getattr(type(value), name, None), cached_property)
+    }
 
 
 def _is_housekeeping(name: str) -> bool:

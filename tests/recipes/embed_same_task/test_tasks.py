@@ -63,6 +63,7 @@ def with_second(task_type="normal", **changes):
         (with_second(type="only_1neg"), {}, "line 2: field 'type' makes this row only_1neg"),
         (with_second(pos_scores=[1.0]), {}, "line 2: field 'neg_scores' has 0 scores for the 3 texts"),
         (with_second(pos_scores=[1], neg_scores=[1, None, 2]), {}, "line 2: field 'neg_scores' holds null"),
+        (with_second(pos_scores=[float("nan")], neg_scores=[1, 2, 3]), {}, "line 2: field 'pos_scores' holds nan"),
         (with_second(batch_size=0), {}, "line 2: field 'batch_size' holds 0"),
         (embed_rows(1, batch_size=2) + embed_rows(1, batch_size=3), {}, "line 2: field 'batch_size' is 3, but"),
         (with_second("symmetric_clustering", category=None), {}, "line 2: field 'category' is missing"),

@@ -1,0 +1,45 @@
+"""What a release stored must open in every later one. `version_N/` holds such files, and is never regenerated."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ldata
+from ldata.sampling.randomness import derive_key, permute
+from tests.support import BYTE_BPE, contents
+
+VERSION_1 = Path(__file__).parent / "version_1"
+
+
+def module_over(folder):
+    return ldata.EmbedSameTaskDataModule(
+        folder / "data",
+        BYTE_BPE,
+        split=ldata.HashSplit(0.3),
+        sampler=ldata.SameTaskSampler(3),
+        collator=ldata.InContextCollator(knowledge_distillation=True, shuffle_ratio=0.5),
+        train_group_size=3,
+        symmetric_train_group_size=2,
+        cache_dir=folder / "cache",
+    )
+
+
+def recorded_batches(module):
+    places = [(0, 0, "train"), (1, 7, "train"), (0, 0, "validation")]
+    return [contents(module.batch_at(step, epoch=epoch, split=split)) for step, epoch, split in places]
+
+
+def test_a_version_1_store_and_checkpoint_give_the_batches_they_gave(tmp_path):
+    module = module_over(shutil.copytree(VERSION_1, tmp_path / "copy"))
+    module.encode = lambda records: pytest.fail("the stored data was prepared again")
+    recorded = json.loads((VERSION_1 / "recorded.json").read_text())
+    module.load_state_dict(recorded["checkpoint_state"])
+    for batch, expected in zip(recorded_batches(module), recorded["batches"], strict=True):
+        assert [{key: row[key] for key in expected[0]} for row in batch] == expected
+
+
+def test_the_order_of_a_large_task_is_the_one_that_checkpoints_count_on():
+    assert permute(derive_key(42, "rows", 0, 0), 10**6, np.arange(4)).tolist() == [21684, 580284, 883025, 57846]
