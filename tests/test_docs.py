@@ -1,0 +1,19 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support import embed_rows, toy_rows, write_rows
+
+EXAMPLES = re.findall(r"```python\n(.*?)```", (Path(__file__).parent.parent / "docs/python.md").read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_the_python_examples_make_batches(index, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_rows(tmp_path / "my_tasks" / "a.jsonl", embed_rows(30))
+    write_rows(tmp_path / "faq.jsonl", [{"question": row["text"], "answers": [row]} for row in toy_rows(9)])
+    write_rows(tmp_path / "texts.jsonl", toy_rows(9))
+    names = {"__name__": "example"}
+    exec(EXAMPLES[index], names)
+    assert len(names["batch"]["row_ids"]) > 1
