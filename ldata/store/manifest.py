@@ -1,6 +1,5 @@
 """The manifest of one prepared input. It is written last, so its presence means that the input is complete."""
 
-import json
 from pathlib import Path
 
 import msgspec
@@ -10,6 +9,10 @@ from ldata.store.files import write_json
 from ldata.store.shards import Shard
 
 STORE_FORMAT = 1
+
+
+class _Version(msgspec.Struct):
+    format: int
 
 
 class Dropped(msgspec.Struct):
@@ -43,15 +46,16 @@ def read_manifest(store: Path, digest: str) -> Manifest | None:
     """None unless the input with that content is prepared and all its shards are whole."""
     path = _path(store, digest)
     try:
-        content = json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
+        content = path.read_bytes()
+        version = msgspec.json.decode(content, type=_Version).format
+        if version > STORE_FORMAT:
+            raise UserError(
+                f"{path} has store format {version}, and this ldata reads up to {STORE_FORMAT}. "
+                "Upgrade ldata, or set another data.cache_dir."
+            )
+        manifest = msgspec.json.decode(content, type=Manifest)
+    except (FileNotFoundError, msgspec.DecodeError):
         return None
-    if content["format"] > STORE_FORMAT:
-        raise UserError(
-            f"{path} has store format {content['format']}, and this ldata reads up to {STORE_FORMAT}. "
-            "Upgrade ldata, or set another data.cache_dir."
-        )
-    manifest = msgspec.convert(content, Manifest)
     whole = all(shard.is_whole(shard_folder(store)) for shard in manifest.shards + manifest.text_shards)
     return manifest if whole else None
 

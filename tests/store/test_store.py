@@ -150,9 +150,11 @@ def test_a_copied_cache_is_reopened(tmp_path, tokenised):
     assert len(tokenised) == 5
 
 
-def test_a_newer_format_is_refused(tmp_path):
+def test_a_damaged_manifest_is_rebuilt_and_a_newer_one_refused(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", toy_rows(3))
     [manifest] = store_of(toy_module(path)).glob("inputs/*")
+    manifest.write_text(json.dumps({"format": 1}))
+    assert toy_module(path).report()["rows_read"] == 3
     manifest.write_text(json.dumps({"format": 2}))
     with pytest.raises(ldata.UserError, match=r"store format 2.*Upgrade"):
         toy_module(path).prepare_data()
