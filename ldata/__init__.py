@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from ldata.sampling.samplers import SameTaskSampler as SameTaskSampler
     from ldata.sampling.samplers import SequentialSampler as SequentialSampler
     from ldata.sampling.samplers import ShuffleSampler as ShuffleSampler
+    from ldata.sampling.tasks import Task as Task
     from ldata.sources.source import HubSource as HubSource
     from ldata.sources.source import JsonLinesSource as JsonLinesSource
     from ldata.sources.source import SavedSource as SavedSource
@@ -51,6 +52,7 @@ _MODULES = {
     "sampling.randomness": ["Randomness"],
     "sampling.rows": ["Rows"],
     "sampling.samplers": ["SameTaskSampler", "SequentialSampler", "ShuffleSampler"],
+    "sampling.tasks": ["Task"],
     "sources.source": ["HubSource", "JsonLinesSource", "SavedSource", "Source"],
     "splits": ["CountSplit", "GivenSplit", "HashSplit", "NoSplit"],
     "store.texts": ["SharedTexts"],

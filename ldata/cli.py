@@ -4,7 +4,8 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import hydra
@@ -28,17 +29,24 @@ _NOISE = (
 def run(command: Callable[[DictConfig], None]) -> None:
     overrides = get_args_parser().parse_intermixed_args().overrides
     flags = [argument for argument in sys.argv[1:] if argument not in overrides]
-    # Lightning appends overrides when it starts the other ranks, and Hydra rejects overrides on both sides of a flag.
-    sys.argv[1:] = [*flags, *map(normalize, overrides)]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would report errors itself, with status 1
 
     def start(config: DictConfig) -> None:
         _set_up_messages()
-        command(config)
+        with _exit_on_mistake():  # here too, before Hydra adds its own lines to the message
+            command(config)
 
+    with _exit_on_mistake(overrides):
+        # Lightning appends overrides when it starts other ranks, and Hydra rejects overrides on both sides of a flag.
+        sys.argv[1:] = [*flags, *map(normalize, overrides)]
+        hydra.main(str(CONFIG_DIR), "train", version_base="1.3")(start)()
+
+
+@contextmanager
+def _exit_on_mistake(overrides: Sequence[str] = ()) -> Iterator[None]:
     try:
         with config_errors(overrides):
-            hydra.main(str(CONFIG_DIR), "train", version_base="1.3")(start)()
+            yield
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -25,6 +25,7 @@ CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKA
 _OPEN_KEY = re.compile(
     r"\+{0,2}((?:trainer|data\.source\.columns|data\.tasks)\.[^=]+|data\.tasks|data\.source\.(?:columns|path))="
 )
+_GROUP_CHOICE = re.compile(r"(data[./](?:source|split|sampler|collator)|logger|callbacks|optimizer|trainer)=(\w+)")
 _TASK_OPTION = re.compile(r"\+{0,2}data\.tasks\.([^=]+)\.(\w+)=(.+)")
 
 OmegaConf.register_new_resolver("ldata.sample", lambda name: str(_PACKAGE / "samples" / name), replace=True)
@@ -46,10 +47,16 @@ def compose(overrides: Sequence[str]) -> DictConfig:
 
 
 def normalize(override: str) -> str:
-    """Spares users Hydra's `+` where they cannot know whether a key is in the config already."""
+    """Spares users Hydra's `+` where they cannot know whether a key is in the config already, and its `/`."""
+    if choice := _GROUP_CHOICE.fullmatch(override):
+        if choice[2] == "null":
+            raise UserError(f"{override} chooses nothing. Name a choice, as in logger=none; --help lists them.")
+        return f"{choice[1].replace('.', '/')}={choice[2]}"
     if override.startswith(("data=", "experiment=")):
         return f"+{override}"
     if task := _TASK_OPTION.fullmatch(override):  # a key cannot hold a name such as retrieval/nq, but a mapping can
+        if not re.fullmatch(r"[\w/+. -]+", task[1], re.ASCII):
+            raise UserError(f"Hydra cannot read the task name {task[1]!r}. Set data.tasks in an experiment file.")
         return f"++data.tasks={{{task[1]}:{{{task[2]}:{task[3]}}}}}"
     return f"++{override.lstrip('+')}" if _OPEN_KEY.match(override) else override
 
@@ -63,9 +70,13 @@ def build(config: DictConfig, key: str, **arguments: Any) -> Any:
         with config_errors():
             return hydra.utils.instantiate(OmegaConf.select(config, key), _convert_="all", _partial_=True)(**arguments)
     except TypeError as error:
-        if unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error)):
-            raise UserError(f"{key} has no option {unknown[1]!r}. Check its spelling, or remove it.") from error
+        _refuse_unknown_option(key, error)
         raise
+
+
+def _refuse_unknown_option(key: str, error: BaseException) -> None:
+    if isinstance(error, TypeError) and (unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error))):
+        raise UserError(f"{key} has no option {unknown[1]!r}. Check its spelling, or remove it.") from error
 
 
 @contextmanager
@@ -76,6 +87,7 @@ def config_errors(overrides: Sequence[str] = ()) -> Iterator[None]:
     except InstantiationException as error:
         if error.__cause__ is None or isinstance(error.__cause__, ImportError):
             raise UserError(f"{first_line(error)} Correct the _target_.") from error
+        _refuse_unknown_option(str(error).rpartition("full_key: ")[2], error.__cause__)
         raise error.__cause__ from None
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(_explain(error, overrides)) from error

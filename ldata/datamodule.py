@@ -158,7 +158,8 @@ class DataModule(LightningDataModule, ABC):
         Args:
             rank: The replica's index. Ranks that must see the same data, as under model parallelism, share one.
             world_size: The number of replicas. Both default to the trainer's layout, or else the process group's.
-            start_step: For your own training loop, the steps done so far, over all epochs.
+            start_step: For your own training loop, the steps done so far, over all epochs. Each finished pass over
+                the loader moves it on to the next epoch.
         """
         replica = None
         if rank is not None or world_size is not None:
@@ -250,7 +251,7 @@ class DataModule(LightningDataModule, ABC):
             if len(row_ids := np.concatenate([stored.row_ids for stored in inputs])):
                 task = self._task(name, inputs, row_ids)
                 tasks[replace(task, max_rows=task.max_rows or self.max_example_num_per_dataset)] = row_ids
-        return divide(self._store, tasks, self.split, self.seed)
+        return divide(self._store, self._listing, tasks, self.split, self.seed)
 
     def _task(self, name: str, inputs: Sequence[StoredInput], row_ids: Array) -> Task:
         """A recipe adds what the task's stored rows say about it."""

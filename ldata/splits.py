@@ -63,8 +63,7 @@ class _DrawnSplit(Split):
         check_flag("data.split.from_train", self.from_train)
 
     def assign(self, keys: Array, published: Array) -> Array:
-        # A source with nothing but "train" has published no division: that is just the Hub's name for the data.
-        fixed = published > TRAIN if self.from_train or not (published > TRAIN).any() else published >= TRAIN
+        fixed = published > TRAIN if self.from_train else published >= TRAIN
         splits = published.copy()
         splits[~fixed] = self._draw(scramble(derive_key(self.seed, "split"), keys[~fixed]))
         # A free row whose key is in a published split follows it there, or the draw itself would leak.

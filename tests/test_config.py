@@ -45,6 +45,7 @@ def test_open_keys_need_no_plus():
     ]
     overrides += ["trainer.limit_val_batches=2", "+trainer.max_steps=5", "data.source.path={train: x, test: [y, z]}"]
     config = compose(["data=embed_same_task", *overrides])
+    assert compose(["data=embed_same_task", "data.split=none"]).data.split == {"_target_": "ldata.NoSplit"}
     assert config.data.source.columns == {"query": "q"}
     assert config.data.source.path == {"train": "x", "test": ["y", "z"]}
     assert config.data.tasks == {"a/b-c": {"batch_size": 3, "no_in_batch_neg": True}}

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import ldata
 from ldata.splits import TEST, TRAIN, UNPUBLISHED, VALIDATION
+from tests.support import toy_module, write_rows
 
 
 def assign(split, keys, published=None):
@@ -37,8 +38,17 @@ def test_large_counts_are_exact():
     assert np.bincount(assign(ldata.CountSplit(5001, 3003), keys)).tolist() == [21_996, 5001, 3003]
 
 
-def test_a_source_with_only_a_training_split_is_divided():
-    assert (assign(ldata.CountSplit(3), range(10), [TRAIN] * 10) == VALIDATION).sum() == 3
+def test_an_input_called_train_is_divided_until_its_task_has_held_out_data(tmp_path):
+    def held_out(added):
+        write_rows(tmp_path / f"{added}.jsonl", [{"text": f"{added} {index}"} for index in range(20)])
+        tasks = toy_module(tmp_path, split=ldata.HashSplit(0.3)).report()["tasks"]
+        return {name: task["rows"]["validation"] for name, task in tasks.items()}
+
+    held_out("a_train")
+    drawn = held_out("b_train")
+    assert all(0 < count < 20 for count in drawn.values())
+    assert held_out("b_dev") == {"a": drawn["a"], "b": 20}
+    assert held_out("dev") == {"a": 0, "b": 20, "data": 20}
 
 
 def test_from_train_draws_from_a_published_training_split():

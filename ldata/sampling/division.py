@@ -1,6 +1,6 @@
 """Divides a store's rows by split and task."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +9,9 @@ from ldata.errors import UserError, warn
 from ldata.ragged import Array
 from ldata.sampling.randomness import derive_key, permute
 from ldata.sampling.tasks import Task
-from ldata.splits import SPLITS, UNPUBLISHED, NoSplit, Split, count_overlap
+from ldata.sources.inputs import Input
+from ldata.sources.source import Listing
+from ldata.splits import SPLITS, TRAIN, UNPUBLISHED, NoSplit, Split, count_overlap
 from ldata.store.store import KEY, Store
 
 
@@ -33,7 +35,7 @@ class Division:
         return tuple(filter(None, tasks))
 
 
-def divide(store: Store, tasks: Mapping[Task, Array], split: Split, seed: int) -> Division:
+def divide(store: Store, listing: Listing, tasks: Mapping[Task, Array], split: Split, seed: int) -> Division:
     if not len(store):
         origins = ", ".join(stored.input.origin for stored in store.inputs[:5])
         read = sum(stored.manifest.rows_read for stored in store.inputs)
@@ -41,7 +43,7 @@ def divide(store: Store, tasks: Mapping[Task, Array], split: Split, seed: int) -
         raise UserError(f"The training split is empty: {read} rows were read from {origins}, and none was kept. {fix}")
 
     keys = store.read(KEY, np.arange(len(store)))
-    published = [SPLITS.index(item.input.split) if item.input.split else UNPUBLISHED for item in store.inputs]
+    published = _published_splits(listing.inputs)
     sides = split.assign(keys, np.repeat(np.array(published, np.int8), [item.manifest.rows for item in store.inputs]))
     rows = {
         name: {task: chosen for task, ids in tasks.items() if len(chosen := ids[sides[ids] == index])}
@@ -63,11 +65,21 @@ def divide(store: Store, tasks: Mapping[Task, Array], split: Split, seed: int) -
     by_name = {task.name: task for task in tasks}
     task_of_input = [by_name.get(stored.input.task) for stored in store.inputs]
     division = Division(list(tasks), rows, over_cap, count_overlap(keys, sides), task_of_input)
-    _warn_about(division, split, publishes_splits=max(published) > 0)
+    _warn_about(division, listing, split, publishes_splits=max(published) > TRAIN)
     return division
 
 
-def _warn_about(division: Division, split: Split, *, publishes_splits: bool) -> None:
+def _published_splits(inputs: Sequence[Input]) -> list[int]:
+    """An input called "train" is a published split only beside held-out data: its task's own, or some for all tasks."""
+    held_out = {item.task for item in inputs if item.split in SPLITS[1:]}
+    for_all_tasks = bool(held_out - {item.task for item in inputs if item.split not in SPLITS[1:]})
+    return [
+        SPLITS.index(item.split) if item.split and (for_all_tasks or item.task in held_out) else UNPUBLISHED
+        for item in inputs
+    ]
+
+
+def _warn_about(division: Division, listing: Listing, split: Split, *, publishes_splits: bool) -> None:
     if not division.rows["validation"] and not isinstance(split, NoSplit):
         fix = (
             "use data/split=hash with data.split.from_train=true" if publishes_splits else "raise data.split.validation"
@@ -76,6 +88,7 @@ def _warn_about(division: Division, split: Split, *, publishes_splits: bool) -> 
     for pair, count in division.overlap.items():
         first, second = pair.split("/")
         warn(f"{count} {second} rows have a key that is also in the {first} split. Published splits stay as they are.")
-    if untrained := [task.name for task in division.tasks if task not in division.rows["train"]]:
+    untrained = [task.name for task in division.tasks if task not in division.rows["train"]]
+    if untrained and not listing.splits_are_stated:
         hint = " If their names only look like splits, set data.source.splits_from_names=false." * publishes_splits
         warn(f"These tasks have held-out rows only, and are not trained on: {', '.join(untrained)}.{hint}")

@@ -49,7 +49,7 @@ class Steps(DistributedSampler):
 
 
 class OwnLoopSteps(Steps):
-    """Training steps without a `Trainer`: each pass runs to the end of an epoch, and the next takes the next epoch."""
+    """Training steps without a `Trainer`: a pass runs to the end of an epoch, and once finished moves on."""
 
     def __init__(self, count: int, start: int) -> None:
         super().__init__(count)
@@ -58,9 +58,8 @@ class OwnLoopSteps(Steps):
 
     def __iter__(self) -> Iterator[Any]:
         epoch = self.epoch
-        self.epoch += 1
         first = self.start % self.count if epoch == self.start // self.count else 0
-        yield from ((epoch, step) for step in range(first, self.count))
+        return ((epoch, step) for step in range(first, self.count))
 
 
 class TrainerSteps(Steps):
@@ -98,6 +97,8 @@ class Loader(DataLoader):
         # restores its counters (through `estimated_stepping_batches`), and workers would prefetch from step 0.
         self._before_first_batch()
         yield from super().__iter__()
+        if isinstance(self.sampler, OwnLoopSteps):
+            self.sampler.epoch += 1
 
     def _before_first_batch(self) -> None:
         if self.dataset.replica is None:

@@ -1,5 +1,6 @@
 """Saved and Hub datasets, opened through `datasets`. Its import is slow, so only these functions pay for it."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -37,6 +38,14 @@ def open_hub(name: str, config: str | None, revision: str | None) -> dict[str, "
             f"({first_line(error)}). Check the spelling; data/source=hub takes a config and a revision."
         ) from error
     return {str(split): part for split, part in loaded.items()}
+
+
+def given_splits(value: object) -> dict[str, "Dataset"] | None:
+    """The splits of a loaded `Dataset` or `DatasetDict`; None for anything else."""
+    datasets = sys.modules.get("datasets")  # whoever has one has imported it
+    if datasets and isinstance(value, datasets.Dataset):
+        return {"": value}
+    return dict(value) if datasets and isinstance(value, datasets.DatasetDict) else None
 
 
 def files_of(dataset: "Dataset") -> tuple[Path, ...]:

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import msgspec
+import xxhash
 
 from ldata.errors import BadRow, UserError
+from ldata.store.files import digest_of, file_digest
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -23,17 +25,19 @@ class Input(ABC):
     """
     Attributes:
         origin: Where it is, for messages.
-        task: The name of the task that its rows belong to.
-        split: The split that its publisher put it in, if any.
+        full_name: Its absolute path without a suffix, or its Hub id; then the dataset's split, if it is one.
         files: The files whose bytes decide its rows.
+        task: The task that its rows belong to. A source sets this and `split` once it has seen all its inputs.
+        split: The split that its publisher put it in, if any.
     """
 
     unit: ClassVar[str]
 
     origin: str
-    task: str
-    split: str | None
+    full_name: str
     files: tuple[Path, ...]
+    task: str = ""
+    split: str | None = None
 
     @property
     def size(self) -> int:
@@ -42,6 +46,9 @@ class Input(ABC):
     @abstractmethod
     def rows(self, advance: Advance) -> Iterator[tuple[int, Row | BadRow]]:
         """Each row, or what is wrong with it, after its number counted from 1. Reports bytes read to `advance`."""
+
+    def digest(self, memo_dir: Path) -> str:
+        return digest_of([self.unit, *(file_digest(file, memo_dir) for file in self.files)])
 
     def place(self, number: int) -> str:
         return f"{self.origin}, {self.unit} {number}"
@@ -96,6 +103,18 @@ class DatasetInput(Input):
     unit = "row"
 
     dataset: "Dataset"
+
+    @property
+    def size(self) -> int:
+        return self.dataset.data.nbytes
+
+    def digest(self, memo_dir: Path) -> str:
+        if self.files:
+            return super().digest(memo_dir)
+        hasher = xxhash.xxh3_128()
+        for row in self.rows(lambda count: None):
+            hasher.update(repr(row).encode())
+        return hasher.hexdigest()
 
     def rows(self, advance: Advance) -> Iterator[tuple[int, Row | BadRow]]:
         number, row_size = 0, self.size // max(len(self.dataset), 1)

@@ -25,6 +25,7 @@ _FILE_ENDING = re.compile(r"\.(jsonl?|jsonlines|ndjson|csv|tsv|txt|parquet|arrow
 class Listing:
     inputs: list[Input] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
+    splits_are_stated: bool = False  # by the user, rather than read from names
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class Source:
     """JSON Lines files, saved datasets and Hub datasets, told apart by looking at each path.
 
     Args:
-        path: A file, folder, glob or Hub id; a list of them; or a mapping from split names to either.
+        path: A file, folder, glob or Hub id; a list of them; a mapping from split names to either; or a loaded
+            `Dataset` or `DatasetDict`.
         columns: For each of the recipe's fields that has another name in the data, that name.
         on_bad_row: "error" stops at the first bad row; "skip" drops bad rows and counts them by reason.
         splits_from_names: Whether names such as `train.jsonl` and `nq_dev.jsonl` say which split a file is.
@@ -53,7 +55,11 @@ class Source:
             raise UserError(f"data.source.columns is {self.columns!r}. Set data.source.columns.FIELD=COLUMN.")
 
     def scan(self) -> Listing:
-        listing, stated = Listing(), []
+        if loaded := hf_datasets.given_splits(self.path):
+            # Its files say nothing of a filter or a renaming since it was loaded, so its rows are hashed instead.
+            inputs = [replace(item, files=()) for item in _dataset_inputs("the dataset", "data", loaded)]
+            return Listing(self._name(inputs, [None] * len(inputs)))
+        listing, stated = Listing(splits_are_stated=isinstance(self.path, Mapping)), []
         for split, location in self._locations():
             found = list(self._find(location, listing.skipped))
             if not found:
@@ -71,7 +77,8 @@ class Source:
         """The row with the mapped columns under the names of the recipe's fields."""
         if not self.columns:
             return row
-        others = {name: value for name, value in row.items() if name not in self.columns}
+        # A row without the mapped column keeps the field's own, so that files of both forms can share a folder.
+        others = {name: row[name] for name in row if name not in self.columns or name not in self.columns.values()}
         return others | {name: row[column] for name, column in self.columns.items() if column in row}
 
     def check_columns(self, found: Container[str]) -> None:
@@ -101,7 +108,6 @@ class Source:
                 yield split, os.fspath(location)
 
     def _find(self, location: str, skipped: list[str]) -> Iterator[Input]:
-        """The inputs at one location. Until `_name` has seen them all, `task` holds each one's full path."""
         path = Path(location).expanduser()
         if path.is_file() and self._reads_json and (_is_json(path) or not _FILE_ENDING.search(path.name)):
             yield _json_input(path)
@@ -141,7 +147,7 @@ class Source:
 
     def _name(self, inputs: list[Input], stated: list[str | None]) -> list[Input]:
         """Names each input by its path below the folder that all of them share."""
-        paths = [Path(item.task) for item in inputs]
+        paths = [Path(item.full_name) for item in inputs]
         parents = {
             anchor: [path.parent for path in paths if path.anchor == anchor] for anchor in {p.anchor for p in paths}
         }
@@ -206,7 +212,7 @@ def _absolute(path: Path) -> str:
 
 def _json_input(path: Path) -> Input:
     name = _absolute(path.with_suffix("") if _is_json(path) else path)
-    return JsonLinesInput(origin=str(path), task=name, split=None, files=(path,))
+    return JsonLinesInput(origin=str(path), full_name=name, files=(path,))
 
 
 def _dataset_inputs(origin: str, name: str, parts: Mapping[str, Any]) -> Iterator[Input]:
@@ -214,8 +220,7 @@ def _dataset_inputs(origin: str, name: str, parts: Mapping[str, Any]) -> Iterato
         alone = not part or (len(parts) == 1 and split_named(part))
         yield DatasetInput(
             origin=f"{origin}/{part}" if part else origin,
-            task=name if alone else f"{name}/{part}",
-            split=None,
+            full_name=name if alone else f"{name}/{part}",
             files=hf_datasets.files_of(dataset),
             dataset=dataset,
         )

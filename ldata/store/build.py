@@ -13,7 +13,7 @@ from ldata.errors import BadRow, UserError
 from ldata.ragged import Ragged
 from ldata.sources.inputs import Advance, Input, Row
 from ldata.sources.source import Source
-from ldata.store.files import digest_of, file_digest, write_json
+from ldata.store.files import digest_of, write_json
 from ldata.store.manifest import Dropped, Manifest, read_manifest, shard_folder
 from ldata.store.shards import Column, ShardWriter
 from ldata.store.store import KEY, LINE, Store
@@ -21,6 +21,7 @@ from ldata.store.texts import SharedTexts, TextWriter
 from ldata.text.tokenizer import Tokenizer
 
 _CHUNK_BYTES = 2 << 20  # of input for each call to `encode`
+_NAMED_COLUMNS = 1000  # beyond that, keys are data rather than column names
 
 
 class Recipe(Protocol):
@@ -36,7 +37,7 @@ def open_store(cache_dir: Path, encoding: Mapping[str, Any], inputs: Sequence[In
     """The store for `encoding`, which must describe everything but the inputs that decides what is stored."""
     folder = cache_dir / "stores" / digest_of(encoding)
     try:
-        digests = [_input_digest(item, cache_dir) for item in inputs]
+        digests = [item.digest(cache_dir / "digests") for item in inputs]
         manifests = _read_manifests(folder, digests)
         if not manifests.keys() >= set(digests):
             folder.mkdir(parents=True, exist_ok=True)
@@ -52,12 +53,8 @@ def open_store(cache_dir: Path, encoding: Mapping[str, Any], inputs: Sequence[In
             f"Cannot prepare the data: {error}. Check that the inputs are readable, and that data.cache_dir "
             f"({cache_dir}) is a writable folder with room to spare."
         ) from error
-    recipe.source.check_columns({name for manifest in manifests.values() for name in manifest.mapped_columns_found})
+    recipe.source.check_columns({name for manifest in manifests.values() for name in manifest.columns})
     return Store(folder, inputs, [manifests[digest] for digest in digests])
-
-
-def _input_digest(item: Input, cache_dir: Path) -> str:
-    return digest_of([item.unit, *(file_digest(file, cache_dir / "digests") for file in item.files)])
 
 
 def _read_manifests(folder: Path, digests: Sequence[str]) -> dict[str, Manifest]:
@@ -75,7 +72,7 @@ def _prepare(
     with tqdm(desc="Preparing", total=total, unit="B", unit_scale=True) as bar:
         for digest, item in missing.items():
             manifest = _InputWriter(item, recipe, texts, bar.update).write(shard_folder(folder), digest)
-            if _input_digest(item, cache_dir) != digest:
+            if item.digest(cache_dir / "digests") != digest:
                 raise UserError(f"{item.origin} changed while it was being read. Run again once it is complete.")
             manifest.write(folder)
             manifests[digest] = manifest
@@ -93,7 +90,7 @@ class _InputWriter:
         self._rows_read = 0
         self._dropped: dict[str, Dropped] = {}
         self._text_columns: set[str] = set()
-        self._mapped_columns_found: set[str] = set()
+        self._columns: set[str] = set()
 
     def write(self, folder: Path, digest: str) -> Manifest:
         writer, shards = ShardWriter(folder), []
@@ -107,7 +104,7 @@ class _InputWriter:
             digest=digest,
             rows_read=self._rows_read,
             dropped=self._dropped,
-            mapped_columns_found=sorted(self._mapped_columns_found),
+            columns=sorted(self._columns),
             shards=shards,
             text_shards=self._texts.finish_input(),
             text_columns=sorted(self._text_columns),
@@ -121,7 +118,9 @@ class _InputWriter:
             try:
                 if isinstance(row, BadRow):
                     raise row
-                self._mapped_columns_found |= row.keys() & source.columns.values()
+                self._columns |= (
+                    row.keys() & source.columns.values() if len(self._columns) > _NAMED_COLUMNS else row.keys()
+                )
                 chunk[number] = self._recipe.parse(source.rename(row))
             except BadRow as fault:
                 if source.on_bad_row == "error":

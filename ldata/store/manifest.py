@@ -25,7 +25,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     digest: str
     rows_read: int
     dropped: dict[str, Dropped]
-    mapped_columns_found: list[str]
+    columns: list[str]  # as the input names them
     shards: list[Shard]
     text_shards: list[Shard]
     text_columns: list[str]

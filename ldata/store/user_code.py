@@ -8,8 +8,10 @@ import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, partial
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+import numpy as np
 
 from ldata.store.files import digest_of
 
@@ -47,6 +49,10 @@ class _Walk:
             return sorted(repr(self._describe(item)) for item in value)
         if isinstance(value, list | tuple):
             return [self._describe(item) for item in value]
+        if isinstance(value, np.ndarray | np.generic):
+            return self._describe(value.tolist())
+        if isinstance(value, MethodType | BuiltinMethodType):
+            return self._describe([value.__name__, value.__self__, getattr(value, "__func__", None)])
         if isinstance(value, partial):
             return self._describe([value.func, value.args, value.keywords])
         if isinstance(value, property | cached_property):

@@ -43,7 +43,7 @@ class Tokenizer:
     @cached_property
     def pretrained(self) -> "PreTrainedTokenizerFast":
         """The Hugging Face tokenizer, with the markers and with a pad token."""
-        loaded = self._load() if isinstance(self.name, str | os.PathLike) else copy.deepcopy(self.name)
+        loaded: Any = copy.deepcopy(self.name) if callable(self.name) else self._load()
         if not isinstance(getattr(loaded, "backend_tokenizer", None), tokenizers.Tokenizer):
             raise UserError(f"data.tokenizer.name: {self.name} is not a fast tokenizer. Use one with a tokenizer.json.")
         loaded.backend_tokenizer.no_truncation()
@@ -135,6 +135,8 @@ class Tokenizer:
     def _load(self) -> Any:
         from transformers import AutoTokenizer
 
+        if not self.name:
+            raise UserError("model.name is not set. Set it to a Hub id or a folder.")
         try:
             return AutoTokenizer.from_pretrained(os.path.expanduser(str(self.name)))  # noqa: PTH111 (or a Hub id)
         except (OSError, ValueError) as error:

@@ -22,7 +22,7 @@ def last_checkpoint(output_dir: str | Path) -> Path:
 
 
 class LastCheckpoint(Checkpoint):
-    """Keeps `last.ckpt` current: every `every_n_steps`, after each epoch, and when `max_steps` ends the run.
+    """Keeps `last.ckpt` current: every `every_n_steps`, after each epoch, and when the run stops within one.
 
     `ModelCheckpoint` takes only one of these triggers, and files a run stopped mid-epoch as an epoch's end.
     """
@@ -35,15 +35,21 @@ class LastCheckpoint(Checkpoint):
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         step = trainer.global_step
-        is_due = step == trainer.max_steps or (self._every_n_steps and step % self._every_n_steps == 0)
+        is_due = _is_stopping(trainer) or (self._every_n_steps and step % self._every_n_steps == 0)
         if is_due and not trainer.is_last_batch:  # an epoch's last batch is saved after its validation
             self._save(trainer)
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._saved_step != trainer.global_step:
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and _is_stopping(trainer) and not trainer.is_last_batch:
             self._save(trainer)
 
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save(trainer)
+
     def _save(self, trainer: Trainer) -> None:
+        if self._saved_step == trainer.global_step or trainer.sanity_checking:
+            return
+        check_finite(trainer)
         draft = self._path.with_suffix(".tmp")
         trainer.save_checkpoint(draft, weights_only=False)
         if trainer.is_global_zero:
@@ -51,17 +57,27 @@ class LastCheckpoint(Checkpoint):
         self._saved_step = trainer.global_step
 
 
+def _is_stopping(trainer: Trainer) -> bool:
+    return trainer.global_step == trainer.max_steps or (trainer.should_stop and trainer.fit_loop._can_stop_early)
+
+
+def check_finite(trainer: Trainer) -> None:
+    """Keeps diverged weights from replacing a good checkpoint, or from being exported as a success."""
+    if not all(weight.isfinite().all() for weight in trainer.lightning_module.parameters()):
+        raise UserError(
+            f"Training has diverged: by step {trainer.global_step}, weights are NaN or infinite. They were not saved. "
+            "Lower model.lr, or set trainer.gradient_clip_val."
+        )
+
+
 def find_resume(setting: Any, output_dir: Path) -> Path | None:
     """The checkpoint that `resume` asks for."""
-    last = last_checkpoint(output_dir)
-    if setting is None and last.exists():
-        raise UserError(
-            f"output_dir: {output_dir} holds a run. Continue it with resume=auto, or choose another folder."
-        )
-    if setting == "auto" and not last.exists():
-        log.info("resume=auto: there is no %s yet, so the run starts at step 0", last)
-        return None
-    return None if setting is None else last if setting == "auto" else Path(str(setting)).expanduser()
+    if setting != "auto":
+        return None if setting is None else Path(str(setting)).expanduser()
+    if (last := last_checkpoint(output_dir)).exists():
+        return last
+    log.info("resume=auto: there is no %s yet, so the run starts at step 0", last)
+    return None
 
 
 def check_resume(path: Path, data: DataModule, objective: Objective) -> None:

@@ -5,16 +5,17 @@ from typing import Any
 
 import torch
 
-from ldata.errors import UserError, first_line
+from ldata.errors import UserError, first_line, warn
 from ldata.text.tokenizer import Tokenizer
 
 
 def load_model(name: str | os.PathLike[str], dropout: float | None = None) -> Any:
     """The base model (of an encoder-decoder, the encoder) in float32 and in training mode."""
-    from transformers import AutoConfig, AutoModel, AutoModelForTextEncoding
+    from transformers import AutoConfig, AutoModel, AutoModelForTextEncoding, logging
     from transformers.models.auto.modeling_auto import MODEL_FOR_TEXT_ENCODING_MAPPING
 
     name = os.path.expanduser(str(name))  # noqa: PTH111 (or a Hub id)
+    verbosity = logging.get_verbosity()
     try:
         config = AutoConfig.from_pretrained(name)
         if dropout is not None:
@@ -22,12 +23,18 @@ def load_model(name: str | os.PathLike[str], dropout: float | None = None) -> An
                 if ("dropout" in key or key.endswith("pdrop")) and type(value) in (int, float):
                     setattr(config, key, float(dropout))
         loader: Any = AutoModelForTextEncoding if type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING else AutoModel
-        return loader.from_pretrained(name, config=config, dtype=torch.float32).train()
+        logging.set_verbosity_error()  # or it prints a table of the heads that a base model rightly leaves out
+        model, loading = loader.from_pretrained(name, config=config, dtype=torch.float32, output_loading_info=True)
     except (OSError, ValueError) as error:
         raise UserError(
             f"model.name: no model loads from {name} ({first_line(error)}). "
             "Set it to a Hub id or to a folder written by save_pretrained."
         ) from error
+    finally:
+        logging.set_verbosity(verbosity)
+    if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
+        warn(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}. They start at random.")
+    return model.train()
 
 
 def fit_vocabulary(model: Any, tokenizer: Tokenizer) -> None:

@@ -126,12 +126,15 @@ class Objective(LightningModule, ABC):
 
     def on_validation_epoch_start(self) -> None:
         self._metric_rows = {name: row for row, name in enumerate(self.metric_names())}
-        self._totals = torch.zeros(len(self._metric_rows) + 1, 2, dtype=torch.float64, device=self.device)
+        dtype = torch.float32 if self.device.type == "mps" else torch.float64  # Apple GPUs have no float64
+        self._totals = torch.zeros(len(self._metric_rows) + 1, 2, dtype=dtype, device=self.device)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         self._totals[-1] += (batch["row_ids"] >= 0).sum()
         for name, sum_and_count in self.evaluate(batch).items():
-            self._totals[self._metric_rows[name]] += torch.stack([part.double() for part in sum_and_count])
+            self._totals[self._metric_rows[name]] += torch.stack(
+                [part.to(self._totals.dtype) for part in sum_and_count]
+            )
 
     def on_validation_epoch_end(self) -> None:
         # One reduction of sums and counts. Lightning's own weighted mean is wrong when counts differ between ranks.

@@ -1,86 +1,94 @@
 """One training run, from a composed config to an export."""
 
-import json
 import logging
-import math
-import shutil
+import re
+import signal
 import sys
-from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import Checkpoint, ProgressBar
-from pytorch_lightning.utilities.exceptions import MisconfigurationException
+from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from ldata.config import build
-from ldata.errors import UserError, first_line
+from ldata.datamodule import DataModule
+from ldata.errors import UserError, check_int, first_line, warn
 from ldata.report.summary import print_summary
-from ldata.store.files import write_json, write_whole
-from ldata.training.checkpoints import check_resume, find_resume, load_weights
+from ldata.sampling.randomness import derive_key
+from ldata.training import outputs
+from ldata.training.checkpoints import check_finite, check_resume, find_resume, load_weights
 from ldata.training.objective import Objective
 
 log = logging.getLogger(__name__)
 
+_ROOT_KEYS = {
+    "seed",
+    "output_dir",
+    "resume",
+    "init_from",
+    "data",
+    "model",
+    "optimizer",
+    "trainer",
+    "logger",
+    "callbacks",
+}
+
 
 def train(config: DictConfig) -> None:
     # Under DDP, `fit` starts the other ranks, so all that can be refused is refused before it, by one process.
+    for key in config.keys() - _ROOT_KEYS:
+        warn(f"ldata does not read the top-level key {key!s}. See the keys that it does with --cfg job.")
     output_dir = _choose_output_dir(config)
     data = build(config, "data")
-    metrics = _Metrics()
+    metrics = outputs.Metrics()
     trainer = _build_trainer(config, metrics)
     checkpoint = find_resume(config.resume, output_dir)
+    outputs.check_nothing_is_overwritten(output_dir, checkpoint)
     data.prepare_data()
     data.setup("fit")
+    _check_intervals(trainer, data)
 
-    torch.manual_seed(config.seed)  # for weights that the pretrained model lacks
+    torch.manual_seed(derive_key(config.seed, "new weights"))
     objective: Objective = build(config, "model", data=data)
     objective.check_trainer(trainer)
     if checkpoint:
         check_resume(checkpoint, data, objective)
     elif config.init_from:
         load_weights(Path(str(config.init_from)).expanduser(), objective)
-
     if trainer.is_global_zero:
         print_summary(data.report())
-        try:
-            write_whole(output_dir / "config.yaml", OmegaConf.to_yaml(config).encode())
-        except OSError as error:
-            raise UserError(f"output_dir: cannot write to {output_dir} ({error}). Choose another folder.") from error
+        outputs.write_config(output_dir, config)
 
-    trainer.fit(objective, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+    try:
+        trainer.fit(objective, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+    except SIGTERMException:
+        sys.exit(128 + signal.SIGTERM)  # Lightning would exit with 0, which a scheduler takes for success
+    except MisconfigurationException as error:
+        raise UserError(f"trainer: {first_line(error)}") from error
+    _finish(trainer, objective, data, metrics, output_dir)
+
+
+def _finish(
+    trainer: Trainer, objective: Objective, data: DataModule, metrics: outputs.Metrics, output_dir: Path
+) -> None:
+    check_finite(trainer)
     if trainer.is_global_zero:
-        _export(objective, output_dir / "export")
+        outputs.write_export(output_dir, objective)
     # The figures must be those of the exported weights, also when the run stopped between two validations.
     if data.steps_per_epoch("validation") and metrics.validated_at != trainer.global_step:
         trainer.validate(objective, datamodule=data, verbose=False)
     if data.steps_per_epoch("test"):
         trainer.test(objective, datamodule=data, verbose=False)
     if trainer.is_global_zero:
-        _write_metrics(output_dir / "metrics.json", trainer.global_step, metrics.latest)
-        figures = ", ".join(f"{name} {value}" for name, value in metrics.latest.items() if name.count("/") == 1)
+        metrics.write(output_dir, trainer.global_step)
+        figures = ", ".join(f"{name} {value:g}" for name, value in metrics.latest.items() if name.count("/") == 1)
         log.info("Done after step %d: %s\nThe model is in %s", trainer.global_step, figures, output_dir / "export")
-
-
-class _Metrics(Callback):
-    """The latest value of every logged metric. Lightning forgets them between fitting, validating and testing."""
-
-    def __init__(self) -> None:
-        self.latest: dict[str, float | None] = {}
-        self.validated_at: int | None = None
-
-    def on_validation_end(self, trainer: Trainer, *args: Any) -> None:
-        if not trainer.sanity_checking:
-            self.validated_at = trainer.global_step
-
-    def teardown(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        for name, value in trainer.callback_metrics.items():
-            self.latest[name] = float(f"{value:.7g}") if math.isfinite(value) else None  # JSON has no NaN
 
 
 def _is_sweep() -> bool:
@@ -101,13 +109,26 @@ def _choose_output_dir(config: DictConfig) -> Path:
 
 
 def _build_trainer(config: DictConfig, metrics: Callback) -> Trainer:
+    settings = config.trainer
+    for group in settings.keys() & {"logger", "callbacks"}:
+        raise UserError(f"trainer.{group!s} is set by the runner. Use the top-level {group!s}, as in logger=none.")
+    # The export and the metrics are taken from this process, so it must be a rank and hold the whole model.
+    if isinstance(strategy := settings.get("strategy"), str) and not re.fullmatch(
+        "auto|ddp(_find_unused.*)?", strategy
+    ):
+        raise UserError(f"trainer.strategy={strategy} does not work with the runner. Use trainer=ddp.")
+    check_int("trainer.max_epochs", settings.max_epochs, -1, optional=True)
+    check_int("trainer.max_steps", settings.max_steps, -1, optional=True)
+    if settings.max_steps is None:
+        settings.max_steps = -1
+    if settings.max_epochs is None and settings.max_steps == -1:
+        settings.max_epochs = 1  # Lightning's own default is a thousand
+
     callbacks = [build(config, f"callbacks.{name}") for name, entry in config.callbacks.items() if entry]
     loggers = [build(config, f"logger.{name}") for name, entry in config.logger.items() if entry]
     for switch, kind in (("enable_checkpointing", Checkpoint), ("enable_progress_bar", ProgressBar)):
-        if not config.trainer.get(switch, True):
+        if not settings.get(switch, True):
             callbacks = [callback for callback in callbacks if not isinstance(callback, kind)]
-    if config.trainer.max_epochs is None and config.trainer.max_steps == -1:
-        config.trainer.max_epochs = 1  # Lightning's own default is a thousand
     try:
         trainer: Trainer = build(config, "trainer", callbacks=[*callbacks, metrics], logger=loggers or False)
     except UserError:
@@ -119,16 +140,14 @@ def _build_trainer(config: DictConfig, metrics: Callback) -> Trainer:
     return trainer
 
 
-def _write_metrics(path: Path, step: int, metrics: Mapping[str, float | None]) -> None:
-    # Resuming a finished run trains no step, and must not lose the training figures of its last one.
-    earlier = json.loads(path.read_bytes()) if path.exists() else {}
-    kept = {name: value for name, value in earlier.items() if name.startswith("train/") and earlier["step"] == step}
-    write_json(path, {"step": step, **dict(sorted({**kept, **metrics}.items()))})
-
-
-def _export(objective: Objective, folder: Path) -> None:
-    draft = folder.with_suffix(".tmp")
-    shutil.rmtree(draft, ignore_errors=True)
-    objective.export(draft)
-    shutil.rmtree(folder, ignore_errors=True)
-    draft.rename(folder)
+def _check_intervals(trainer: Trainer, data: DataModule) -> None:
+    interval, steps = trainer.val_check_interval, data.steps_per_epoch()
+    if isinstance(interval, int) and interval > steps and trainer.check_val_every_n_epoch and trainer.limit_val_batches:
+        raise UserError(
+            f"trainer.val_check_interval={interval} is more than the {steps} steps of an epoch. Lower it, or count "
+            "across epochs with trainer.check_val_every_n_epoch=null."
+        )
+    for split, option in (("train", "train"), ("validation", "val"), ("test", "test")):
+        share, steps = getattr(trainer, f"limit_{option}_batches"), data.steps_per_epoch(split)
+        if isinstance(share, float) and 0 < share * steps < 1:
+            raise UserError(f"trainer.limit_{option}_batches={share} leaves none of the {steps} batches. Raise it.")

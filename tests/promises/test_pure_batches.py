@@ -71,6 +71,7 @@ def test_own_loop_goes_on_from_start_step(recipe, source):
     module = recipe.module(source)
     steps = module.steps_per_epoch()
     loader = module.train_dataloader(start_step=steps + 3)
+    next(iter(loader))  # a look at the first batch changes nothing
     assert row_ids(loader) == row_ids(epoch_of(module, epoch=1)[3:])
     assert row_ids(loader) == row_ids(epoch_of(module, epoch=2))
 

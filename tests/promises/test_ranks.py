@@ -17,7 +17,7 @@ def settings(tmp_path, tiny_model):
         f"model.name={tiny_model()}",
         *["data/split=count", "data.split.validation=11", "data.split.test=1", "data.sampler.batch_size=5"],
         *["data.train_group_size=3", "data.collator.knowledge_distillation=true", "data.collator.max_examples=5"],
-        *["model.dropout=0", "model.temperature=0.2", "model.lr=0.02", "optimizer=sgd", "optimizer.schedule=constant"],
+        *["model.dropout=0", "model.temperature=0.2", "model.lr=0.03", "optimizer=sgd", "optimizer.schedule=constant"],
         *[
             "optimizer.warmup=0",
             "trainer.gradient_clip_val=null",

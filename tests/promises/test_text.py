@@ -89,6 +89,9 @@ def test_an_export_embeds_as_training_did(tmp_path, tiny_model, architecture, po
     embedder, batch = ldata.Embedder.load(tmp_path / "export"), module.batch_at(0)
 
     queries = embedder.embed_queries([row["query"] for row in rows], prompt="Find it.")
+    assert embedder.prompts == {"task": "Find it."}
+    with pytest.warns(ldata.DataWarning, match="trained with instructions"):
+        embedder.embed_queries(["bare"])
     passages = embedder.embed_passages([row["pos"][0] for row in rows])
     loss = torch.nn.functional.cross_entropy(queries @ passages.T / 0.02, torch.arange(3), reduction="sum")
     assert objective.evaluate(batch)["loss"][0].item() == pytest.approx(loss.item(), abs=1e-3)

@@ -119,10 +119,31 @@ def test_columns_are_mapped_and_can_swap(tmp_path):
 
 def test_a_mapped_column_that_no_row_has_is_refused(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", embed_rows(4))
+    unnamed = write_rows(tmp_path / "b.jsonl", embed_rows(4, query=None))
     with pytest.raises(ldata.UserError, match=r"line 1: field 'query' is missing.*query from 'question'"):
-        embed_module(ldata.Source(path, columns={"query": "question"})).prepare_data()
+        embed_module(ldata.Source(unnamed, columns={"query": "question"})).prepare_data()
     with pytest.raises(ldata.UserError, match=r"data\.source\.columns\.neg.*'negatives'"):
         embed_module(ldata.Source(path, columns={"neg": "negatives"})).setup()
+
+
+def test_files_with_and_without_the_mapped_column_share_a_folder(tmp_path):
+    write_rows(tmp_path / "a.jsonl", embed_rows(4))
+    write_rows(tmp_path / "b.jsonl", embed_rows(4, neg=None, negative="wrong"))
+    tasks = embed_module(ldata.Source(tmp_path, columns={"neg": "negative"})).report()["tasks"]
+    assert [task["rows_without_negatives"] for task in tasks.values()] == [0, 0]
+    with pytest.warns(ldata.DataWarning, match="Task b has no negatives. If its column 'negative'"):
+        embed_module(tmp_path).setup()
+
+
+def test_a_loaded_dataset_is_read_as_it_stands(tmp_path):
+    rows = embed_rows(7)
+    loaded = datasets.load_from_disk(str(save(tmp_path / "saved", train=rows)))["train"]
+    for part in (range(7), range(0, 7, 2), range(1, 5)):
+        assert batches(loaded.select(part)) == batches(
+            write_rows(tmp_path / "a.jsonl", [rows[index] for index in part])
+        )
+    both = datasets.DatasetDict(train=loaded.select(range(5)), test=loaded.select([5, 6]))
+    assert embed_module(both, split=ldata.GivenSplit()).report()["rows"] == {"train": 5, "validation": 0, "test": 2}
 
 
 def test_a_saved_dataset_gives_the_batches_of_its_json_without_the_network(tmp_path, monkeypatch):

@@ -1,7 +1,9 @@
 import json
 import os
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -204,3 +206,26 @@ def test_a_subclass_is_prepared_again_when_its_encoding_code_changes(tmp_path):
     assert store_of(module()) == store_of(module(pad=1))
     variants = [module(), module(word="bye"), module(method="strip"), module(ending="?")]
     assert len({str(unpadded(variant.batch_at(0)["inputs"])) for variant in variants}) == 4
+
+
+class Prefix:
+    def __init__(self, text):
+        self.text = text
+
+    def add(self, text):
+        return self.text + text
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda word: f"{word} {{}}".format, lambda word: Prefix(word).add, lambda word: partial(re.compile(word).sub, "")],
+)
+def test_the_object_behind_a_bound_method_counts_as_code(tmp_path, make):
+    def store(clean):
+        class Mine(ToyDataModule):
+            def parse(self, row):
+                return clean(row["text"])
+
+        return store_of(toy_module(write_rows(tmp_path / "a.jsonl", toy_rows(2)), Mine))
+
+    assert store(make("red")) == store(make("red")) != store(make("row"))

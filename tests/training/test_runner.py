@@ -1,5 +1,6 @@
 import csv
 import json
+import signal
 
 import pytest
 import torch
@@ -83,6 +84,47 @@ def test_a_run_that_dies_resumes_from_its_periodic_checkpoint(train, tmp_path, m
     torch.testing.assert_close(final_weights(tmp_path / "out"), final_weights(tmp_path / "whole"), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    "stop",
+    [
+        ["trainer.max_time={microseconds: 1}"],
+        [
+            "trainer.val_check_interval=2",
+            "+callbacks.stop={_target_: pytorch_lightning.callbacks.EarlyStopping, monitor: val/rows}",
+            "+callbacks.stop.stopping_threshold=9",
+        ],
+    ],
+)
+def test_a_run_stopped_within_an_epoch_resumes_there(train, tmp_path, stop):
+    settings = ["optimizer.schedule=constant", "optimizer.warmup=0"]
+    train(*settings, "output_dir=whole")
+    train(*settings, *stop)
+    assert metrics_of(tmp_path / "out")["step"] < 5
+    train(*settings, "resume=auto")
+    torch.testing.assert_close(final_weights(tmp_path / "out"), final_weights(tmp_path / "whole"), rtol=0, atol=0)
+
+
+def test_sigterm_is_not_a_success(train, monkeypatch):
+    monkeypatch.setattr(ldata.EmbedObjective, "on_train_batch_start", lambda *_: signal.raise_signal(signal.SIGTERM))
+    train(status=143)
+
+
+def test_diverged_weights_are_not_saved(train, tmp_path):
+    overrides = ["model.lr=1e30", "optimizer=sgd", "trainer.gradient_clip_val=null", "model.normalized=false"]
+    assert "diverged" in train(*overrides, status=2)
+    assert not list(tmp_path.glob("out/checkpoints/*")) + list(tmp_path.glob("out/export"))
+
+
+def test_nothing_in_output_dir_is_overwritten(train, tmp_path):
+    for name in ("export/notes.txt", "config.yaml"):
+        mine = write_rows(tmp_path / name.partition("/")[0].upper() / name, ["mine"])
+        assert "would overwrite" in train(f"output_dir={name.partition('/')[0].upper()}", status=2)
+        assert mine.read_text() == '"mine"\n'
+    train("trainer.max_steps=1")
+    train("trainer.max_steps=1", "output_dir=other")
+    assert "holds a run" in train("resume=other/checkpoints/last.ckpt", status=2)
+
+
 def test_the_schedule_warms_up_decays_and_follows_an_extended_run(train, tmp_path):
     settings = ["trainer.log_every_n_steps=1", "optimizer.warmup=2", "model.lr=0.006"]
     train(*settings)
@@ -157,9 +199,16 @@ GOOD = json.dumps(embed_rows(1)[0])
         (GOOD, ["data.sampler.batch_size=0"], "data.sampler.batch_size is 0", "at least 1"),
         (GOOD, ["data/source=hub"], "data/source=hub needs a Hub id", "data/source=auto"),
         (GOOD, ["data/source=saved"], "holds no saved dataset", "Point it at"),
+        (GOOD, ["trainer.strategy=ddp_spawn"], "trainer.strategy=ddp_spawn", "trainer=ddp"),
+        (GOOD, ["logger=null"], "logger=null", "logger=none"),
+        (GOOD, ["trainer.logger=false"], "trainer.logger", "logger=none"),
+        (GOOD, ["trainer.val_check_interval=100"], "val_check_interval=100", "check_val_every_n_epoch=null"),
+        (GOOD, ["trainer.limit_train_batches=0.01"], "limit_train_batches=0.01", "Raise it"),
+        (GOOD, ["model.name=null"], "model.name is not set", "Hub id"),
+        (GOOD, ['data.passage_instruction_format="a{}{}"'], "passage_instruction_format", "for_retrieval"),
         (GOOD, ["data/sampler=random"], "data/sampler/random", "same_task"),
         (GOOD, ["trainer.max_epoch=2"], "trainer has no option 'max_epoch'", "spelling"),
-        (GOOD, ["+data.sampler.size=2"], "has no option 'size'", "spelling"),
+        (GOOD, ["+data.sampler.size=2"], "data.sampler has no option 'size'", "spelling"),
         (GOOD, ["trainer.devices=0"], "devices", "trainer"),
         (GOOD, ["data.source.columns.question=q"], "columns.question is no field", "query, pos"),
         (GOOD, ["data.source.path=é.jsonl"], "é.jsonl", "Quote"),

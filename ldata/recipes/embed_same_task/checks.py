@@ -54,6 +54,12 @@ def check_collator(collator: ContrastiveCollator, splits: Mapping[str, TaskRows]
             _check_examples(collator, task, row_ids, store)
     if isinstance(collator, InContextCollator):
         _check_example_options_act(collator, tasks, store)
+    is_custom = any(kind_of(task).renderer.template.is_custom for task in tasks)
+    if is_custom and not any(store.read("instructed", row_ids).any() for row_ids in tasks.values()):
+        warn(
+            "data.query_instruction_format and data.icl_suffix_str are not used, as no query has an instruction. "
+            "Give rows a 'prompt', or set data.query_instruction_for_retrieval."
+        )
     scored = [task.name for task, row_ids in tasks.items() if store.read("scored", row_ids).any()]
     if collator.knowledge_distillation and not scored:
         warn("data.collator.knowledge_distillation is on, but no training row has pos_scores and neg_scores.")

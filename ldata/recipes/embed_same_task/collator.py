@@ -1,7 +1,7 @@
 """Draws each row's passages and examples, and lays them out as tensors. No text is tokenised here."""
 
 from dataclasses import dataclass, field
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ _SLICES = 3
 _DECODER_EXAMPLES = 5
 
 
-class EmbedBatch(TypedDict, total=False):
+class EmbedBatch(TypedDict):
     """B queries with G passages each, the positive first. With `sub_batch_size`, `query` and `passage` are lists."""
 
     query: ModelInputs | list[ModelInputs]  # [B, query length]
@@ -32,7 +32,7 @@ class EmbedBatch(TypedDict, total=False):
     messages: list[str]  # ["not in-batch"] or ["normal"]: the same flag, as the bge-en-icl model reads it
     task: str
     global_rows: int  # real rows over all ranks, which is what a loss divides by
-    row_ids: torch.Tensor  # int64 [B]; -1 for filler
+    row_ids: NotRequired[torch.Tensor]  # int64 [B]; -1 for filler; added by the data module
 
 
 @dataclass(frozen=True)
@@ -137,6 +137,7 @@ class InContextCollator(ContrastiveCollator):
         example_query_max_len: Tokens kept of an example's query, its instruction included.
         example_passage_max_len: Tokens kept of an example's response.
         reserved_query_len: Tokens of `query_max_len` that examples leave free; by default half, and at most 512.
+            A longer query gets more, so that examples never cut it.
     """
 
     max_examples: int | None = None
@@ -193,7 +194,8 @@ class InContextCollator(ContrastiveCollator):
 
         lengths = np.zeros(wanted.shape, np.int64)
         lengths[wanted] = sum(piece.lengths for piece in pieces)
-        fits = lengths.cumsum(axis=1) <= self.example_room(kind.renderer)  # false from the first that overflows
+        room = np.minimum(self.example_room(kind.renderer), kind.renderer.room(self.query_max_len) - own.lengths)
+        fits = (lengths.cumsum(axis=1) <= room[:, None]) & wanted  # false from the first that overflows
         examples = Ragged.join([piece.only(fits[wanted]) for piece in pieces])
         return Ragged.join([Ragged.from_lengths(examples.flat(), (lengths * fits).sum(axis=1)), own])
 

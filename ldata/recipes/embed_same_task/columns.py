@@ -8,11 +8,13 @@ scores, scored   teacher scores parallel to `passages`, or none
 long_positives   which positives `shuffle_ratio` may shuffle
 query_opening, passage_opening   how many tokens stand before the text itself
 instructed       whether the query has an instruction, and so the template
+instruction      its text, or "" where the row before has the same
 type             an index into TASK_TYPES, or NO_TYPE
 batch_size, train_group_size     as the row gives them, or 0
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -52,6 +54,7 @@ def encode_records(records: Sequence[EmbedRecord], renderer: Renderer) -> dict[s
         "query_opening": query_opening,
         "passage_opening": np.where(templated, query_opening, renderer.passage.opening_lengths([passage_instruction])),
         "instructed": np.array([instruction is not None for instruction in instructions], np.uint8),
+        "instruction": [now or "" if now != before else "" for before, now in pairwise([None, *instructions])],
         "type": np.array([TASK_TYPES.index(record.type) if record.type else NO_TYPE for record in records], np.int8),
         "batch_size": np.array([record.batch_size or 0 for record in records], np.int32),
         "train_group_size": np.array([record.train_group_size or 0 for record in records], np.int32),

@@ -111,9 +111,17 @@ class EmbedSameTaskDataModule(DataModule):
                 report["tasks"][task.name] |= count_task(self.collator, task, row_ids, self._store)
         return report
 
+    def _prompts(self) -> dict[str, str | None]:
+        """For each trained task, the instruction of its first row."""
+        first_rows = {
+            stored.input.task: stored.first_row for stored in reversed(self._store.inputs) if stored.manifest.rows
+        }
+        names = [task.name for task in self._division.rows["train"]]
+        return {name: self._store.read("instruction", np.array([first_rows[name]]))[0] or None for name in names}
+
     def _task(self, name: str, inputs: Sequence[StoredInput], row_ids: Array) -> Task:
-        options, origins = self._task_options.get(name, TaskOptions()), [stored.input for stored in inputs]
-        return describe_task(name, origins, row_ids, self._store, options, self._group_sizes, self._renderer)
+        options = self._task_options.get(name, TaskOptions())
+        return describe_task(name, inputs, row_ids, self._store, options, self._group_sizes, self._renderer)
 
     def _check_plans(self, plans: Mapping[str, Plan]) -> None:
         names = [task.name for task in self._division.tasks]
@@ -128,4 +136,5 @@ class EmbedSameTaskDataModule(DataModule):
             task.name: {"kind": str(task.kind), "batch_size": task.batch_size, "cap": task.max_rows}
             for task in self._division.tasks
         }
-        return super()._run_settings() | {"data.tasks (from group sizes, rows and names)": tasks}
+        sizes = {f"data.{name}": size for name, size in asdict(self._group_sizes).items()}
+        return super()._run_settings() | sizes | {"data.tasks": tasks}

@@ -4,7 +4,7 @@ import copy
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 
-from ldata.errors import UserError, first_line
+from ldata.errors import UserError, first_line, warn
 from ldata.ragged import Ragged
 from ldata.recipes.embed_same_task.encoder import Encoder, arrange, micro_batches
 from ldata.recipes.embed_same_task.pooling import write_pooling
@@ -27,14 +27,19 @@ _SETTINGS_FILE = "ldata.json"
 _TEXTS_AT_ONCE = 64
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Embedder:
-    """Embeds text with the template, lengths and pooling that the model was trained with. Get one from `load`."""
+    """Embeds text with the template, lengths and pooling that the model was trained with. Get one from `load`.
 
-    def __init__(self, encoder: Encoder, renderer: Renderer, query_max_len: int, passage_max_len: int) -> None:
-        self._encoder = encoder
-        self._renderer = renderer
-        self._query_max_len = query_max_len
-        self._passage_max_len = passage_max_len
+    Attributes:
+        prompts: For each task that it was trained on, the instruction of the task's first row, or None.
+    """
+
+    _encoder: Encoder
+    _renderer: Renderer
+    _query_max_len: int
+    _passage_max_len: int
+    prompts: dict[str, str | None]
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], device: str | torch.device = "cpu") -> "Embedder":
@@ -50,11 +55,13 @@ class Embedder:
             )
         encoder = Encoder(folder, settings["sentence_pooling_method"], settings["normalized"]).to(device).eval()
         renderer = Renderer(Template(**settings["template"]), Tokenizer(folder))
-        return cls(encoder, renderer, settings["query_max_len"], settings["passage_max_len"])
+        return cls(encoder, renderer, settings["query_max_len"], settings["passage_max_len"], settings["prompts"])
 
     def embed_queries(self, texts: Sequence[str], prompt: str | None = None) -> Tensor:
         """[texts, width]. `prompt` is what the rows of the task had. Also right for passages of sts and clustering."""
         instruction = self._renderer.template.instruction(prompt)
+        if instruction is None and all(self.prompts.values()):
+            warn("The model was trained with instructions, and these queries have none. Pass one of `prompts`.")
         return self._embed(texts, self._renderer.query, instruction, self._query_max_len)
 
     def embed_passages(self, texts: Sequence[str]) -> Tensor:
@@ -90,6 +97,7 @@ class Embedder:
             "format": EXPORT_FORMAT,
             "recipe": "embed_same_task",
             "template": asdict(self._renderer.template),
+            "prompts": self.prompts,
             "query_max_len": self._query_max_len,
             "passage_max_len": self._passage_max_len,
             "sentence_pooling_method": encoder.pooling,

@@ -90,7 +90,7 @@ class EmbedObjective(Objective):
         parts = self._micro_batches(batch)
         losses, solved = self._score(batch, parts, [self.encoder(part) for part in parts])
         count = (batch["row_ids"] >= 0).sum()
-        sums = {"loss": losses.double().sum(), "accuracy": solved.sum()}
+        sums = {"loss": losses.sum(), "accuracy": solved.sum()}
         return {prefix + name: (total, count) for prefix in ("", f"{batch['task']}/") for name, total in sums.items()}
 
     def metric_names(self) -> Sequence[str]:
@@ -99,7 +99,7 @@ class EmbedObjective(Objective):
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         lengths = self._collator.query_max_len, self._collator.passage_max_len
-        Embedder(self.encoder, self._data._renderer, *lengths)._save(Path(folder))
+        Embedder(self.encoder, self._data._renderer, *lengths, self._data._prompts())._save(Path(folder))
 
     def probe(self, rows: int) -> int:
         length = min(max(self._collator.query_max_len, self._collator.passage_max_len), _PROBE_LENGTH)

@@ -1,5 +1,6 @@
 """Works out each task's settings from its rows, its name and the options. None of them is stored."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -14,9 +15,10 @@ from ldata.recipes.embed_same_task.records import CLASS, NORMAL, ONLY_1NEG, TASK
 from ldata.recipes.embed_same_task.template import Renderer
 from ldata.sampling.tasks import Task
 from ldata.sources.inputs import Input
-from ldata.store.store import Store
+from ldata.store.store import Store, StoredInput
 
 _NO_IN_BATCH = "no_in_batch_neg"
+_LIKE_NEGATIVES = re.compile("negative|hard_neg|^negs$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,7 @@ class GroupSizes:
 
 def describe_task(
     name: str,
-    inputs: Sequence[Input],
+    inputs: Sequence[StoredInput],
     row_ids: Array,
     store: Store,
     options: TaskOptions,
@@ -84,6 +86,16 @@ def describe_task(
 ) -> Task:
     task_type, is_typed = _task_type(store, row_ids)
     negatives = store.read("negatives", row_ids)
+
+    unread = [column for stored in inputs for column in stored.manifest.columns if _LIKE_NEGATIVES.search(column)]
+    if unread and not negatives.any():
+        warn(f"Task {name} has no negatives. If its column {unread[0]!r} holds them, set data.source.columns.neg.")
+    rows_batch_size = _rows_setting(store, row_ids, "batch_size")
+    if rows_batch_size and not options.batch_size:
+        warn(
+            f"Task {name} takes a batch size of {rows_batch_size}, over all ranks, from its rows rather than from "
+            f"data.sampler. Set data.tasks.{name}.batch_size to confirm or change it."
+        )
 
     rows_group_size = _rows_setting(store, row_ids, "train_group_size")
     if rows_group_size and is_typed and not options.train_group_size:
@@ -96,7 +108,7 @@ def describe_task(
     if task_type == CLASS or not negatives.any():
         group_size = min(group_size, int(negatives.max()) + 1)
 
-    in_batch = task_type.in_batch_negatives and not any(map(_is_named_no_in_batch, inputs))
+    in_batch = task_type.in_batch_negatives and not any(_is_named_no_in_batch(stored.input) for stored in inputs)
     if options.no_in_batch_neg is not None:
         in_batch = not options.no_in_batch_neg
 
@@ -110,7 +122,7 @@ def describe_task(
     return Task(
         name=name,
         kind=EmbedKind(task_type, group_size, in_batch, renderer),
-        batch_size=options.batch_size or _rows_setting(store, row_ids, "batch_size"),
+        batch_size=options.batch_size or rows_batch_size,
         symmetric=task_type.symmetric,
         needs_company=bool(lacking.any()),
         max_rows=options.max_example_num_per_dataset,
@@ -153,5 +165,4 @@ def _rows_setting(store: Store, row_ids: Array, column: str) -> int | None:
 
 
 def _is_named_no_in_batch(item: Input) -> bool:
-    path = Path(item.origin).absolute()
-    return any(name.endswith(_NO_IN_BATCH) for name in (*item.task.split("/"), path.stem, *path.parent.parts))
+    return any(name.endswith(_NO_IN_BATCH) for name in (*item.task.split("/"), *Path(item.full_name).parts))

@@ -40,6 +40,11 @@ class Template:
             options[name] = defaults.get(name) if text is None else text.replace("\\n", "\n")
             if name.endswith("_format") and (options[name] or "").count("{}") != 2:
                 raise UserError(f"data.{name} is {text!r}. Give it two {{}}: the instruction, then the text.")
+        if options["passage_instruction_format"] != "{}{}" and options["passage_instruction_for_retrieval"] is None:
+            raise UserError(
+                "data.passage_instruction_format has no instruction to format. "
+                "Set data.passage_instruction_for_retrieval."
+            )
         return Template(use_prompts, use_special_tokens, **options)
 
     @property
@@ -48,6 +53,10 @@ class Template:
         if not self.use_special_tokens or not (self.use_prompts or self.query_instruction_for_retrieval is not None):
             return ()
         return tuple(marker for marker in _MARKERS if marker in self.query_instruction_format + self.icl_suffix_str)
+
+    @property
+    def is_custom(self) -> bool:
+        return (self.query_instruction_format, self.icl_suffix_str) not in (_WITH_MARKERS, _WITHOUT_MARKERS)
 
     def instruction(self, prompt: str | None) -> str | None:
         """A text without an instruction goes in bare: no format, no suffix, no examples."""

@@ -126,6 +126,19 @@ def test_examples_are_cut_and_stop_at_the_first_that_does_not_fit(make):
     assert left_out
 
 
+def test_examples_never_cut_the_query(make):
+    module = make(embed_rows(30), ldata.InContextCollator(query_max_len=70, reserved_query_len=1))
+    bare = make(embed_rows(30))
+    pairs = list(zip(read(module, module.batch_at(0)), read(bare, bare.batch_at(0)), strict=True))
+    assert all(query.endswith(own) for (query, _), (own, _) in pairs)
+    assert any(query != own for (query, _), (own, _) in pairs)
+
+
+def test_a_template_that_no_query_gets_is_reported(make):
+    with pytest.warns(ldata.DataWarning, match="no query has an instruction"):
+        make(embed_rows(3, prompt=None), query_instruction_format="{} {}").setup()
+
+
 def test_examples_that_never_fit_are_reported(make):
     with pytest.warns(ldata.DataWarning, match="No in-context example of task task ever fits.*reserved_query_len"):
         make(embed_rows(5), ldata.InContextCollator(query_max_len=512, reserved_query_len=512)).setup()

@@ -1,0 +1,73 @@
+"""What a run writes to its `output_dir`, other than checkpoints and logs."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from pytorch_lightning import Callback, Trainer
+
+from ldata.errors import UserError
+from ldata.store.files import write_json, write_whole
+from ldata.training.checkpoints import last_checkpoint
+from ldata.training.objective import Objective
+
+_CONFIG_HEADER = b"# The config of an ldata run.\n"
+
+
+def check_nothing_is_overwritten(output_dir: Path, resumed: Path | None) -> None:
+    if resumed and resumed.resolve().is_relative_to(last_checkpoint(output_dir).parent.resolve()):
+        return
+    if last_checkpoint(output_dir).exists():
+        raise UserError(
+            f"output_dir: {output_dir} holds a run. Continue it with resume=auto, or choose another folder."
+        )
+    taken = [path for path in (output_dir / "export", output_dir / "metrics.json") if path.exists()]
+    # Our own config alone is a run that stopped before its first checkpoint, or the first rank of this one.
+    if (config := output_dir / "config.yaml").exists() and not config.read_bytes().startswith(_CONFIG_HEADER):
+        taken.append(config)
+    if taken:
+        raise UserError(f"output_dir: the run would overwrite {taken[0]}. Choose another folder.")
+
+
+def write_config(output_dir: Path, config: DictConfig) -> None:
+    try:
+        write_whole(output_dir / "config.yaml", _CONFIG_HEADER + OmegaConf.to_yaml(config).encode())
+    except OSError as error:
+        raise UserError(f"output_dir: cannot write to {output_dir} ({error}). Choose another folder.") from error
+
+
+def write_export(output_dir: Path, objective: Objective) -> None:
+    draft, folder = output_dir / ".export.tmp", output_dir / "export"
+    shutil.rmtree(draft, ignore_errors=True)
+    objective.export(draft)
+    shutil.rmtree(folder, ignore_errors=True)
+    draft.rename(folder)
+
+
+class Metrics(Callback):
+    """The latest value of every logged metric. Lightning forgets them between fitting, validating and testing."""
+
+    def __init__(self) -> None:
+        self.latest: dict[str, float] = {}
+        self.validated_at: int | None = None
+
+    def on_validation_end(self, trainer: Trainer, *args: Any) -> None:
+        if not trainer.sanity_checking:
+            self.validated_at = trainer.global_step
+
+    def teardown(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        self.latest |= {name: float(value) for name, value in trainer.callback_metrics.items()}
+
+    def write(self, output_dir: Path, step: int) -> None:
+        path = output_dir / "metrics.json"
+        # Resuming a finished run trains no step, and must not lose the training figures of its last one.
+        earlier = json.loads(path.read_bytes()) if path.exists() else {}
+        values = {
+            name: value for name, value in earlier.items() if name.startswith("train/") and earlier["step"] == step
+        }
+        for name, value in self.latest.items():  # they were logged as float32, and JSON has no NaN
+            values[name] = float(f"{value:.7g}") if math.isfinite(value) else None
+        write_json(path, {"step": step, **dict(sorted(values.items()))})
