@@ -34,7 +34,7 @@ def check_nothing_is_overwritten(output_dir: Path, resumed: Path | None) -> None
 
 def write_config(output_dir: Path, config: DictConfig) -> None:
     try:
-        write_whole(output_dir / "config.yaml", _CONFIG_HEADER + OmegaConf.to_yaml(config).encode())
+        write_whole(output_dir / "config.yaml", _CONFIG_HEADER + OmegaConf.to_yaml(config, resolve=True).encode())
     except OSError as error:
         raise UserError(f"output_dir: cannot write to {output_dir} ({error}). Choose another folder.") from error
 
