@@ -213,7 +213,7 @@ class DataModule(LightningDataModule, ABC):
             **resume.settings_of("data.split", self.split),
             **resume.settings_of("data.sampler", self.sampler),
             **resume.settings_of("data.collator", self.collator),
-            "training rows": sum(map(len, self._division.rows["train"].values())),
+            "training rows": self._division.count("train"),
             "steps per epoch": self.steps_per_epoch(),
         }
 
@@ -261,7 +261,7 @@ class DataModule(LightningDataModule, ABC):
     def _plans(self) -> dict[str, Plan]:
         plans = {split: self.plan(split, tasks) for split, tasks in self._division.rows.items()}
         if not len(plans["train"]):
-            rows = sum(map(len, self._division.rows["train"].values()))
+            rows = self._division.count("train")
             raise UserError(
                 f"The {rows} training rows make no batch under {self.sampler}. Set data.sampler.drop_last=false, "
                 "or lower data.sampler.batch_size or data.sampler.drop_threshold."

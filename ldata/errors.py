@@ -51,6 +51,12 @@ def check_flag(option: str, value: object) -> None:
     check_choice(option, value, (True, False))
 
 
+def check_format(subject: str, version: int, newest: int, other_fix: str = "") -> None:
+    """Refuses what a later ldata wrote. `subject` is followed by "format N"."""
+    if version > newest:
+        raise UserError(f"{subject} format {version}, and this ldata reads up to {newest}. Upgrade ldata{other_fix}.")
+
+
 def first_line(error: BaseException) -> str:
     """What a library's error says, without the pages of advice that often follow."""
     return str(error).strip().partition("\n")[0] or type(error).__name__

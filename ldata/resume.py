@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from ldata.errors import UserError
+from ldata.errors import UserError, check_format
 
 CHECKPOINT_FORMAT = 1
 OBJECTIVE_KEY = "ldata_objective"
@@ -36,11 +36,7 @@ def record(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def check_same(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
     """Refuses a checkpoint whose record differs. An option that is newer than the checkpoint is not compared."""
-    if saved["format"] > CHECKPOINT_FORMAT:
-        raise UserError(
-            f"The checkpoint has format {saved['format']}, and this ldata reads up to {CHECKPOINT_FORMAT}. "
-            "Upgrade ldata."
-        )
+    check_format("The checkpoint has", saved["format"], CHECKPOINT_FORMAT)
     before, now = saved["settings"], record(settings)["settings"]
     changes = [line for key in before if key in now for line in _changes(key, before[key], now[key])]
     if changes:

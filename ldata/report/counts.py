@@ -20,7 +20,7 @@ def build_report(store: Store, listing: Listing, division: Division, plans: Mapp
     if division.over_cap:
         dropped["over_task_cap"] = sum(division.over_cap.values())
 
-    rows = {split: sum(map(len, tasks.values())) for split, tasks in division.rows.items()}
+    rows = {split: division.count(split) for split in division.rows}
     plan = plans["train"]
     if isinstance(plan, PoolPlan):
         rows_per_epoch = sum(pool.boundary(pool.steps) for pool in plan.pools)

@@ -30,6 +30,9 @@ class Division:
     overlap: dict[str, int]
     task_of_input: list[Task | None]
 
+    def count(self, split: str) -> int:
+        return sum(map(len, self.rows[split].values()))
+
     def tasks_of(self, inputs: Array) -> tuple[Task, ...]:
         tasks = dict.fromkeys(self.task_of_input[index] for index in np.unique(inputs))
         return tuple(filter(None, tasks))

@@ -33,6 +33,10 @@ class Pool:
         return "+".join(task.name for task in self.tasks)
 
     @property
+    def needs_company(self) -> bool:
+        return any(task.needs_company for task in self.tasks)
+
+    @property
     def steps(self) -> int:
         full, tail = divmod(len(self.row_ids), self.batch_size)
         joins_last_batch = self._has_lone_tail and self.batch_size == 2
@@ -49,7 +53,7 @@ class Pool:
     @property
     def _has_lone_tail(self) -> bool:
         full, tail = divmod(len(self.row_ids), self.batch_size)
-        return tail == 1 and full > 0 and not self.drop_last and any(task.needs_company for task in self.tasks)
+        return tail == 1 and full > 0 and not self.drop_last and self.needs_company
 
 
 class PoolPlan:

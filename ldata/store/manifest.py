@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from ldata.errors import UserError
+from ldata.errors import check_format
 from ldata.store.files import write_json
 from ldata.store.shards import Shard
 
@@ -48,11 +48,7 @@ def read_manifest(store: Path, digest: str) -> Manifest | None:
     try:
         content = path.read_bytes()
         version = msgspec.json.decode(content, type=_Version).format
-        if version > STORE_FORMAT:
-            raise UserError(
-                f"{path} has store format {version}, and this ldata reads up to {STORE_FORMAT}. "
-                "Upgrade ldata, or set another data.cache_dir."
-            )
+        check_format(f"{path} has store", version, STORE_FORMAT, ", or set another data.cache_dir")
         manifest = msgspec.json.decode(content, type=Manifest)
     except (FileNotFoundError, msgspec.DecodeError):
         return None

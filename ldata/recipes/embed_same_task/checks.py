@@ -21,7 +21,7 @@ def check_company(plans: Mapping[str, Plan], world_size: int = 1) -> None:
     """A query without negatives of its own needs another row beside it; with `world_size`, on its own rank."""
     for split, plan in plans.items():
         for pool in plan.pools if isinstance(plan, PoolPlan) else ():
-            if not pool.steps or not any(task.needs_company for task in pool.tasks):
+            if not pool.steps or not pool.needs_company:
                 continue
             # The first batch and the last two are all the sizes there are.
             batches = {0, max(pool.steps - 2, 0), pool.steps - 1}
@@ -68,7 +68,7 @@ def check_collator(collator: ContrastiveCollator, splits: Mapping[str, TaskRows]
 
 
 def count_task(collator: ContrastiveCollator, task: Task, row_ids: Array, store: Store) -> dict[str, Any]:
-    """A task's entries in the report. Cuts are those of the texts themselves, before any examples."""
+    """A task's entries in the report."""
     kind = kind_of(task)
     negatives = store.read("negatives", row_ids)
     counts = {
@@ -91,13 +91,10 @@ def _check_room(collator: ContrastiveCollator, task: Task, row_ids: Array, store
     """Refuses a length that the template uses up, since all texts would then look alike."""
     kind = kind_of(task)
     renderer, instructed = kind.renderer, store.read("instructed", row_ids) > 0
-    if kind.type.templated_passages:
-        passage_ending = len(renderer.query.ending) * instructed
-    else:
-        passage_ending = len(renderer.passage.ending) * bool(renderer.template.passage_instruction_for_retrieval)
+    ending, has_ending = kind.passage_ending(instructed)
     taken = {
         "query_max_len": store.read("query_opening", row_ids) + len(renderer.query.ending) * instructed,
-        "passage_max_len": store.read("passage_opening", row_ids) + passage_ending,
+        "passage_max_len": store.read("passage_opening", row_ids) + len(ending) * has_ending,
     }
     for option, tokens in taken.items():
         limit = getattr(collator, option)

@@ -97,11 +97,7 @@ class ContrastiveCollator:
 
     def _passages(self, rows: Rows, rng: Randomness, kind: EmbedKind, references: Array, positives: Array) -> Ragged:
         ids, renderer = rows.texts.tokens(references), kind.renderer
-        if kind.type.templated_passages:
-            ending, has_ending = renderer.query.ending, rows["instructed"] > 0
-        else:
-            instructed = renderer.template.passage_instruction_for_retrieval is not None
-            ending, has_ending = renderer.passage.ending, np.full(len(rows), instructed)
+        ending, has_ending = kind.passage_ending(rows["instructed"] > 0)
         if self.shuffle_ratio and rows.training:
             is_long = rows["long_positives"].pick(positives[:, None])[:, 0] > 0
             chosen = is_long & (rng.uniform("shuffle")[:, 0] < self.shuffle_ratio)

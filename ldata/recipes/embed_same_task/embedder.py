@@ -13,7 +13,7 @@ import torch
 from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 
-from ldata.errors import UserError, first_line, warn
+from ldata.errors import UserError, check_format, first_line, warn
 from ldata.ragged import Ragged
 from ldata.recipes.embed_same_task.encoder import Encoder, arrange, micro_batches
 from ldata.recipes.embed_same_task.pooling import write_pooling
@@ -49,10 +49,7 @@ class Embedder:
             settings = json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
             raise UserError(f"{path} does not open ({first_line(error)}). Give the export folder of a run.") from error
-        if settings["format"] > EXPORT_FORMAT:
-            raise UserError(
-                f"{path} has format {settings['format']}, and this ldata reads up to {EXPORT_FORMAT}. Upgrade ldata."
-            )
+        check_format(f"{path} has", settings["format"], EXPORT_FORMAT)
         encoder = Encoder(folder, settings["sentence_pooling_method"], settings["normalized"]).to(device).eval()
         renderer = Renderer(Template(**settings["template"]), Tokenizer(folder))
         return cls(encoder, renderer, settings["query_max_len"], settings["passage_max_len"], settings["prompts"])

@@ -14,7 +14,7 @@ from ldata.recipes.embed_same_task.pooling import METHODS, pool, read_pooling
 from ldata.text.padding import ModelInputs
 from ldata.training.models import load_model
 
-_TOKENS_WORTH_A_PASS = 1024  # of padding; to save fewer, another pass through the model costs more than it gains
+_TOKENS_WORTH_A_PASS = 1024  # the padding that a further pass through the model must save; an estimate
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 
-def info_nce(logits: Tensor, candidates: Tensor, targets: Tensor) -> Tensor:
-    """-log softmax at each query's positive, over the `candidates` that count. `logits` is [queries, passages]."""
-    return torch.nn.functional.cross_entropy(hide(logits, candidates), targets, reduction="none")
+def info_nce(logits: Tensor, targets: Tensor) -> Tensor:
+    """-log softmax at each query's positive. `logits` is [queries, passages], with absent passages hidden."""
+    return torch.nn.functional.cross_entropy(logits, targets, reduction="none")
 
 
 def distillation(logits: Tensor, teacher_scores: Tensor, candidates: Tensor) -> Tensor:

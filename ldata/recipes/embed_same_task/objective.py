@@ -88,8 +88,12 @@ class EmbedObjective(Objective):
 
     def evaluate(self, batch: Batch) -> Mapping[str, tuple[Tensor, Tensor]]:
         parts = self._micro_batches(batch)
-        losses, solved = self._score(batch, parts, [self.encoder(part) for part in parts])
-        count = (batch["row_ids"] >= 0).sum()
+        losses, logits = self._score(batch, parts, [self.encoder(part) for part in parts])
+        is_real, identities = batch["row_ids"] >= 0, batch["passage_ids"]
+        # By text: where a batch holds the positive twice, rounding decides which copy comes first.
+        best = self._candidates(batch, identities).expand_as(logits).gather(1, logits.argmax(dim=1, keepdim=True))
+        solved = (best == identities.view(len(is_real), -1)[:, :1])[:, 0] & is_real
+        count = is_real.sum()
         sums = {"loss": losses.sum(), "accuracy": solved.sum()}
         return {prefix + name: (total, count) for prefix in ("", f"{batch['task']}/") for name, total in sums.items()}
 
@@ -131,28 +135,34 @@ class EmbedObjective(Objective):
         return queries + [replace(part, rows=part.rows + len(wanted)) for part in passages]
 
     def _score(self, batch: Batch, parts: Sequence[MicroBatch], embeddings: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Each query's loss, and whether its best passage is its positive. Both are 0 for filler."""
-        is_real, present, identities = batch["row_ids"] >= 0, batch["passage_mask"], batch["passage_ids"]
+        """Each query's loss (0 for filler), and its logits for its candidates, with absent ones hidden."""
+        is_real, present = batch["row_ids"] >= 0, batch["passage_mask"]
         rows, group = len(is_real), len(present) // len(is_real)
         queries, passages = arrange(parts, embeddings, rows + len(present)).split([rows, len(present)])
-        own_present, own_identities = present.view(rows, group), identities.view(rows, group)
 
         with torch.autocast(self.device.type, enabled=False):  # a temperature of 0.02 magnifies rounding fifty times
             own_logits = (queries[:, None] * passages.view(rows, group, -1)).sum(dim=2) / self.temperature
             if batch["no_in_batch_neg_flag"]:
-                logits, present, identities = own_logits, own_present, own_identities
-                targets = torch.zeros_like(batch["row_ids"])
+                logits, targets = own_logits, torch.zeros_like(batch["row_ids"])
             else:
                 targets = torch.arange(rows, device=queries.device) * group
-                if self.negatives_cross_device and self._trainer is not None and self.trainer.world_size > 1:
+                if self._spans_ranks:
                     targets += self.global_rank * len(passages)
-                    passages, present, identities = gather_with_gradient(passages), gather(present), gather(identities)
+                    passages = gather_with_gradient(passages)
                 logits = queries @ passages.T / self.temperature
-            losses = info_nce(logits, present, targets)
+            logits = hide(logits, self._candidates(batch, present))
+            losses = info_nce(logits, targets)
             if batch["teacher_scores"] is not None:
                 teacher = batch["teacher_scores"].view(rows, group).float()
-                losses = losses + distillation(own_logits, teacher, own_present) * batch["teacher_mask"]
+                losses = losses + distillation(own_logits, teacher, present.view(rows, group)) * batch["teacher_mask"]
+        return losses * is_real, logits
 
-        # By text: where a batch holds the positive twice, rounding decides which copy comes first.
-        best = identities.expand_as(logits).gather(1, hide(logits, present).argmax(dim=1, keepdim=True))[:, 0]
-        return losses * is_real, (best == own_identities[:, 0]) & is_real
+    def _candidates(self, batch: Batch, values: Tensor) -> Tensor:
+        """One value for each of this rank's passages, laid out like the logits."""
+        if batch["no_in_batch_neg_flag"]:
+            return values.view(len(batch["row_ids"]), -1)
+        return gather(values) if self._spans_ranks else values
+
+    @property
+    def _spans_ranks(self) -> bool:
+        return self.negatives_cross_device and self._trainer is not None and self.trainer.world_size > 1

@@ -30,6 +30,13 @@ class EmbedKind:
     in_batch_negatives: bool
     renderer: Renderer = field(compare=False, repr=False)
 
+    def passage_ending(self, instructed: Array) -> tuple[Array, Array]:
+        """The ids that close a passage, and which rows' passages have them, given which queries have an instruction."""
+        if self.type.templated_passages:
+            return self.renderer.query.ending, instructed
+        has_instruction = self.renderer.template.passage_instruction_for_retrieval is not None
+        return self.renderer.passage.ending, np.full(len(instructed), has_instruction)
+
     def __str__(self) -> str:
         negatives = "in-batch negatives" if self.in_batch_negatives else "no in-batch negatives"
         return f"{self.type.name}, groups of {self.group_size}, {negatives}"
