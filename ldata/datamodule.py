@@ -232,8 +232,13 @@ class DataModule(LightningDataModule, ABC):
             "data.tokenizer": self.tokenizer.digest,
             "data.source.columns": dict(self.source.columns),
             "data.source.on_bad_row": self.source.on_bad_row,
+            **self._recipe_settings(),
             **self.encoding_settings(),
         }
+
+    def _recipe_settings(self) -> dict[str, Any]:
+        """A recipe's own encoding options, kept out of the hook so that overriding it cannot drop them."""
+        return {}
 
     @cached_property
     def _store(self) -> Store:

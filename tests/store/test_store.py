@@ -19,6 +19,7 @@ from tests.support import (
     embed_module,
     embed_rows,
     epoch_of,
+    shared_tokenizer,
     toy_module,
     toy_rows,
     unpadded,
@@ -229,3 +230,16 @@ def test_the_object_behind_a_bound_method_counts_as_code(tmp_path, make):
         return store_of(toy_module(write_rows(tmp_path / "a.jsonl", toy_rows(2)), Mine))
 
     assert store(make("red")) == store(make("red")) != store(make("row"))
+
+
+def test_a_subclass_with_settings_of_its_own_is_still_keyed_by_the_template(tmp_path):
+    class Mine(ldata.EmbedSameTaskDataModule):
+        version = 1
+
+        def encoding_settings(self):
+            return {"version": self.version}
+
+    path = write_rows(tmp_path / "a.jsonl", embed_rows(3))
+    modules = [Mine(path, shared_tokenizer(BYTE_BPE), icl_suffix_str=f"{end}<response>") for end in "aab"]
+    modules[1].version = 2
+    assert len(set(map(store_of, modules))) == 3

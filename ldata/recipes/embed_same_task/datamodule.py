@@ -100,9 +100,6 @@ class EmbedSameTaskDataModule(DataModule):
     def encode(self, records: Sequence[EmbedRecord]) -> dict[str, Any]:
         return encode_records(records, self._renderer)
 
-    def encoding_settings(self) -> dict[str, Any]:
-        return {f"data.{name}": value for name, value in asdict(self._renderer.template).items()}
-
     def report(self) -> dict[str, Any]:
         report: dict[str, Any] = super().report() | {"texts_stored": len(self._store.texts)}
         if isinstance(self.collator, ContrastiveCollator):
@@ -110,6 +107,9 @@ class EmbedSameTaskDataModule(DataModule):
                 row_ids = np.concatenate([rows[task] for rows in self._division.rows.values() if task in rows])
                 report["tasks"][task.name] |= count_task(self.collator, task, row_ids, self._store)
         return report
+
+    def _recipe_settings(self) -> dict[str, Any]:
+        return {f"data.{name}": value for name, value in asdict(self._renderer.template).items()}
 
     def _prompts(self) -> dict[str, str | None]:
         """For each trained task, the instruction of its first row."""
