@@ -1,5 +1,6 @@
 """The base of every data module: source -> records -> store -> split -> plan -> batch."""
 
+import inspect
 import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -36,7 +37,7 @@ from ldata.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-Collator = Callable[[Rows, Randomness], Mapping[str, Any]]
+Collator = Callable[[Rows, Randomness], Mapping[str, Any]] | Callable[[list[Any]], Mapping[str, Any]]
 
 
 class DataModule(LightningDataModule, ABC):
@@ -50,15 +51,18 @@ class DataModule(LightningDataModule, ABC):
         tokenizer: A Hub id, a folder, or a loaded fast tokenizer.
         split: By default `HashSplit()`.
         sampler: By default `ShuffleSampler()`.
-        collator: Makes a batch from `(rows, rng)`.
+        collator: Makes a batch from `(rows, rng)`. One that takes a single argument gets a list with a dict for each
+            row, and whatever it draws at random is outside ldata's guarantees.
         seed: Decides the order and every draw, but not the split.
         max_example_num_per_dataset: A task with more training rows keeps a random subset of this size.
         cache_dir: Where prepared data is kept; by default `$LDATA_CACHE`, else `ldata` in the user's cache folder.
         num_workers: Loader processes for each rank. They never change a batch.
+        num_proc: Processes that prepare the data, which never change a batch either. None: one for each core.
     """
 
     fields: ClassVar[tuple[str, ...]] = ()
     """The fields that `parse` reads. If given, `source.columns` is checked against them."""
+    _reads_text_files: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -72,11 +76,13 @@ class DataModule(LightningDataModule, ABC):
         max_example_num_per_dataset: int | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         num_workers: int = 0,
+        num_proc: int | None = 1,
     ) -> None:
         super().__init__()
         check_int("seed", seed, 0)
         check_int("data.max_example_num_per_dataset", max_example_num_per_dataset, optional=True)
         check_int("data.num_workers", num_workers, 0)
+        check_int("data.num_proc", num_proc, optional=True)
         self.source = source if isinstance(source, Source) else Source(source)
         self.tokenizer = tokenizer if isinstance(tokenizer, Tokenizer) else Tokenizer(tokenizer)
         self.split = split or HashSplit()
@@ -86,10 +92,15 @@ class DataModule(LightningDataModule, ABC):
         self.max_example_num_per_dataset = max_example_num_per_dataset
         self.cache_dir = Path(str(cache_dir or _default_cache_dir())).expanduser().absolute()
         self.num_workers = num_workers
+        self.num_proc = num_proc
+        self._stages = {split: split for split in SPLITS}
         self._state_was_loaded = False
         for field in self.source.columns if self.fields else ():
             if field not in self.fields:
                 raise UserError(f"data.source.columns.{field} is no field. Choose from: {', '.join(self.fields)}.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"trainer": None}  # a spawned process needs no trainer, nor the model that hangs from it
 
     # Hooks
 
@@ -103,7 +114,11 @@ class DataModule(LightningDataModule, ABC):
 
     @abstractmethod
     def encode(self, records: Sequence[Any]) -> Mapping[str, Any]:
-        """The columns to store, with an entry for each record: arrays or lists, `Ragged`, or `SharedTexts`."""
+        """The columns to store, with an entry for each record: arrays or lists, `Ragged`, or `SharedTexts`.
+
+        To store several rows for a record, add a column "record_index" with the index of each row's record. A record
+        without a row is counted as blank.
+        """
 
     def encoding_settings(self) -> dict[str, Any]:
         """JSON values that `parse` and `encode` depend on. When one changes, the data is prepared again."""
@@ -111,13 +126,19 @@ class DataModule(LightningDataModule, ABC):
 
     def plan(self, split: str, tasks: TaskRows) -> Plan:
         """The global batches of a split, given the row ids of each of its tasks."""
-        return self.sampler.plan_training(tasks, self.seed) if split == "train" else self.sampler.plan_evaluation(tasks)
+        if split == "train":
+            return self.sampler.plan_training(tasks, self.seed)
+        return self.sampler.plan_evaluation(tasks, split)
 
     def collate(self, rows: Rows, rng: Randomness) -> Mapping[str, Any]:
         """One rank's batch, to which `row_ids` is added. Take all randomness from `rng`."""
         if self.collator is None:
             raise UserError(f"{type(self).__name__} has no collator. Pass one, or override `collate`.")
-        return self.collator(rows, rng)
+        collator: Any = self.collator
+        return collator(rows, rng) if _takes_rng(collator) else collator(self._as_list(rows))
+
+    def _as_list(self, rows: Rows) -> list[dict[str, Any]]:
+        return list(rows)
 
     # Looking at the data
 
@@ -139,8 +160,12 @@ class DataModule(LightningDataModule, ABC):
         else:  # by row, so that the batch size does not change what a row draws
             keys = scramble(derive_key(self.seed, split), ids)
         positions, is_real = share(len(ids), rank, world_size)
-        rows = Rows(self._store, ids, positions, is_real, self._division.tasks_of(self._store.input_of(ids)), training)
-        return {**self.collate(rows, Randomness(keys).take(positions)), "row_ids": torch.from_numpy(rows.ids)}
+        tasks = self._division.tasks_of(self._store.input_of(ids))
+        rows = Rows(self._store, ids, positions, is_real, tasks, training, self.tokenizer)
+        batch = self.collate(rows, Randomness(keys).take(positions))
+        if not isinstance(batch, Mapping):
+            raise UserError(f"The collator returned a {type(batch).__name__}. Return a dict, which gets `row_ids` too.")
+        return {**batch, "row_ids": torch.from_numpy(rows.ids)}
 
     def steps_per_epoch(self, split: str = "train") -> int:
         """The same in every epoch and on any number of ranks."""
@@ -221,13 +246,13 @@ class DataModule(LightningDataModule, ABC):
 
     @cached_property
     def _listing(self) -> Listing:
-        return self.source.scan()
+        return self.source.scan(text_files=self._reads_text_files)
 
     @cached_property
     def _encoding(self) -> dict[str, Any]:
         hooks = ("parse", "split_key", "encode")
         return {
-            "recipe": next(cls.__name__ for cls in type(self).__mro__ if cls.__module__.startswith("ldata.")),
+            "recipe": next(cls.__name__ for cls in type(self).__mro__ if _is_own_encoder(cls)),
             "code of parse, split_key and encode": user_code_digest(self, hooks),
             "data.tokenizer": self.tokenizer.digest,
             "data.source.columns": dict(self.source.columns),
@@ -256,7 +281,7 @@ class DataModule(LightningDataModule, ABC):
             if len(row_ids := np.concatenate([stored.row_ids for stored in inputs])):
                 task = self._task(name, inputs, row_ids)
                 tasks[replace(task, max_rows=task.max_rows or self.max_example_num_per_dataset)] = row_ids
-        return divide(self._store, self._listing, tasks, self.split, self.seed)
+        return divide(self._store, self._listing, tasks, self.split, self._stages, self.seed)
 
     def _task(self, name: str, inputs: Sequence[StoredInput], row_ids: Array) -> Task:
         """A recipe adds what the task's stored rows say about it."""
@@ -264,7 +289,7 @@ class DataModule(LightningDataModule, ABC):
 
     @cached_property
     def _plans(self) -> dict[str, Plan]:
-        plans = {split: self.plan(split, tasks) for split, tasks in self._division.rows.items()}
+        plans = {stage: self.plan(stage, self._division.read_by(stage)) for stage in SPLITS}
         if not len(plans["train"]):
             rows = self._division.count("train")
             raise UserError(
@@ -276,6 +301,20 @@ class DataModule(LightningDataModule, ABC):
 
     def _check_plans(self, plans: Mapping[str, Plan]) -> None:
         """A recipe refuses, or warns about, batches that would teach nothing."""
+
+
+def _is_own_encoder(cls: type) -> bool:
+    """Recipes that inherit their encoding from one class share a store."""
+    return cls.__module__.startswith("ldata.") and "encode" in vars(cls)
+
+
+def _takes_rng(collator: Callable[..., Any]) -> bool:
+    # Not by count alone: the collators of transformers have a second, optional argument.
+    second = list(inspect.signature(collator).parameters.values())[1:2]
+    return any(
+        item.name == "rng" or (item.default is item.empty and item.kind <= item.POSITIONAL_OR_KEYWORD)
+        for item in second
+    )
 
 
 def _default_cache_dir() -> Path:

@@ -89,6 +89,11 @@ class Ragged:
             return self.values[:0]
         if (shifts == shifts[0]).all():
             return self.values[shifts[0] : shifts[0] + total]
-        positions = np.repeat(shifts, self.lengths)
-        positions += np.arange(total)
-        return self.values.take(positions)
+        return self.values.take(spans(self.starts, self.lengths))
+
+
+def spans(starts: Array, lengths: Array) -> Array:
+    """The numbers of each range, one range after another."""
+    numbers = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+    numbers += np.arange(len(numbers))
+    return numbers

@@ -20,7 +20,7 @@ def build_report(store: Store, listing: Listing, division: Division, plans: Mapp
     if division.over_cap:
         dropped["over_task_cap"] = sum(division.over_cap.values())
 
-    rows = {split: division.count(split) for split in division.rows}
+    rows = {split: sum(counts.values()) for split, counts in division.records.items()}
     plan = plans["train"]
     if isinstance(plan, PoolPlan):
         rows_per_epoch = sum(pool.boundary(pool.steps) for pool in plan.pools)
@@ -40,7 +40,7 @@ def build_report(store: Store, listing: Listing, division: Division, plans: Mapp
         "store": str(store.folder),
         "tasks": {
             task.name: {
-                "rows": {split: len(tasks.get(task, ())) for split, tasks in division.rows.items()},
+                "rows": {split: counts.get(task, 0) for split, counts in division.records.items()},
                 "batch_size": batch_sizes.get(task),
             }
             for task in division.tasks
@@ -59,7 +59,7 @@ def warn_about_inputs(store: Store, listing: Listing) -> None:
         for reason, entry in stored.manifest.dropped.items()
     ]
     if bad:
-        warn(f"Skipped bad rows: {_some(bad)}.")
+        warn(f"Dropped rows: {_some(bad)}.")
 
 
 def _some(items: list[str]) -> str:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from ldata.errors import UserError, warn
-from ldata.ragged import Array
+from ldata.ragged import Array, spans
 from ldata.sampling.randomness import derive_key, permute
 from ldata.sampling.tasks import Task
 from ldata.sources.inputs import Input
 from ldata.sources.source import Listing
 from ldata.splits import SPLITS, TRAIN, UNPUBLISHED, NoSplit, Split, count_overlap
+from ldata.store.manifest import BLANK
 from ldata.store.store import KEY, Store
 
 
@@ -19,55 +20,73 @@ from ldata.store.store import KEY, Store
 class Division:
     """
     Attributes:
-        rows: For each split, the row ids of the tasks that have any there.
-        over_cap: For each capped task, the training rows that it lost.
+        rows: For each split, the ids of the stored rows of the tasks that have any there.
+        records: How many source records those come from. A chunked record has several stored rows.
+        stages: The split that each loader reads.
+        over_cap: For each capped task, the training records that it lost.
         overlap: See `count_overlap`.
     """
 
     tasks: list[Task]
     rows: dict[str, dict[Task, Array]]
+    records: dict[str, dict[Task, int]]
+    stages: Mapping[str, str]
     over_cap: dict[Task, int]
     overlap: dict[str, int]
     task_of_input: list[Task | None]
 
-    def count(self, split: str) -> int:
-        return sum(map(len, self.rows[split].values()))
+    def read_by(self, stage: str) -> dict[Task, Array]:
+        return self.rows[self.stages[stage]]
+
+    def count(self, stage: str) -> int:
+        return sum(map(len, self.read_by(stage).values()))
 
     def tasks_of(self, inputs: Array) -> tuple[Task, ...]:
         tasks = dict.fromkeys(self.task_of_input[index] for index in np.unique(inputs))
         return tuple(filter(None, tasks))
 
 
-def divide(store: Store, listing: Listing, tasks: Mapping[Task, Array], split: Split, seed: int) -> Division:
+def divide(
+    store: Store, listing: Listing, tasks: Mapping[Task, Array], split: Split, stages: Mapping[str, str], seed: int
+) -> Division:
+    """Splits and caps count source records, whose rows stay together."""
     if not len(store):
         origins = ", ".join(stored.input.origin for stored in store.inputs[:5])
         read = sum(stored.manifest.rows_read for stored in store.inputs)
-        fix = "Set data.source.on_bad_row=error to see why." if read else "Point data.source.path at data."
+        bad = {reason for stored in store.inputs for reason in stored.manifest.dropped} - {BLANK}
+        fix = "Set data.source.on_bad_row=error to see why." if bad else "Point data.source.path at data."
         raise UserError(f"The training split is empty: {read} rows were read from {origins}, and none was kept. {fix}")
 
-    keys = store.read(KEY, np.arange(len(store)))
-    published = _published_splits(listing.inputs)
-    sides = split.assign(keys, np.repeat(np.array(published, np.int8), [item.manifest.rows for item in store.inputs]))
-    rows = {
-        name: {task: chosen for task, ids in tasks.items() if len(chosen := ids[sides[ids] == index])}
-        for index, name in enumerate(SPLITS)
-    }
-    if not rows["train"]:
-        raise UserError(
-            f"The training split is empty: {split} holds out all {len(store)} rows of data.source.path. "
-            "Lower data.split.validation and data.split.test, add training data, or use data/split=none."
-        )
-
+    starts = store.record_starts()
+    sizes = np.diff(starts, append=len(store))
+    keys, published = store.read(KEY, starts), _published_splits(listing.inputs)
+    sides = split.assign(keys, np.array(published, np.int8)[store.input_of(starts)])
+    record_of_row = np.repeat(np.arange(len(starts)), sizes)
+    rows: dict[str, dict[Task, Array]] = {name: {} for name in SPLITS}
+    records: dict[str, dict[Task, int]] = {name: {} for name in SPLITS}
     over_cap = {}
-    for task, ids in rows["train"].items():
-        if task.max_rows and len(ids) > task.max_rows:
-            over_cap[task] = len(ids) - task.max_rows
-            kept = permute(derive_key(seed, "cap", task.name), len(ids), np.arange(task.max_rows))
-            rows["train"][task] = ids[np.sort(kept)]
+    for task, ids in tasks.items():
+        own = record_of_row[ids]
+        own = own[np.diff(own, prepend=-1) != 0]
+        for index, name in enumerate(SPLITS):
+            chosen = own[sides[own] == index]
+            if name == stages["train"] and task.max_rows and len(chosen) > task.max_rows:
+                over_cap[task] = len(chosen) - task.max_rows
+                kept = permute(derive_key(seed, "cap", task.name), len(chosen), np.arange(task.max_rows))
+                chosen = chosen[np.sort(kept)]
+            if len(chosen):
+                rows[name][task], records[name][task] = spans(starts[chosen], sizes[chosen]), len(chosen)
+    if not rows[stages["train"]]:
+        raise UserError(
+            f"The training split is empty: {split} holds out all {len(starts)} rows of data.source.path. "
+            "Lower data.split.validation and data.split.test, add training data, or use data/split=none."
+            if stages["train"] == "train"
+            else f"data.train_datasets_field: the {stages['train']} split is empty. Choose another, or raise its share."
+        )
 
     by_name = {task.name: task for task in tasks}
     task_of_input = [by_name.get(stored.input.task) for stored in store.inputs]
-    division = Division(list(tasks), rows, over_cap, count_overlap(keys, sides), task_of_input)
+    division = Division(list(tasks), rows, records, stages, over_cap, count_overlap(keys, sides), task_of_input)
     _warn_about(division, listing, split, publishes_splits=max(published) > TRAIN)
     return division
 
@@ -83,15 +102,17 @@ def _published_splits(inputs: Sequence[Input]) -> list[int]:
 
 
 def _warn_about(division: Division, listing: Listing, split: Split, *, publishes_splits: bool) -> None:
-    if not division.rows["validation"] and not isinstance(split, NoSplit):
-        fix = (
-            "use data/split=hash with data.split.from_train=true" if publishes_splits else "raise data.split.validation"
-        )
-        warn(f"The validation split is empty, so validation is skipped. To get one, {fix}.")
+    for stage, name in division.stages.items():
+        if stage != "train" and name == division.stages["train"]:
+            warn(f"The {stage} loader reads the {name} split, which is trained on. Its figures are not held-out ones.")
+        is_expected = stage != name or (stage == "validation" and not isinstance(split, NoSplit))
+        if is_expected and not division.rows[name]:
+            fix = "use data/split=hash with data.split.from_train=true" * publishes_splits or f"raise data.split.{name}"
+            warn(f"The {name} split is empty, so {stage} is skipped. To get one, {fix}.")
     for pair, count in division.overlap.items():
         first, second = pair.split("/")
         warn(f"{count} {second} rows have a key that is also in the {first} split. Published splits stay as they are.")
-    untrained = [task.name for task in division.tasks if task not in division.rows["train"]]
+    untrained = [task.name for task in division.tasks if task not in division.read_by("train")]
     if untrained and not listing.splits_are_stated:
         hint = " If their names only look like splits, set data.source.splits_from_names=false." * publishes_splits
         warn(f"These tasks have held-out rows only, and are not trained on: {', '.join(untrained)}.{hint}")

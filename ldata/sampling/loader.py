@@ -1,6 +1,5 @@
 """A `DataLoader` whose items are whole batches and which saves no position of its own."""
 
-import copy
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -27,12 +26,6 @@ class Batches(Dataset):
         epoch, step = (0, index) if isinstance(index, int) else index  # `overfit_batches` sends plain numbers
         rank, world_size = self.replica or (0, 1)
         return self.module.batch_at(step, epoch=epoch, split=self.split, rank=rank, world_size=world_size)
-
-    def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker needs the data module, but not the trainer and model that hang from it.
-        module = copy.copy(self.module)
-        module.trainer = None
-        return vars(self) | {"module": module}
 
 
 class Steps(DistributedSampler):

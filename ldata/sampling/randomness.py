@@ -70,9 +70,13 @@ class Randomness:
     def take(self, positions: Array) -> "Randomness":
         return Randomness(self._keys[positions], self.global_batch)
 
+    def bits(self, purpose: str, count: int) -> Array:
+        """[rows, count] random uint64. A larger `count` extends the same values."""
+        return scramble(self._streams(purpose)[:, None], np.arange(count))
+
     def uniform(self, purpose: str, count: int = 1) -> Array:
         """[rows, count] floats in [0, 1). A larger `count` extends the same values."""
-        return to_unit(scramble(self._streams(purpose)[:, None], np.arange(count)))
+        return to_unit(self.bits(purpose, count))
 
     def integers(self, purpose: str, below: int | Array) -> Array:
         """[rows] whole numbers in [0, below), where `below` is one bound or one for each row."""
@@ -89,7 +93,7 @@ class Randomness:
 
     def generators(self, purpose: str) -> Iterator[np.random.Generator]:
         """A NumPy generator for each row, for draws that the methods above do not cover."""
-        return (np.random.default_rng(int(stream)) for stream in self._streams(purpose))
+        return (np.random.Generator(np.random.PCG64(int(stream))) for stream in self._streams(purpose))
 
     def _streams(self, purpose: str) -> Array:
         return scramble(derive_key(purpose), self._keys)

@@ -1,5 +1,6 @@
 """One rank's share of a global batch, as a collator sees it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,13 +10,14 @@ from ldata.ragged import Array
 from ldata.sampling.tasks import Task
 from ldata.store.store import Store
 from ldata.store.texts import Texts
+from ldata.text.tokenizer import Tokenizer
 
 FILLER = -1
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """`rows["name"]` reads a stored column: an array of one value a row, or a `Ragged`.
+    """`rows["name"]` reads a stored column: an array of one value a row, or a `Ragged`. Iterating gives a dict a row.
 
     All ranks get equally many rows. Filler evens them out: it repeats a real row, so a collator need not tell it
     apart, and a loss must give it no weight.
@@ -25,6 +27,7 @@ class Rows:
         is_real: False for filler.
         tasks: The tasks that the global batch draws on.
         training: False in validation and test batches.
+        tokenizer: The one that the rows were encoded with.
     """
 
     _store: Store
@@ -33,12 +36,21 @@ class Rows:
     is_real: Array
     tasks: tuple[Task, ...]
     training: bool
+    tokenizer: Tokenizer
 
     def __len__(self) -> int:
         return len(self.positions)
 
     def __getitem__(self, column: str) -> Any:
         return self._store.read(column, self._global_ids[self.positions])
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        names = [name for name in self._store.columns if not name.startswith("_")]
+        for values in zip(*(self[name] for name in names), strict=True):
+            yield {
+                name: value if isinstance(value, str) else value.tolist()
+                for name, value in zip(names, values, strict=True)
+            }
 
     @property
     def ids(self) -> Array:

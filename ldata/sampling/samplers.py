@@ -21,32 +21,35 @@ class Sampler(ABC):
         batch_size: Rows in a global batch, over all ranks.
         drop_last: Leave out short training batches. Evaluation always sees every row.
         eval_batch_size: Rows in a global evaluation batch; by default as in training.
+        test_batch_size: The same for the test split alone; by default `eval_batch_size`.
     """
 
     batch_size: int = 32
     drop_last: bool = False
     eval_batch_size: int | None = field(default=None, metadata=MAY_CHANGE)
+    test_batch_size: int | None = field(default=None, metadata=MAY_CHANGE, kw_only=True)
 
     def __post_init__(self) -> None:
         check_int("data.sampler.batch_size", self.batch_size)
         check_int("data.sampler.eval_batch_size", self.eval_batch_size, optional=True)
+        check_int("data.sampler.test_batch_size", self.test_batch_size, optional=True)
         check_flag("data.sampler.drop_last", self.drop_last)
 
     @abstractmethod
     def plan_training(self, tasks: TaskRows, seed: int) -> Plan: ...
 
-    def plan_evaluation(self, tasks: TaskRows) -> Plan:
+    def plan_evaluation(self, tasks: TaskRows, split: str = "validation") -> Plan:
         """Every row once, in file order."""
-        return PoolPlan([self._pool(group, tasks, training=False) for group in _file_order(tasks)], seed=None)
+        return PoolPlan([self._pool(group, tasks, split) for group in _file_order(tasks)], seed=None)
 
     def _batch_size(self, task: Task) -> int:
         return task.batch_size or self.batch_size
 
-    def _pool(self, group: Sequence[Task], tasks: TaskRows, *, training: bool = True) -> Pool:
+    def _pool(self, group: Sequence[Task], tasks: TaskRows, split: str = "train") -> Pool:
         size = min(map(self._batch_size, group))
         rows = tasks[group[0]] if len(group) == 1 else np.concatenate([tasks[task] for task in group])
-        if not training:
-            return Pool(tuple(group), rows, self.eval_batch_size or size)
+        if split != "train":
+            return Pool(tuple(group), rows, (split == "test" and self.test_batch_size) or self.eval_batch_size or size)
         pool = Pool(tuple(group), rows, size, self.drop_last)
         if not pool.steps:
             warn(

@@ -1,1 +1,1 @@
-"""Where rows come from: JSON Lines files, saved datasets and the Hugging Face Hub."""
+"""Where rows come from: JSON and text files, saved datasets and the Hugging Face Hub."""

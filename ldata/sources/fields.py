@@ -9,10 +9,15 @@ from ldata.sources.inputs import Row
 _FLOAT32_MAX = 3.4e38
 
 
-def text(row: Row, field: str) -> str:
+def string(row: Row, field: str) -> str:
     value = _required(row, field)
     if not isinstance(value, str):
         raise _wrong_type(field, value, "a string")
+    return value
+
+
+def text(row: Row, field: str) -> str:
+    value = string(row, field)
     if not value.strip():
         raise BadRow(f"field {field!r} is blank. Give it text, or remove the row.", f"empty_{field}")
     return value

@@ -1,13 +1,11 @@
-"""An input is one file or one split of a dataset: the unit that is hashed, prepared and named in errors."""
+"""An input is one file or one split of a dataset: the unit that is hashed and named in errors."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import msgspec
 import xxhash
 
 from ldata.errors import BadRow, UserError
@@ -17,7 +15,27 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 Row = dict[str, Any]
+NumberedRows = Iterator[tuple[int, Row | BadRow]]
 Advance = Callable[[int], object]
+
+PART_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Part:
+    """A stretch of an input that can be read, and so prepared, without the rest.
+
+    Attributes:
+        digest: Equal for parts with the same rows under the same numbers.
+        start, stop: Its place, in bytes or rows, as its input counts.
+        first: The number of its first row, counted from 1.
+    """
+
+    digest: str
+    size: int
+    start: int = 0
+    stop: int = 0
+    first: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +50,7 @@ class Input(ABC):
     """
 
     unit: ClassVar[str]
+    form: ClassVar[str]  # the same bytes give other rows in another form
 
     origin: str
     full_name: str
@@ -43,64 +62,27 @@ class Input(ABC):
     def size(self) -> int:
         return sum(file.stat().st_size for file in self.files)
 
+    def parts(self, digest: str) -> Iterator[Part]:
+        """At least one, each of about `PART_BYTES` where the form allows it. `digest` is the input's own."""
+        yield Part(digest_of([digest]), self.size)
+
     @abstractmethod
-    def rows(self, advance: Advance) -> Iterator[tuple[int, Row | BadRow]]:
-        """Each row, or what is wrong with it, after its number counted from 1. Reports bytes read to `advance`."""
+    def rows(self, part: Part, advance: Advance) -> NumberedRows:
+        """Each row, or what is wrong with it, after its number. Reports bytes read to `advance`."""
 
     def digest(self, memo_dir: Path) -> str:
-        return digest_of([self.unit, *(file_digest(file, memo_dir) for file in self.files)])
+        return digest_of([self.form, *(file_digest(file, memo_dir) for file in self.files)])
 
     def place(self, number: int) -> str:
         return f"{self.origin}, {self.unit} {number}"
 
-
-@dataclass(frozen=True, kw_only=True)
-class JsonLinesInput(Input):
-    unit = "line"
-
-    def rows(self, advance: Advance) -> Iterator[tuple[int, Row | BadRow]]:
-        with self.files[0].open("rb") as lines:
-            self._check_start(lines.peek(64)[:64])
-            for number, line in enumerate(lines, 1):
-                advance(len(line))
-                if content := line.removeprefix(b"\xef\xbb\xbf").strip():
-                    yield number, _decode(content)
-
-    def _check_start(self, start: bytes) -> None:
-        """Refuses a file whose every line would be bad for one cause, even when bad rows are to be skipped."""
-        if b"\0" in start:
-            raise UserError(f"{self.origin} is not UTF-8 text (it may be UTF-16, or compressed). Save it as UTF-8.")
-        if b"".join(start.removeprefix(b"\xef\xbb\xbf").split()).startswith((b"[{", b"[]")):
-            raise UserError(f"{self.origin} holds a JSON array. Write it as JSON Lines, one object on each line.")
-
-
-def _parse_json(line: bytes) -> Any:
-    try:
-        return msgspec.json.decode(line)
-    except msgspec.DecodeError:
-        if b"NaN" not in line and b"Infinity" not in line:
-            raise
-    # Not JSON, but Python writes them. Let the field that holds one be named, or pass if no recipe reads it.
-    value = json.loads(line)
-    msgspec.json.encode(value)  # refuses half a surrogate pair, which `json` lets through
-    return value
-
-
-def _decode(line: bytes) -> Row | BadRow:
-    try:
-        row = _parse_json(line)
-    except UnicodeError:
-        return BadRow("the line is not UTF-8. Save the file as UTF-8.", "not_utf8")
-    except (ValueError, RecursionError) as error:
-        return BadRow(f"the line is not valid JSON ({error}). Write one whole object on each line.", "broken_json")
-    if not isinstance(row, dict):
-        return BadRow("the line is not a JSON object. Write one {...} on each line.", "not_an_object")
-    return row
+    def changed_error(self) -> UserError:
+        return UserError(f"{self.origin} changed while it was being read. Run again once it is complete.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetInput(Input):
-    unit = "row"
+    unit = form = "row"
 
     dataset: "Dataset"
 
@@ -112,15 +94,22 @@ class DatasetInput(Input):
         if self.files:
             return super().digest(memo_dir)
         hasher = xxhash.xxh3_128()
-        for row in self.rows(lambda count: None):
+        for row in self.rows(Part("", 0, stop=len(self.dataset)), lambda count: None):
             hasher.update(repr(row).encode())
         return hasher.hexdigest()
 
-    def rows(self, advance: Advance) -> Iterator[tuple[int, Row | BadRow]]:
-        number, row_size = 0, self.size // max(len(self.dataset), 1)
+    def parts(self, digest: str) -> Iterator[Part]:
+        count = len(self.dataset)
+        row_size = max(self.size // max(count, 1), 1)
+        each = max(PART_BYTES // row_size, 1)
+        for start in range(0, max(count, 1), each):
+            stop = min(start + each, count)
+            yield Part(digest_of([digest, start, stop]), (stop - start) * row_size, start, stop, start + 1)
+
+    def rows(self, part: Part, advance: Advance) -> NumberedRows:
         # As Arrow, so that image and audio columns that no recipe reads are not decoded.
-        for table in self.dataset.with_format("arrow").iter(batch_size=256):
-            for row in table.to_pylist():
-                number += 1
-                advance(row_size)
+        tables = self.dataset.with_format("arrow")
+        for start in range(part.start, part.stop, 256):
+            for number, row in enumerate(tables[start : min(start + 256, part.stop)].to_pylist(), start + 1):
+                advance(part.size // (part.stop - part.start))
                 yield number, row

@@ -10,13 +10,16 @@ from typing import Any, ClassVar
 
 from ldata.errors import BadRow, UserError, check_choice, check_flag
 from ldata.sources import hf_datasets
-from ldata.sources.inputs import DatasetInput, Input, JsonLinesInput, Row
+from ldata.sources.inputs import DatasetInput, Input, Row
+from ldata.sources.json_array import JsonArrayInput
+from ldata.sources.lines import JsonLinesInput, TextInput, holds_json_array
 from ldata.sources.names import split_named, task_and_split
 
 Location = str | os.PathLike[str]
 Locations = Location | Sequence[Location]
 
 _JSON_SUFFIXES = (".jsonl", ".jsonlines", ".ndjson", ".json")
+_NOT_A_CORPUS = re.compile(r"readme|licen[cs]e|notice|copying", re.IGNORECASE)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_ENDING = re.compile(r"\.(jsonl?|jsonlines|ndjson|csv|tsv|txt|parquet|arrow|gz|zst)$", re.IGNORECASE)
 
@@ -30,7 +33,7 @@ class Listing:
 
 @dataclass(frozen=True)
 class Source:
-    """JSON Lines files, saved datasets and Hub datasets, told apart by looking at each path.
+    """JSON Lines files, JSON arrays, text files, saved datasets and Hub datasets, told apart by looking at each path.
 
     Args:
         path: A file, folder, glob or Hub id; a list of them; a mapping from split names to either; or a loaded
@@ -42,6 +45,7 @@ class Source:
 
     _reads_json: ClassVar[bool] = True
     _reads_saved: ClassVar[bool] = True
+    _reads_text: ClassVar[bool] = True
 
     path: Locations | Mapping[str, Locations]
     columns: Mapping[str, str] = field(default_factory=dict)
@@ -54,7 +58,8 @@ class Source:
         if not isinstance(self.columns, Mapping) or not all(isinstance(name, str) for name in self.columns.values()):
             raise UserError(f"data.source.columns is {self.columns!r}. Set data.source.columns.FIELD=COLUMN.")
 
-    def scan(self) -> Listing:
+    def scan(self, *, text_files: bool = False) -> Listing:
+        """`text_files` says whether the recipe can use rows that are only a text; to others, such files are strays."""
         if loaded := hf_datasets.given_splits(self.path):
             # Its files say nothing of a filter or a renaming since it was loaded, so its rows are hashed instead.
             inputs = [replace(item, files=()) for item in _dataset_inputs("the dataset", "data", loaded)]
@@ -62,9 +67,12 @@ class Source:
         listing, stated = Listing(splits_are_stated=isinstance(self.path, Mapping)), []
         for split, location in self._locations():
             found = list(self._find(location, listing.skipped))
+            if not (text_files and self._reads_text):
+                listing.skipped += [item.origin for item in found if isinstance(item, TextInput)]
+                found = [item for item in found if not isinstance(item, TextInput)]
             if not found:
                 raise UserError(
-                    f"data.source.path: {location} holds no {self._wanted}. Point it at data in that form."
+                    f"data.source.path: {location} holds no {self._wanted(text_files)}. Point it at data in that form."
                     + (f" Passed over: {', '.join(listing.skipped[:5])}." if listing.skipped else "")
                 )
             listing.inputs += found
@@ -91,10 +99,11 @@ class Source:
         mapped = ", ".join(f"{name} from {column!r}" for name, column in self.columns.items())
         return f"{fault} (data.source.columns reads {mapped}.)" if mapped else str(fault)
 
-    @property
-    def _wanted(self) -> str:
+    def _wanted(self, text_files: bool) -> str:
         json = [f"JSON Lines file ({', '.join(_JSON_SUFFIXES)})"] * self._reads_json
-        return " or ".join(json + ["saved dataset"] * self._reads_saved)
+        return " or ".join(
+            json + ["text file (.txt)"] * (text_files and self._reads_text) + ["saved dataset"] * self._reads_saved
+        )
 
     def _locations(self) -> Iterator[tuple[str | None, str]]:
         by_split: Mapping[Any, Any] = self.path if isinstance(self.path, Mapping) else {None: self.path}
@@ -142,6 +151,8 @@ class Source:
                     yield from self._walk(child, skipped)
         elif path.is_file() and self._reads_json and _is_json(path):
             yield _json_input(path)
+        elif path.is_file() and path.suffix.lower() == ".txt" and not _NOT_A_CORPUS.fullmatch(path.stem):
+            yield TextInput(origin=str(path), full_name=_absolute(path.with_suffix("")), files=(path,))
         else:
             skipped.append(str(path))
 
@@ -164,16 +175,16 @@ class Source:
 
 @dataclass(frozen=True)
 class JsonLinesSource(Source):
-    """Local JSON Lines files only."""
+    """Local JSON files only."""
 
-    _reads_saved = False
+    _reads_saved = _reads_text = False
 
 
 @dataclass(frozen=True)
 class SavedSource(Source):
     """Folders written by `save_to_disk` only."""
 
-    _reads_json = False
+    _reads_json = _reads_text = False
 
 
 @dataclass(frozen=True)
@@ -212,7 +223,11 @@ def _absolute(path: Path) -> str:
 
 def _json_input(path: Path) -> Input:
     name = _absolute(path.with_suffix("") if _is_json(path) else path)
-    return JsonLinesInput(origin=str(path), full_name=name, files=(path,))
+    try:
+        is_array = path.suffix.lower() == ".json" and holds_json_array(path)
+    except OSError as error:
+        raise UserError(f"data.source.path: {path} cannot be read ({error.strerror}). Make it readable.") from error
+    return (JsonArrayInput if is_array else JsonLinesInput)(origin=str(path), full_name=name, files=(path,))
 
 
 def _dataset_inputs(origin: str, name: str, parts: Mapping[str, Any]) -> Iterator[Input]:

@@ -1,36 +1,25 @@
-"""Prepares the inputs that a store does not hold yet."""
+"""Prepares what a store does not hold yet."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, pairwise
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, cast
 
-import numpy as np
-import xxhash
 from filelock import FileLock
 from tqdm import tqdm
 
-from ldata.errors import BadRow, UserError
-from ldata.ragged import Ragged
-from ldata.sources.inputs import Advance, Input, Row
-from ldata.sources.source import Source
+from ldata.errors import UserError
+from ldata.sources.inputs import PART_BYTES, Advance, Input, Part
+from ldata.store import processes
+from ldata.store.encode import PartWriter, Recipe
 from ldata.store.files import digest_of, write_json
-from ldata.store.manifest import Dropped, Manifest, read_manifest, shard_folder
-from ldata.store.shards import Column, ShardWriter
-from ldata.store.store import KEY, LINE, Store
-from ldata.store.texts import SharedTexts, TextWriter
-from ldata.text.tokenizer import Tokenizer
-
-_CHUNK_BYTES = 2 << 20  # of input for each call to `encode`
-_NAMED_COLUMNS = 1000  # beyond that, keys are data rather than column names
-
-
-class Recipe(Protocol):
-    source: Source
-    tokenizer: Tokenizer
-
-    def parse(self, row: Row) -> Any: ...
-    def split_key(self, record: Any) -> str: ...
-    def encode(self, records: Sequence[Any]) -> Mapping[str, Any]: ...
+from ldata.store.manifest import PARTS, Manifest, read_manifest, shard_folder
+from ldata.store.shards import Shard
+from ldata.store.store import Store
+from ldata.store.texts import TextWriter
 
 
 def open_store(cache_dir: Path, encoding: Mapping[str, Any], inputs: Sequence[Input], recipe: Recipe) -> Store:
@@ -66,104 +55,55 @@ def _prepare(
 ) -> None:
     if not missing:
         return
-    known_texts = (shard for manifest in manifests.values() for shard in manifest.text_shards)
-    texts = TextWriter(shard_folder(folder), recipe.tokenizer, known_texts)
+    known_texts = [shard for manifest in manifests.values() for shard in manifest.text_shards]
+    work = _PartWork(folder, missing, recipe, known_texts)
     total = sum(item.size for item in missing.values())
-    with tqdm(desc="Preparing", total=total, unit="B", unit_scale=True) as bar:
-        for digest, item in missing.items():
-            manifest = _InputWriter(item, recipe, texts, bar.update).write(shard_folder(folder), digest)
-            if item.digest(cache_dir / "digests") != digest:
-                raise UserError(f"{item.origin} changed while it was being read. Run again once it is complete.")
-            manifest.write(folder)
-            manifests[digest] = manifest
+    count = processes.count(recipe.num_proc, worthwhile=total // PART_BYTES + 1)
+    with (
+        tqdm(desc="Preparing", total=total, unit="B", unit_scale=True) as bar,
+        closing(processes.in_order(work, _jobs(missing), count, bar.update)) as results,
+    ):
+        finished: list[Manifest] = []
+        for (digest, _, is_last), part in results:
+            finished.append(part)
+            if is_last:
+                if missing[digest].digest(cache_dir / "digests") != digest:
+                    raise missing[digest].changed_error()
+                manifests[digest], finished = Manifest.join(digest, finished), []
+                manifests[digest].write(folder)
 
 
-class _InputWriter:
-    """Parses, encodes and writes one input, holding no more than a shard of it in memory."""
+class _Job(NamedTuple):
+    input_digest: str
+    part: Part
+    is_last: bool
 
-    def __init__(self, item: Input, recipe: Recipe, texts: TextWriter, advance: Advance) -> None:
-        self._input = item
-        self._recipe = recipe
-        self._texts = texts
-        self._advance = advance
-        self._pending_bytes = 0
-        self._rows_read = 0
-        self._dropped: dict[str, Dropped] = {}
-        self._text_columns: set[str] = set()
-        self._columns: set[str] = set()
 
-    def write(self, folder: Path, digest: str) -> Manifest:
-        writer, shards = ShardWriter(folder), []
-        for chunk in self._chunks():
-            writer.add(self._encode(chunk))
-            if writer.is_full:
-                shards.append(writer.flush())
-        if writer.rows:
-            shards.append(writer.flush())
-        return Manifest(
-            digest=digest,
-            rows_read=self._rows_read,
-            dropped=self._dropped,
-            columns=sorted(self._columns),
-            shards=shards,
-            text_shards=self._texts.finish_input(),
-            text_columns=sorted(self._text_columns),
-        )
+def _jobs(inputs: Mapping[str, Input]) -> Iterator[_Job]:
+    for digest, item in inputs.items():
+        for part, following in pairwise(chain(item.parts(digest), [None])):
+            yield _Job(digest, cast(Part, part), following is None)
 
-    def _chunks(self) -> Iterator[dict[int, Any]]:
-        """Records by line number."""
-        source, chunk = self._recipe.source, {}
-        for number, row in self._input.rows(self._count_bytes):
-            self._rows_read += 1
-            try:
-                if isinstance(row, BadRow):
-                    raise row
-                self._columns |= (
-                    row.keys() & source.columns.values() if len(self._columns) > _NAMED_COLUMNS else row.keys()
-                )
-                chunk[number] = self._recipe.parse(source.rename(row))
-            except BadRow as fault:
-                if source.on_bad_row == "error":
-                    raise UserError(
-                        f"{self._input.place(number)}: {source.explain(fault)} "
-                        "To drop and count such rows instead, set data.source.on_bad_row=skip."
-                    ) from None
-                self._dropped.setdefault(fault.reason, Dropped(0, number)).count += 1
-            except Exception as error:
-                error.add_note(f"while parsing {self._input.place(number)}")
-                raise
-            if chunk and self._pending_bytes >= _CHUNK_BYTES:
-                yield chunk
-                chunk, self._pending_bytes = {}, 0
-        if chunk:
-            yield chunk
 
-    def _count_bytes(self, count: int) -> None:
-        self._pending_bytes += count
-        self._advance(count)
+@dataclass
+class _PartWork:
+    """What a process does with each part. It has its own index of texts, so processes do not share those."""
 
-    def _encode(self, chunk: Mapping[int, Any]) -> dict[str, Column]:
-        records = list(chunk.values())
-        keys = [xxhash.xxh3_64_intdigest(self._recipe.split_key(record).encode()) for record in records]
-        columns: dict[str, Column] = {KEY: np.array(keys, np.uint64), LINE: np.array(list(chunk), np.int64)}
-        for name, values in self._recipe.encode(records).items():
-            columns[name] = self._column(name, values)
-            if len(columns[name]) != len(records):
-                raise UserError(
-                    f"{type(self._recipe).__name__}.encode gave {len(columns[name])} values of {name!r} for "
-                    f"{len(records)} records. Return one for each, and reject rows by raising BadRow in parse."
-                )
-        return columns
+    folder: Path
+    inputs: Mapping[str, Input]
+    recipe: Recipe
+    known_texts: Sequence[Shard]
 
-    def _column(self, name: str, values: Any) -> Column:
-        if isinstance(values, SharedTexts):
-            self._text_columns.add(name)
-            return self._texts.add(values)
-        if isinstance(values, Ragged):
-            return values
-        if len(values) and isinstance(values[0], str):
-            return np.array(values, object)
-        if len(values) and np.ndim(values[0]):
-            flat = [item for row in values for item in row]
-            return Ragged.from_lengths(np.array(flat, None if flat else np.int64), [len(row) for row in values])
-        return np.asarray(values)
+    @cached_property
+    def _texts(self) -> TextWriter:
+        return TextWriter(shard_folder(self.folder), self.recipe.tokenizer, self.known_texts)
+
+    def __call__(self, job: _Job, advance: Advance) -> Manifest:
+        if manifest := read_manifest(self.folder, job.part.digest, PARTS):
+            advance(job.part.size)
+            return manifest
+        writer = PartWriter(self.inputs[job.input_digest], job.part, self.recipe, self._texts, advance)
+        manifest = writer.write(shard_folder(self.folder))
+        if job.part.start or not job.is_last:  # an only part is recorded by its input's manifest
+            manifest.write(self.folder, PARTS)
+        return manifest

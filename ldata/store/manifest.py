@@ -1,5 +1,6 @@
-"""The manifest of one prepared input. It is written last, so its presence means that the input is complete."""
+"""The manifest of a prepared input, or of a part of one. It is written last, so its presence means completeness."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -9,6 +10,8 @@ from ldata.store.files import write_json
 from ldata.store.shards import Shard
 
 STORE_FORMAT = 1
+INPUTS, PARTS = "inputs", "parts"
+BLANK = "blank"  # the reason for dropping a record that is encoded as no row
 
 
 class _Version(msgspec.Struct):
@@ -29,22 +32,41 @@ class Manifest(msgspec.Struct, kw_only=True):
     shards: list[Shard]
     text_shards: list[Shard]
     text_columns: list[str]
+    text_starts: list[int] = []  # for each shard, where in `text_shards` its references count from; if empty, 0
+
+    @staticmethod
+    def join(digest: str, parts: Sequence["Manifest"]) -> "Manifest":
+        whole = Manifest(
+            digest=digest,
+            rows_read=sum(part.rows_read for part in parts),
+            dropped={},
+            columns=sorted({name for part in parts for name in part.columns}),
+            shards=[shard for part in parts for shard in part.shards],
+            text_shards=[],
+            text_columns=sorted({name for part in parts for name in part.text_columns}),
+        )
+        for part in parts:
+            whole.text_starts += [len(whole.text_shards)] * len(part.shards)
+            whole.text_shards += part.text_shards
+            for reason, entry in part.dropped.items():
+                whole.dropped.setdefault(reason, Dropped(0, entry.first)).count += entry.count
+        return whole
 
     @property
     def rows(self) -> int:
         return sum(shard.rows for shard in self.shards)
 
-    def write(self, store: Path) -> None:
-        write_json(_path(store, self.digest), msgspec.to_builtins(self))
+    def write(self, store: Path, kind: str = INPUTS) -> None:
+        write_json(_path(store, kind, self.digest), msgspec.to_builtins(self))
 
 
 def shard_folder(store: Path) -> Path:
     return store / "shards"
 
 
-def read_manifest(store: Path, digest: str) -> Manifest | None:
-    """None unless the input with that content is prepared and all its shards are whole."""
-    path = _path(store, digest)
+def read_manifest(store: Path, digest: str, kind: str = INPUTS) -> Manifest | None:
+    """None unless that content is prepared and all its shards are whole."""
+    path = _path(store, kind, digest)
     try:
         content = path.read_bytes()
         version = msgspec.json.decode(content, type=_Version).format
@@ -56,5 +78,5 @@ def read_manifest(store: Path, digest: str) -> Manifest | None:
     return manifest if whole else None
 
 
-def _path(store: Path, digest: str) -> Path:
-    return store / "inputs" / f"{digest}.json"
+def _path(store: Path, kind: str, digest: str) -> Path:
+    return store / kind / f"{digest}.json"

@@ -1,5 +1,6 @@
 """A shard is an Arrow file of one record batch, named after its content and never changed."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,7 @@ class ShardWriter:
 
     def add(self, columns: Mapping[str, Column]) -> None:
         self._chunks.append(columns)
-        self._bytes += sum((part.values if isinstance(part, Ragged) else part).nbytes for part in columns.values())
+        self._bytes += sum(map(_size, columns.values()))
         self.rows += len(next(iter(columns.values())))
 
     def flush(self) -> Shard:
@@ -63,24 +64,32 @@ class ShardReader:
         self._folder = folder
         self.shards = list(shards)
         self._open: dict[int, pa.RecordBatch] = {}
-        self._views: dict[tuple[int, str], tuple[Array, Array | None]] = {}
+        self._views: dict[tuple[int, str], tuple[Any, Array | None]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_open": {}, "_views": {}}  # pickling a view would copy the whole shard
 
     def read(self, shard: int, column: str, rows: Array) -> Any:
         values, offsets = self._view(shard, column)
+        if isinstance(values, pa.Array):
+            return values.take(rows).to_numpy(zero_copy_only=False)
         if offsets is None:
             return values[rows]
         starts = offsets[rows]
         return Ragged(values, starts, offsets[rows + 1] - starts)
 
-    def _view(self, shard: int, column: str) -> tuple[Array, Array | None]:
+    def columns(self) -> list[str]:
+        return self._batch(0).schema.names
+
+    def _batch(self, shard: int) -> pa.RecordBatch:
         if shard not in self._open:
             with pa.memory_map(str(self._folder / self.shards[shard].name)) as file:  # the mapping outlives the handle
                 self._open[shard] = pa.ipc.open_file(file).get_batch(0)
+        return self._open[shard]
+
+    def _view(self, shard: int, column: str) -> tuple[Any, Array | None]:
         if (shard, column) not in self._views:
-            self._views[shard, column] = _from_arrow(self._open[shard].column(column))
+            self._views[shard, column] = _from_arrow(self._batch(shard).column(column))
         return self._views[shard, column]
 
 
@@ -97,14 +106,21 @@ def gather(shard_of: Array, read: Callable[[int, Any], Any]) -> Any:
     return concatenate([read(int(shard_of[part[0]]), part) for part in selections]).take(np.argsort(order))
 
 
+def _size(column: Column) -> int:
+    values = column.values if isinstance(column, Ragged) else column
+    return sum(map(sys.getsizeof, values)) if values.dtype == object else values.nbytes
+
+
 def _to_arrow(column: Column) -> pa.Array:
     if isinstance(column, Ragged):
         return pa.LargeListArray.from_arrays(np.concatenate([[0], np.cumsum(column.lengths)]), column.flat())
     return pa.array(column)
 
 
-def _from_arrow(array: pa.Array) -> tuple[Array, Array | None]:
-    # Arrow packs booleans into bits and NumPy has no plain strings, so those two are copied; numbers are views.
+def _from_arrow(array: pa.Array) -> tuple[Any, Array | None]:
+    # Numbers are views. Booleans, which Arrow packs into bits, are copied; strings stay in Arrow until rows are read.
+    if pa.types.is_string(array.type):
+        return array, None
     if pa.types.is_large_list(array.type):
         return array.values.to_numpy(zero_copy_only=False), array.offsets.to_numpy()
     return array.to_numpy(zero_copy_only=False), None

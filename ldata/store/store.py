@@ -28,7 +28,7 @@ class StoredInput:
 
 
 class Store:
-    """A row's id is its position among the kept rows of all inputs, in the source's order."""
+    """A row's id is its position among the stored rows of all inputs, in the source's order."""
 
     def __init__(self, folder: Path, inputs: Sequence[Input], manifests: Sequence[Manifest]) -> None:
         self.folder = folder
@@ -42,7 +42,7 @@ class Store:
         self._text_numbers: list[Array] = []  # for each row shard
         for manifest in manifests:
             own = np.array([numbers[shard] for shard in manifest.text_shards], np.int64)
-            self._text_numbers += [own] * len(manifest.shards)
+            self._text_numbers += [own[start:] for start in manifest.text_starts or [0] * len(manifest.shards)]
 
         self._reader = ShardReader(shard_folder(folder), [shard for item in manifests for shard in item.shards])
         self._shard_starts = np.cumsum([0, *(shard.rows for shard in self._reader.shards)])
@@ -58,6 +58,16 @@ class Store:
             return renumber(values, self._text_numbers[shard]) if column in self._text_columns else values
 
         return gather(np.searchsorted(self._shard_starts, row_ids, side="right") - 1, read_shard)
+
+    @property
+    def columns(self) -> list[str]:
+        return self._reader.columns()
+
+    def record_starts(self) -> Array:
+        """The first row of each source record. The rows of one record follow one another, and share its line."""
+        is_first = np.diff(self.read(LINE, np.arange(len(self))), prepend=0) != 0
+        is_first[self._input_starts[self._input_starts < len(self)]] = True
+        return np.flatnonzero(is_first)
 
     def input_of(self, row_ids: Array) -> Array:
         """Each row's index into `inputs`."""

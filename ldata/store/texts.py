@@ -65,7 +65,7 @@ class TextWriter:
         self._writer = ShardWriter(folder)
         self._shards = list(dict.fromkeys(known))
         self._references: dict[bytes, int] = {}
-        self._used: dict[int, int] = {}  # an input numbers the shards it refers to from 0, so it stands on its own
+        self._used: dict[int, int] = {}  # a part numbers the shards it refers to from 0, so it stands on its own
         reader = ShardReader(folder, self._shards)
         for number, shard in enumerate(self._shards):
             rows = np.arange(shard.rows)
@@ -95,7 +95,7 @@ class TextWriter:
             numbers[shard] = self._used.setdefault(shard, len(self._used))
         return renumber(Ragged.from_lengths(flat, [len(row) for row in column.rows]), numbers)
 
-    def finish_input(self) -> list[Shard]:
+    def finish_part(self) -> list[Shard]:
         """Writes what is pending, and lists the shards that the references since the last call count in."""
         if self._writer.rows:
             self._shards.append(self._writer.flush())

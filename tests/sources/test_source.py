@@ -17,7 +17,7 @@ def listed(source):
 
 def read(path):
     [item] = ldata.Source(path).scan().inputs
-    return list(item.rows(lambda count: None))
+    return [row for part in item.parts("") for row in item.rows(part, lambda count: None)]
 
 
 def batches(source):
@@ -105,7 +105,7 @@ def test_rows_read_back_as_written(tmp_path, rows, newline, encoding, ascii_only
     [('{"text": "a"}'.encode("utf-16"), "Save it as UTF-8"), (b'[\n  {"text": "a"}\n]', "JSON array")],
 )
 def test_a_file_in_another_form_is_refused_even_when_skipping(tmp_path, content, message):
-    (tmp_path / "a.json").write_bytes(content)
+    (tmp_path / "a.jsonl").write_bytes(content)
     with pytest.raises(ldata.UserError, match=message):
         toy_module(ldata.Source(tmp_path, on_bad_row="skip")).prepare_data()
 

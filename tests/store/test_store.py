@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import ldata
-from ldata.store import build, files, shards
+from ldata.store import encode, files, shards
 from tests.support import (
     BYTE_BPE,
     ToyDataModule,
@@ -31,11 +31,11 @@ from tests.support import (
 @pytest.fixture
 def tokenised(monkeypatch):
     """The rows' texts that reach the tokenizer."""
-    texts, encode = [], ldata.Tokenizer.encode
+    texts, original = [], ldata.Tokenizer.encode
 
     def record(self, batch):
         texts.extend(text for text in batch if any(map(str.isdigit, text.split()[1:])))
-        return encode(self, batch)
+        return original(self, batch)
 
     monkeypatch.setattr(ldata.Tokenizer, "encode", record)
     return texts
@@ -105,7 +105,7 @@ def test_many_small_shards_read_as_one(tmp_path, monkeypatch):
     folder = write_embed_mix(tmp_path / "data")
     expected = batches(embed_module(folder, BYTE_BPE))
     monkeypatch.setattr(shards, "SHARD_BYTES", 300)
-    monkeypatch.setattr(build, "_CHUNK_BYTES", 700)
+    monkeypatch.setattr(encode, "_GROUP_BYTES", 700)
     module = embed_module(folder, BYTE_BPE, cache_dir=tmp_path / "small")
     assert batches(module) == expected
     assert len(list(store_of(module).glob("shards/*"))) > 40

@@ -2,3 +2,4 @@ _target_: ldata.ShuffleSampler
 batch_size: 32  # over all ranks
 drop_last: false
 eval_batch_size: null  # null: as in training
+test_batch_size: null  # null: eval_batch_size

@@ -1,0 +1,110 @@
+"""Runs jobs in several processes, with their progress, and with no process outliving the run."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from itertools import islice
+from typing import Any, TypeVar
+
+from ldata.errors import UserError
+from ldata.sources.inputs import Advance
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+_MOST_BY_DEFAULT = 16  # a container may see far more cores than it has memory for
+_JOBS_AHEAD = 4  # for each process, so that one slow job does not idle the others
+_REPORTED_BYTES = 1 << 16
+
+
+def count(asked: int | None, worthwhile: int) -> int:
+    """Without a number asked for: one for each core, where starting them costs nothing and there is enough to do."""
+    if multiprocessing.current_process().daemon:  # may have no children
+        return 1
+    if asked is not None:
+        return asked
+    if not hasattr(os, "sched_getaffinity") or multiprocessing.get_start_method(allow_none=True) not in (None, "fork"):
+        return 1
+    return min(len(os.sched_getaffinity(0)), _MOST_BY_DEFAULT, worthwhile)
+
+
+def in_order(
+    work: Callable[[Job, Advance], Result], jobs: Iterable[Job], processes: int, advance: Advance
+) -> Generator[tuple[Job, Result], None, None]:
+    """Each job with its result. Errors come in the jobs' order too, so the first fault of the data is the one named."""
+    if processes == 1:
+        yield from ((job, work(job, advance)) for job in jobs)
+        return
+    progress, stop = multiprocessing.Value("q", 0), multiprocessing.RawValue("b", False)
+    waiting, reported = iter(jobs), 0
+    running: deque[tuple[Job, Future[Result]]] = deque()
+    with ProcessPoolExecutor(processes, initializer=_Worker.start, initargs=(work, progress, stop)) as pool:
+        try:
+            while True:
+                more = islice(waiting, processes * _JOBS_AHEAD - len(running))
+                running.extend((job, pool.submit(_Worker.run, job)) for job in more)
+                if not running:
+                    return
+                is_done = wait([running[0][1]], timeout=0.2).done
+                total = progress.get_obj().value  # without the lock, which a killed process may hold
+                advance(total - reported)
+                reported = total
+                if is_done:
+                    job, future = running.popleft()
+                    yield job, future.result()
+        except BrokenProcessPool as error:
+            raise UserError(
+                "A process that prepares data was killed, perhaps for want of memory. Run again with a lower "
+                "data.num_proc; what is finished is kept."
+            ) from error
+        finally:
+            stop.value = True
+            pool.shutdown(cancel_futures=True)
+
+
+class _Worker:
+    current: "_Worker"
+
+    def __init__(self, work: Callable[[Any, Advance], Any], progress: Any, stop: Any) -> None:
+        self._work = work
+        self._progress = progress
+        self._stop = stop
+        self._unreported = 0
+
+    @classmethod
+    def start(cls, *arguments: Any) -> None:
+        cls.current = cls(*arguments)
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the parent's threads do not survive a fork
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a Trainer's handler would only take note of it
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
+
+    @classmethod
+    def run(cls, job: Any) -> Any:
+        result = cls.current._work(job, cls.current._advance)
+        cls.current._report()
+        return result
+
+    def _advance(self, count: int) -> None:
+        self._unreported += count
+        if self._unreported >= _REPORTED_BYTES:
+            self._report()
+
+    def _report(self) -> None:
+        if self._stop.value:
+            raise InterruptedError
+        with self._progress.get_lock():
+            self._progress.value += self._unreported
+        self._unreported = 0
+
+
+def _exit_with_parent() -> None:
+    """An orphan would wait for jobs forever, holding the store's lock that it inherited."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
