@@ -10,12 +10,23 @@ if TYPE_CHECKING:
     from ldata.errors import DataWarning as DataWarning
     from ldata.errors import UserError as UserError
     from ldata.ragged import Ragged as Ragged
+    from ldata.recipes.bert_corpus.collator import MaskedLMBatch as MaskedLMBatch
+    from ldata.recipes.bert_corpus.collator import NgramMaskCollator as NgramMaskCollator
+    from ldata.recipes.bert_corpus.collator import TokenMaskCollator as TokenMaskCollator
+    from ldata.recipes.bert_corpus.collator import WholeWordMaskCollator as WholeWordMaskCollator
+    from ldata.recipes.bert_corpus.datamodule import BertCorpusDataModule as BertCorpusDataModule
+    from ldata.recipes.bert_corpus.objective import MaskedLMObjective as MaskedLMObjective
     from ldata.recipes.embed_same_task.collator import ContrastiveCollator as ContrastiveCollator
     from ldata.recipes.embed_same_task.collator import EmbedBatch as EmbedBatch
     from ldata.recipes.embed_same_task.collator import InContextCollator as InContextCollator
     from ldata.recipes.embed_same_task.datamodule import EmbedSameTaskDataModule as EmbedSameTaskDataModule
     from ldata.recipes.embed_same_task.embedder import Embedder as Embedder
     from ldata.recipes.embed_same_task.objective import EmbedObjective as EmbedObjective
+    from ldata.recipes.retromae.collator import RetroMAEBatch as RetroMAEBatch
+    from ldata.recipes.retromae.collator import RetroMAECollator as RetroMAECollator
+    from ldata.recipes.retromae.datamodule import RetroMAEDataModule as RetroMAEDataModule
+    from ldata.recipes.retromae.objective import RetroMAEObjective as RetroMAEObjective
+    from ldata.recipes.retromae.visibility import decoder_attention_mask as decoder_attention_mask
     from ldata.sampling.plan import Plan as Plan
     from ldata.sampling.randomness import Randomness as Randomness
     from ldata.sampling.rows import Rows as Rows
@@ -44,10 +55,22 @@ _MODULES = {
     "datamodule": ["DataModule"],
     "errors": ["BadRow", "DataWarning", "UserError"],
     "ragged": ["Ragged"],
+    "recipes.bert_corpus.collator": [
+        "MaskedLMBatch",
+        "NgramMaskCollator",
+        "TokenMaskCollator",
+        "WholeWordMaskCollator",
+    ],
+    "recipes.bert_corpus.datamodule": ["BertCorpusDataModule"],
+    "recipes.bert_corpus.objective": ["MaskedLMObjective"],
     "recipes.embed_same_task.collator": ["ContrastiveCollator", "EmbedBatch", "InContextCollator"],
     "recipes.embed_same_task.datamodule": ["EmbedSameTaskDataModule"],
     "recipes.embed_same_task.embedder": ["Embedder"],
     "recipes.embed_same_task.objective": ["EmbedObjective"],
+    "recipes.retromae.collator": ["RetroMAEBatch", "RetroMAECollator"],
+    "recipes.retromae.datamodule": ["RetroMAEDataModule"],
+    "recipes.retromae.objective": ["RetroMAEObjective"],
+    "recipes.retromae.visibility": ["decoder_attention_mask"],
     "sampling.plan": ["Plan"],
     "sampling.randomness": ["Randomness"],
     "sampling.rows": ["Rows"],

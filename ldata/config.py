@@ -26,6 +26,7 @@ _OPEN_KEY = re.compile(
     r"\+{0,2}((?:trainer|data\.source\.columns|data\.tasks)\.[^=]+|data\.tasks|data\.source\.(?:columns|path))="
 )
 _GROUP_CHOICE = re.compile(r"(data[./](?:source|split|sampler|collator)|logger|callbacks|optimizer|trainer)=(\w+)")
+_SHARES = re.compile(r"(data\.train_test_validation)=([-\d., ]+)")
 _TASK_OPTION = re.compile(r"\+{0,2}data\.tasks\.([^=]+)\.(\w+)=(.+)")
 
 OmegaConf.register_new_resolver("ldata.sample", lambda name: str(_PACKAGE / "samples" / name), replace=True)
@@ -54,6 +55,8 @@ def normalize(override: str) -> str:
         return f"{choice[1].replace('.', '/')}={choice[2]}"
     if override.startswith(("data=", "experiment=")):
         return f"+{override}"
+    if shares := _SHARES.fullmatch(override):  # Hydra would take the commas for a sweep
+        return f'{shares[1]}="{shares[2]}"'
     if task := _TASK_OPTION.fullmatch(override):  # a key cannot hold a name such as retrieval/nq, but a mapping can
         if not re.fullmatch(r"[\w/+. -]+", task[1], re.ASCII):
             raise UserError(f"Hydra cannot read the task name {task[1]!r}. Set data.tasks in an experiment file.")

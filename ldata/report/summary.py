@@ -28,7 +28,10 @@ def print_summary(report: Mapping[str, Any]) -> None:
     console.print(f"{report['rows_read']:,} rows read: {_counts(rows)}, {sum(dropped.values()):,} dropped{reasons}")
     if published := report["published_splits"]:
         console.print(f"Inputs whose split is given by the source: {_counts(Counter(published.values()))}")
-    console.print(f"An epoch has {report['steps_per_epoch']:,} steps over {report['rows_per_epoch']:,} rows")
+    if "chunks" in report:
+        console.print(_chunk_line(report))
+    unit = "chunks" if "chunks" in report else "rows"
+    console.print(f"An epoch has {report['steps_per_epoch']:,} steps over {report['rows_per_epoch']:,} {unit}")
 
     tasks = list(report["tasks"].items())
     splits = [split for split in rows if rows[split]]
@@ -42,6 +45,15 @@ def print_summary(report: Mapping[str, Any]) -> None:
     if len(tasks) > _TASKS_SHOWN:
         console.print(f"... and {len(tasks) - _TASKS_SHOWN:,} more tasks")
     console.print(f"Prepared data: {report['store']}")
+
+
+def _chunk_line(report: Mapping[str, Any]) -> str:
+    line = f"{sum(report['chunks'].values()):,} chunks of {sum(report['tokens'].values()):,} tokens in all"
+    if report["sentences_cut"]:
+        line += f"; {report['sentences_cut']:,} end inside a sentence that is too long for one"
+    if report["rows_truncated"]:
+        line += f"; truncation took {report['tokens_lost']:,} tokens from {report['rows_truncated']:,} rows"
+    return line
 
 
 def _counts(counts: Mapping[str, int]) -> str:

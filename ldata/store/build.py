@@ -59,6 +59,7 @@ def _prepare(
     work = _PartWork(folder, missing, recipe, known_texts)
     total = sum(item.size for item in missing.values())
     count = processes.count(recipe.num_proc, worthwhile=total // PART_BYTES + 1)
+    recipe.tokenizer.encode([])  # sets it up, so that the processes need not each do so
     with (
         tqdm(desc="Preparing", total=total, unit="B", unit_scale=True) as bar,
         closing(processes.in_order(work, _jobs(missing), count, bar.update)) as results,

@@ -4,7 +4,7 @@ import copy
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +37,9 @@ class Tokenizer:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_plain"}  # pickling loses its settings
 
+    def __str__(self) -> str:
+        return str(getattr(self.name, "name_or_path", self.name)) or type(self.name).__name__
+
     def with_markers(self, markers: Sequence[str]) -> "Tokenizer":
         return Tokenizer(self.name, [*self.markers, *markers])
 
@@ -45,20 +48,45 @@ class Tokenizer:
         """The Hugging Face tokenizer, with the markers and with a pad token."""
         loaded: Any = copy.deepcopy(self.name) if callable(self.name) else self._load()
         if not isinstance(getattr(loaded, "backend_tokenizer", None), tokenizers.Tokenizer):
-            raise UserError(f"data.tokenizer.name: {self.name} is not a fast tokenizer. Use one with a tokenizer.json.")
+            raise UserError(f"data.tokenizer.name: {self} is not a fast tokenizer. Use one with a tokenizer.json.")
         loaded.backend_tokenizer.no_truncation()
         loaded.backend_tokenizer.no_padding()
         markers = [tokenizers.AddedToken(marker, special=True, normalized=False) for marker in self.markers]
         loaded.add_tokens(markers, special_tokens=True)
         if loaded.pad_token is None:
             if not (loaded.unk_token or loaded.eos_token):
-                raise UserError(f"data.tokenizer.name: {self.name} has no pad, unknown or end token. Give it one.")
+                raise UserError(f"data.tokenizer.name: {self} has no pad, unknown or end token. Give it one.")
             loaded.pad_token = loaded.unk_token or loaded.eos_token
         return loaded
 
     @cached_property
     def pad_id(self) -> int:
         return self.pretrained.pad_token_id
+
+    @cached_property
+    def mask_id(self) -> int:
+        if self.pretrained.mask_token is None:
+            raise UserError(
+                f"data.tokenizer.name: {self} has no mask token. Set model.name to a masked language model, such as "
+                "google-bert/bert-base-uncased."
+            )
+        return self.pretrained.mask_token_id
+
+    @cached_property
+    def is_ordinary(self) -> Array:
+        """For each id, whether it is a token of text: neither special nor the unknown one."""
+        ordinary = self._for_each_id(lambda token: True)
+        ordinary[[*self._specials, *self.pretrained.all_special_ids, *np.concatenate(self.frame)]] = False
+        return ordinary
+
+    @cached_property
+    def ordinary_ids(self) -> Array:
+        return np.flatnonzero(self.is_ordinary)
+
+    @cached_property
+    def begins_with_space(self) -> Array:
+        """For each id, whether it has SentencePiece's mark for a space before it."""
+        return self._for_each_id(lambda token: token.startswith("\u2581"))
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
@@ -90,10 +118,22 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str]) -> Ragged:
         """The ids of each text, uncut and without the `frame`."""
-        backend, true_ids = self._plain
-        encodings = backend.encode_batch_fast(texts, add_special_tokens=False)
+        return self._ids(self._plain[0].encode_batch_fast(texts, add_special_tokens=False))
+
+    def encode_with_offsets(self, texts: Sequence[str]) -> tuple[Ragged, list[tokenizers.Encoding]]:
+        """The same ids, and for each text the place and the word of every token."""
+        encodings = self._plain[0].encode_batch(texts, add_special_tokens=False)
+        return self._ids(encodings), encodings
+
+    def _ids(self, encodings: Sequence[tokenizers.Encoding]) -> Ragged:
         ids = Ragged.from_lists([encoding.ids for encoding in encodings], np.uint32)
-        return Ragged(true_ids[ids.values], ids.starts, ids.lengths)
+        return Ragged(self._plain[1][ids.values], ids.starts, ids.lengths)
+
+    def _for_each_id(self, holds: Callable[[str], bool]) -> Array:
+        vocabulary = self.pretrained.get_vocab()
+        flags = np.zeros(max(vocabulary.values()) + 1, bool)
+        flags[[index for token, index in vocabulary.items() if holds(token)]] = True
+        return flags
 
     @cached_property
     def _specials(self) -> dict[int, tokenizers.AddedToken]:

@@ -1,30 +1,73 @@
 """Loading Hugging Face models for training."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from ldata.errors import UserError, first_line, warn
+from ldata.errors import UserError, check_number, first_line, warn
 from ldata.text.tokenizer import Tokenizer
 
 
 def load_model(name: str | os.PathLike[str], dropout: float | None = None) -> Any:
     """The base model (of an encoder-decoder, the encoder) in float32 and in training mode."""
-    from transformers import AutoConfig, AutoModel, AutoModelForTextEncoding, logging
+    from transformers import AutoModel, AutoModelForTextEncoding
     from transformers.models.auto.modeling_auto import MODEL_FOR_TEXT_ENCODING_MAPPING
 
+    config = _load_config(name, dropout)
+    loader = AutoModelForTextEncoding if type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING else AutoModel
+    return _load_weights(loader, config)
+
+
+def load_masked_lm(name: str | os.PathLike[str], dropout: float | None, random_for: Tokenizer | None = None) -> Any:
+    """The model with its head. Given `random_for`, it has random weights and that tokenizer's vocabulary."""
+    from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForMaskedLM
+
+    config = _load_config(name, dropout)
+    if type(config) not in MODEL_FOR_MASKED_LM_MAPPING or config.is_encoder_decoder:
+        raise UserError(
+            f"model.name: {name} is a {config.model_type} model, which is no masked language model. Choose an "
+            "encoder, such as google-bert/bert-base-uncased."
+        )
+    if random_for is None:
+        return _load_weights(AutoModelForMaskedLM, config)
+    config.vocab_size, config.pad_token_id = len(random_for.is_ordinary), random_for.pad_id
+    return AutoModelForMaskedLM.from_config(config, dtype=torch.float32).train()
+
+
+def _load_config(name: str | os.PathLike[str], dropout: float | None) -> Any:
+    from transformers import AutoConfig
+
+    if dropout is not None:
+        check_number("model.dropout", dropout, 0, 1)
     name = os.path.expanduser(str(name))  # noqa: PTH111 (or a Hub id)
-    verbosity = logging.get_verbosity()
-    try:
+    with _loading(name):
         config = AutoConfig.from_pretrained(name)
-        if dropout is not None:
-            for key, value in config.to_dict().items():
-                if ("dropout" in key or key.endswith("pdrop")) and type(value) in (int, float):
-                    setattr(config, key, float(dropout))
-        loader: Any = AutoModelForTextEncoding if type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING else AutoModel
-        logging.set_verbosity_error()  # or it prints a table of the heads that a base model rightly leaves out
+    for key, value in config.to_dict().items() if dropout is not None else ():
+        if ("dropout" in key or key.endswith("pdrop")) and type(value) in (int, float):
+            setattr(config, key, float(dropout or 0))
+    return config
+
+
+def _load_weights(loader: Any, config: Any) -> Any:
+    name = config.name_or_path
+    with _loading(name):
         model, loading = loader.from_pretrained(name, config=config, dtype=torch.float32, output_loading_info=True)
+    if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
+        warn(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}. They start at random.")
+    return model.train()
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    from transformers import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # or it prints a table of the heads that are rightly left out
+    try:
+        yield
     except (OSError, ValueError) as error:
         raise UserError(
             f"model.name: no model loads from {name} ({first_line(error)}). "
@@ -32,9 +75,6 @@ def load_model(name: str | os.PathLike[str], dropout: float | None = None) -> An
         ) from error
     finally:
         logging.set_verbosity(verbosity)
-    if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
-        warn(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}. They start at random.")
-    return model.train()
 
 
 def fit_vocabulary(model: Any, tokenizer: Tokenizer) -> None:

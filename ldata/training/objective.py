@@ -67,6 +67,10 @@ class Objective(LightningModule, ABC):
     def probe(self, rows: int) -> int:
         """Runs the model on that many made-up long rows, to measure its memory. Returns their tokens."""
 
+    def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        """Metrics that follow from the means of `metric_names`."""
+        return {}
+
     def run_settings(self) -> dict[str, Any]:
         """What a resumed run must keep. A checkpoint would otherwise overrule some of it without a word."""
         return {
@@ -141,9 +145,10 @@ class Objective(LightningModule, ABC):
         *totals, (rows, _) = self.trainer.strategy.reduce(self._totals, reduce_op="sum").tolist()
         stage = "test" if self.trainer.testing else "val"
         means = {name: total / count for name, (total, count) in zip(self._metric_rows, totals, strict=True) if count}
+        means |= self.derived_metrics(means)
         for name, value in (means | {"rows": rows}).items():
             # Equal on all ranks already; syncing with "max" changes nothing, and spares users Lightning's warning.
-            on_bar = name in means and "/" not in name
+            on_bar = name in ("loss", "accuracy")
             self.log(f"{stage}/{name}", value, prog_bar=on_bar, sync_dist=True, reduce_fx="max")
 
     def on_test_epoch_start(self) -> None:

@@ -8,15 +8,12 @@ in turn with ldata, so that the ratio comes from one machine in one state.
 
 import argparse
 import json
-import os
-import shlex
 import statistics
-import subprocess
 import tempfile
 import time
 from pathlib import Path
 
-import torch
+from timing import spread, time_baseline, time_batches, use_one_thread
 
 import ldata
 
@@ -32,24 +29,6 @@ SETTINGS = [
     "data.collator.example_passage_max_len=256",
     "data.collator.sub_batch_size=64",
 ]
-EPOCHS = 10
-
-
-def time_batches(data: ldata.DataModule) -> float:
-    """Milliseconds a batch, through the loader that training uses."""
-    loader = data.train_dataloader()
-    start = time.process_time()
-    batches = sum(1 for _ in range(EPOCHS) for _ in loader)
-    return (time.process_time() - start) / batches * 1000
-
-
-def time_baseline(command: str) -> float:
-    output = subprocess.run(shlex.split(command), check=True, capture_output=True, text=True).stdout
-    return json.loads(output.splitlines()[-1])["cpu_ms_per_batch"]
-
-
-def spread(values: list[float]) -> dict[str, float]:
-    return {"median": round(statistics.median(values), 2), "min": round(min(values), 2), "max": round(max(values), 2)}
 
 
 def main() -> None:
@@ -58,8 +37,7 @@ def main() -> None:
     parser.add_argument("--baseline")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    torch.set_num_threads(1)
+    use_one_thread()
 
     with tempfile.TemporaryDirectory() as cache:
         overrides = [*SETTINGS, f'data.source.path="{arguments.task}"', f'data.cache_dir="{cache}"']
@@ -75,7 +53,7 @@ def main() -> None:
 
         ours, theirs = [], []
         for _ in range(arguments.rounds):
-            ours.append(time_batches(data))
+            ours.append(time_batches(data.train_dataloader()))
             if arguments.baseline:
                 theirs.append(time_baseline(arguments.baseline))
     figures["cpu_ms_per_batch"] = spread(ours)

@@ -1,7 +1,6 @@
 """An exported embedder: how it is written, and how it embeds new text."""
 
 import copy
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -13,17 +12,16 @@ import torch
 from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 
-from ldata.errors import UserError, check_format, first_line, warn
+from ldata.errors import UserError, warn
 from ldata.ragged import Ragged
 from ldata.recipes.embed_same_task.encoder import Encoder, arrange, micro_batches
-from ldata.recipes.embed_same_task.pooling import write_pooling
 from ldata.recipes.embed_same_task.template import Renderer, Template, TextFormat
-from ldata.store.files import write_json
 from ldata.text.padding import pad
 from ldata.text.tokenizer import Tokenizer
+from ldata.training.exports import read_settings, write_settings
+from ldata.training.pooling import write_pooling
 
-EXPORT_FORMAT = 1
-_SETTINGS_FILE = "ldata.json"
+_RECIPE = "embed_same_task"
 _TEXTS_AT_ONCE = 64
 
 
@@ -44,12 +42,7 @@ class Embedder:
     @classmethod
     def load(cls, folder: str | os.PathLike[str], device: str | torch.device = "cpu") -> "Embedder":
         """Opens the `export` folder of a run."""
-        path = Path(folder).expanduser() / _SETTINGS_FILE
-        try:
-            settings = json.loads(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise UserError(f"{path} does not open ({first_line(error)}). Give the export folder of a run.") from error
-        check_format(f"{path} has", settings["format"], EXPORT_FORMAT)
+        settings = read_settings(Path(folder).expanduser(), _RECIPE)
         encoder = Encoder(folder, settings["sentence_pooling_method"], settings["normalized"]).to(device).eval()
         renderer = Renderer(Template(**settings["template"]), Tokenizer(folder))
         return cls(encoder, renderer, settings["query_max_len"], settings["passage_max_len"], settings["prompts"])
@@ -91,8 +84,6 @@ class Embedder:
         self._framing_tokenizer().save_pretrained(folder)
         write_pooling(folder, encoder.pooling, encoder.width, normalized=encoder.normalized, max_length=longest)
         settings = {
-            "format": EXPORT_FORMAT,
-            "recipe": "embed_same_task",
             "template": asdict(self._renderer.template),
             "prompts": self.prompts,
             "query_max_len": self._query_max_len,
@@ -100,7 +91,7 @@ class Embedder:
             "sentence_pooling_method": encoder.pooling,
             "normalized": encoder.normalized,
         }
-        write_json(folder / _SETTINGS_FILE, settings)
+        write_settings(folder, _RECIPE, settings)
 
     def _framing_tokenizer(self) -> Any:
         """A tokenizer that itself appends the end-of-text token that training appended, for use without ldata."""

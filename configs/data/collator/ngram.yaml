@@ -1,0 +1,6 @@
+defaults:
+  - token
+  - _self_
+
+_target_: ldata.NgramMaskCollator
+max_ngram: 3

@@ -1,0 +1,5 @@
+defaults:
+  - token
+  - _self_
+
+_target_: ldata.WholeWordMaskCollator

@@ -1,0 +1,5 @@
+defaults:
+  - masked_lm
+  - _self_
+
+_target_: ldata.RetroMAEObjective

@@ -1,0 +1,1 @@
+"""Plain text in chunks: the store that the masked pre-training recipes share."""

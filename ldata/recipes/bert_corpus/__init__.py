@@ -1,0 +1,1 @@
+"""`+data=bert_corpus`: masked-LM pre-training."""

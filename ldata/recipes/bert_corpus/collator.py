@@ -1,0 +1,99 @@
+"""The collators of `+data=bert_corpus`."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import NotRequired, TypedDict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ldata.corpus.datamodule import padded_texts
+from ldata.errors import check_flag, check_int, check_number
+from ldata.ragged import Array
+from ldata.resume import MAY_CHANGE
+from ldata.sampling.randomness import Randomness
+from ldata.sampling.rows import Rows
+from ldata.text import masking
+from ldata.text.masking import PaddedTexts
+
+
+class MaskedLMBatch(TypedDict):
+    """int64 [rows, length], padded on the right. With "hold" chosen:
+
+    input_ids       [CLS] otters [MASK] hands [SEP] [PAD]
+    labels           -100   -100   hold  -100  -100  -100
+    attention_mask      1      1      1     1     1     0
+
+    `token_type_ids` is all 0. Filler, whose `row_ids` is -1, has no labels.
+    """
+
+    input_ids: Tensor
+    labels: Tensor
+    attention_mask: Tensor
+    token_type_ids: Tensor
+    row_ids: NotRequired[Tensor]
+
+
+@dataclass(frozen=True)
+class MaskingCollator(ABC):
+    """
+    Args:
+        mask_rate: The share of each text's ordinary tokens that is chosen and labelled.
+        if_padding: Pads to the data module's `max_length` rather than to the longest row.
+    """
+
+    mask_rate: float = 0.15
+    if_padding: bool = field(default=False, metadata=MAY_CHANGE, kw_only=True)
+
+    def __post_init__(self) -> None:
+        check_number("data.collator.mask_rate", self.mask_rate, 0, 1)
+        check_flag("data.collator.if_padding", self.if_padding)
+
+    def __call__(self, rows: Rows, rng: Randomness) -> MaskedLMBatch:
+        texts = padded_texts(rows, to_max_length=self.if_padding)
+        chosen = self._choose(texts, rng)
+        masking.add_a_word_where_none_fits(chosen, texts, self.mask_rate, rng)
+        return MaskedLMBatch(
+            input_ids=torch.from_numpy(masking.corrupt(texts, chosen, rng, rows.tokenizer)),
+            labels=torch.from_numpy(texts.labels(chosen, rows.is_real)),
+            attention_mask=torch.from_numpy(texts.is_token.astype(np.int64)),
+            token_type_ids=torch.from_numpy(np.zeros_like(texts.ids)),
+        )
+
+    @abstractmethod
+    def _choose(self, texts: PaddedTexts, rng: Randomness) -> Array: ...
+
+
+@dataclass(frozen=True)
+class TokenMaskCollator(MaskingCollator):
+    """Chooses single tokens."""
+
+    def _choose(self, texts: PaddedTexts, rng: Randomness) -> Array:
+        return masking.choose_tokens(texts, self.mask_rate, rng)
+
+
+@dataclass(frozen=True)
+class WholeWordMaskCollator(MaskingCollator):
+    """Chooses all tokens of a word or none."""
+
+    def _choose(self, texts: PaddedTexts, rng: Randomness) -> Array:
+        return masking.choose_words(texts, self.mask_rate, rng)
+
+
+@dataclass(frozen=True)
+class NgramMaskCollator(MaskingCollator):
+    """Chooses spans of whole words.
+
+    Args:
+        max_ngram: The most words in a span. A span of k words has odds of 1/k.
+    """
+
+    max_ngram: int = 3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_int("data.collator.max_ngram", self.max_ngram)
+
+    def _choose(self, texts: PaddedTexts, rng: Randomness) -> Array:
+        return masking.choose_spans(texts, self.mask_rate, rng, self.max_ngram)

@@ -1,0 +1,19 @@
+"""The objective of `+data=bert_corpus`."""
+
+from torch import Tensor
+
+from ldata.text.masking import IGNORED
+from ldata.training.masked_lm import MaskedObjective
+from ldata.training.objective import Batch
+
+
+class MaskedLMObjective(MaskedObjective):
+    """Masked language modelling: the mean cross-entropy over all labelled tokens. See `MaskedObjective` for options."""
+
+    _recipe = "bert_corpus"
+    _prefixes = ("",)
+    _wanted_keys = ("input_ids", "attention_mask", "labels")
+    _wanted_collators = "token, whole_word or ngram"
+
+    def _select(self, hidden: Tensor, part: Batch) -> Tensor:
+        return hidden[part["labels"] != IGNORED]

@@ -1,0 +1,1 @@
+"""`+data=retromae`: masked auto-encoder pre-training for retrieval."""

@@ -1,0 +1,55 @@
+"""The data module of `+data=retromae`."""
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from ldata.corpus.datamodule import CorpusDataModule
+from ldata.datamodule import Collator
+from ldata.errors import UserError
+from ldata.recipes.retromae.collator import RetroMAECollator
+from ldata.sources.source import Locations, Source
+from ldata.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+
+class RetroMAEDataModule(CorpusDataModule):
+    """Batches for RetroMAE (arXiv:2205.12035), as `RetroMAEBatch`es. It shares its store with `BertCorpusDataModule`.
+
+    Args:
+        max_seq_length: The most tokens in a chunk, special tokens included.
+        collator: By default `RetroMAECollator()`.
+        **options: See `CorpusDataModule`.
+    """
+
+    _length_option = "data.max_seq_length"
+
+    def __init__(
+        self,
+        source: Source | Locations,
+        tokenizer: "Tokenizer | str | os.PathLike[str] | PreTrainedTokenizerFast",
+        *,
+        max_seq_length: int = 512,
+        collator: Collator | None = None,
+        **options: Any,
+    ) -> None:
+        if "max_length" in options:
+            raise UserError("data.max_length is called data.max_seq_length in this recipe. Set that instead.")
+        super().__init__(
+            source, tokenizer, max_length=max_seq_length, collator=collator or RetroMAECollator(), **options
+        )
+
+    def _check_tokenizer(self) -> None:
+        _ = self.tokenizer.mask_id
+        if not len(self.tokenizer.frame[0]):
+            raise UserError(
+                f"data.tokenizer.name: {self.tokenizer} puts no special token before a text, and RetroMAE takes the "
+                "sentence vector from that position. Use a tokenizer with [CLS] or <s>."
+            )
+        super()._check_tokenizer()
+
+    def _run_settings(self) -> dict[str, Any]:
+        settings = super()._run_settings()
+        settings[self._length_option] = settings.pop("data.max_length")
+        return settings

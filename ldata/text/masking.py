@@ -1,0 +1,161 @@
+"""Choosing tokens to mask, and corrupting them.
+
+Every choice follows one rule. A text is divided into units (tokens, words or spans of words) and has a budget of
+tokens. The units are visited in random order, and each is taken whole if it still fits the budget. Giving every unit a
+random key, and visiting by rising key, lets that run for many rows at once.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ldata.ragged import Array, Ragged
+from ldata.sampling.randomness import Randomness
+from ldata.text.tokenizer import Tokenizer
+
+IGNORED = -100
+_NEVER = np.uint32(2**32 - 1)  # the key of what cannot be masked
+_MASKED, _MASKED_OR_REPLACED = 0.8, 0.9
+
+
+@dataclass(frozen=True)
+class Units:
+    """For each token, [rows, width]: the column at which its unit starts, and the maskable tokens of that unit.
+
+    A token that cannot be masked has size 0. A single row stands for any number of equal ones.
+    """
+
+    first: Array
+    sizes: Array
+
+    @staticmethod
+    def starting_at(starts: Array, maskable: Array) -> "Units":
+        rows, width = starts.shape
+        first = np.maximum.accumulate(starts * np.arange(width), axis=1)
+        flat = first + np.arange(rows)[:, None] * width
+        return Units(first, np.bincount(flat[maskable], minlength=flat.size).astype(np.int32)[flat] * maskable)
+
+    def take(self, rows: Array) -> "Units":
+        return self if len(self.first) == 1 else Units(self.first[rows], self.sizes[rows])
+
+
+@dataclass(frozen=True)
+class PaddedTexts:
+    """A batch of texts, padded on the right. All arrays are [rows, width]."""
+
+    ids: Array
+    is_token: Array
+    maskable: Array
+    word_starts: Array
+
+    @staticmethod
+    def pad(ids: Ragged, word_starts: Ragged, tokenizer: Tokenizer, width: int = 0) -> "PaddedTexts":
+        is_token = np.arange(max(width, ids.lengths.max())) < ids.lengths[:, None]
+        padded, starts = np.full(is_token.shape, tokenizer.pad_id, np.int64), np.zeros_like(is_token)
+        padded[is_token], starts[is_token] = ids.flat(), word_starts.flat()
+        return PaddedTexts(padded, is_token, tokenizer.is_ordinary[padded] & is_token, starts)
+
+    @cached_property
+    def words(self) -> Units:
+        return Units.starting_at(self.word_starts, self.maskable)
+
+    def labels(self, labelled: Array, is_real: Array) -> Array:
+        return np.where(labelled & is_real[:, None], self.ids, IGNORED)
+
+    def budgets(self, rate: float) -> Array:
+        """That share of each text's maskable tokens: at least one, unless the rate is 0."""
+        counts = self.maskable.sum(axis=1)
+        return np.minimum(np.maximum(np.rint(counts * rate), rate > 0), counts).astype(np.int64)
+
+
+def choose_tokens(texts: PaddedTexts, rate: float, rng: Randomness) -> Array:
+    """bool [rows, width], as from the next two."""
+    return _choose(Units.starting_at(texts.is_token, texts.maskable), texts.budgets(rate), rng)
+
+
+def choose_words(texts: PaddedTexts, rate: float, rng: Randomness) -> Array:
+    return _choose(texts.words, texts.budgets(rate), rng)
+
+
+def choose_spans(texts: PaddedTexts, rate: float, rng: Randomness, max_words: int = 3) -> Array:
+    """Spans of k words, where k up to `max_words` has odds of 1/k. Single words fill what no span fits."""
+    rows, width = texts.ids.shape
+    odds = np.cumsum(1 / np.arange(1, max_words + 1))
+    lengths = 1 + np.searchsorted(odds[:-1] / odds[-1], rng.uniform("span lengths", width))
+    opens_span = np.zeros((rows, width + 2), bool)  # by word, counted from 1
+    opens_span[:, 1] = True
+    np.put_along_axis(opens_span, np.minimum(1 + lengths.cumsum(axis=1), width + 1), True, axis=1)
+    starts = texts.word_starts & np.take_along_axis(opens_span, texts.word_starts.cumsum(axis=1), axis=1)
+
+    budgets = texts.budgets(rate)
+    chosen = _choose(Units.starting_at(starts, texts.maskable), budgets, rng)
+    if (chosen.sum(axis=1) < budgets).any():
+        _top_up(chosen, _keys(texts.words, rng, "last words"), texts.words, budgets)
+    return chosen
+
+
+def add_a_word_where_none_fits(chosen: Array, texts: PaddedTexts, rate: float, rng: Randomness) -> None:
+    """Takes one of the shortest words of each text that has a budget but no choice."""
+    if (is_empty := ~chosen.any(axis=1) & (texts.budgets(rate) > 0)).any():
+        shortest = np.where(texts.maskable, texts.words.sizes, texts.ids.shape[1]).min(axis=1)
+        _top_up(chosen, _keys(texts.words, rng, "last words"), texts.words, shortest * is_empty)
+
+
+def draw_pool(words: Units, budget: int, count: int, generator: np.random.Generator) -> Array:
+    """bool [count, width]: independent choices among the words of a single text."""
+    [first], [sizes] = words.first, words.sizes
+    width = len(first)
+    # The raw stream, which is the fastest, and the only one that NumPy promises never to change.
+    keys = generator.bit_generator.random_raw((count, (width + 1) // 2)).view(np.uint32)[:, :width]
+    later = np.flatnonzero(first != np.arange(width))
+    keys[:, later] = keys[:, first[later]]
+    keys[:, sizes == 0] = _NEVER
+    chosen = keys < np.partition(keys, budget, axis=1)[:, budget, None]
+    _top_up(chosen, keys, words, budget)
+    return chosen
+
+
+def corrupt(texts: PaddedTexts, chosen: Array, rng: Randomness, tokenizer: Tokenizer) -> Array:
+    """The ids, where each chosen token is masked (80%), replaced by any ordinary token (10%) or kept (10%)."""
+    counts = chosen.sum(axis=1)
+    draws = rng.uniform("corruption", counts.max())[np.arange(counts.max()) < counts[:, None]]
+    # Within its band a draw is uniform again, so it can pick the replacement too.
+    picks = ((draws - _MASKED) / (_MASKED_OR_REPLACED - _MASKED) * len(tokenizer.ordinary_ids)).astype(np.int64)
+    changed = np.where(draws < _MASKED, tokenizer.mask_id, tokenizer.ordinary_ids.take(picks, mode="clip"))
+    ids = texts.ids.copy()
+    ids[chosen] = np.where(draws < _MASKED_OR_REPLACED, changed, ids[chosen])
+    return ids
+
+
+def _choose(units: Units, budgets: Array, rng: Randomness) -> Array:
+    keys = _keys(units, rng, "order")
+    ordered = np.sort(np.column_stack([keys, np.full(len(keys), _NEVER)]), axis=1)
+    # Tokens of a unit share a key, so this takes the units before the one that holds the first token too many.
+    chosen = keys < ordered[np.arange(len(keys)), budgets, None]
+    _top_up(chosen, keys, units, budgets)
+    return chosen
+
+
+def _keys(units: Units, rng: Randomness, purpose: str) -> Array:
+    rows, width = units.first.shape
+    draws = rng.bits(purpose, (width + 1) // 2).view(np.uint32)
+    return np.where(units.sizes > 0, draws.take(units.first + np.arange(rows)[:, None] * draws.shape[1]), _NEVER)
+
+
+def _top_up(chosen: Array, keys: Array, units: Units, budgets: Array | int) -> None:
+    """Adds units by rising key while they fit. One that was passed over never fits later, so it needs no mark."""
+    left = budgets - chosen.view(np.uint8).sum(axis=1, dtype=np.int32)
+    rows = np.flatnonzero(left > 0)
+    while len(rows):
+        own, taken = units.take(rows), chosen[rows]
+        barred = taken | (own.sizes > left[rows, None])
+        candidates = keys[rows] | -barred.astype(np.uint32)
+        best = candidates.min(axis=1, keepdims=True)
+        found = best[:, 0] != _NEVER
+        # By unit rather than by key, since two units can draw the same.
+        first = np.take_along_axis(own.first, (candidates == best).argmax(axis=1)[:, None], axis=1)
+        added = (own.first == first) & (own.sizes > 0) & found[:, None]
+        chosen[rows] = taken | added
+        left[rows] -= added.view(np.uint8).sum(axis=1, dtype=np.int32)
+        rows = rows[found & (left[rows] > 0)]

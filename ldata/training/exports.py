@@ -1,0 +1,31 @@
+"""`ldata.json`, which says what an export folder is."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ldata.errors import UserError, check_format, first_line
+from ldata.store.files import write_json
+
+EXPORT_FORMAT = 1
+_FILE = "ldata.json"
+
+
+def write_settings(folder: Path, recipe: str, settings: Mapping[str, Any]) -> None:
+    write_json(folder / _FILE, {"format": EXPORT_FORMAT, "recipe": recipe, **settings})
+
+
+def read_settings(folder: Path, recipe: str) -> dict[str, Any]:
+    path = folder / _FILE
+    try:
+        settings = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} does not open ({first_line(error)}). Give the export folder of a run.") from error
+    check_format(f"{path} has", settings["format"], EXPORT_FORMAT)
+    if settings["recipe"] != recipe:
+        raise UserError(
+            f"{folder} is an export of +data={settings['recipe']}. Open it with transformers, or train on from it "
+            f"with +data={recipe} model.name={folder}."
+        )
+    return settings

@@ -1,0 +1,73 @@
+"""Cross-entropy over a vocabulary, without ever holding the logits of all labels.
+
+`torch.nn.functional.linear_cross_entropy` chunks too, but it ignores autocast and sums bfloat16 losses in bfloat16.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_CPU_ROWS, _GPU_ROWS = 256, 2048  # a CPU gains from staying in its cache, a GPU from fewer launches
+
+
+def summed_loss(features: Tensor, projection: nn.Linear, labels: Tensor) -> Tensor:
+    """`cross_entropy(projection(features), labels, reduction="sum")`. For no labels it is 0, with zero gradients."""
+    return _SummedLoss.apply(features, projection.weight, projection.bias, labels)
+
+
+@torch.no_grad()
+def loss_and_hits(features: Tensor, projection: nn.Linear, labels: Tensor) -> Tensor:
+    """[2]: the same sum, and how many labels have the highest logit."""
+    totals = labels.new_zeros(2, dtype=torch.float32)
+    for rows, scores in _log_probabilities(features, *_cast(projection.weight, projection.bias)):
+        totals[0] -= scores.gather(1, labels[rows, None]).sum()
+        totals[1] += (scores.argmax(dim=1) == labels[rows]).sum()
+    return totals
+
+
+class _SummedLoss(torch.autograd.Function):
+    """Works out the gradients in the forward pass, while a chunk's logits exist."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
+        loss = labels.new_zeros((), dtype=torch.float32)
+        of_features = torch.empty_like(features, dtype=torch.float32)
+        of_weight = torch.zeros_like(weight, dtype=torch.float32)
+        of_bias = of_weight.new_zeros(len(weight))
+        weight, bias = _cast(weight, bias)
+        for rows, scores in _log_probabilities(features, weight, bias):
+            wanted = labels[rows, None]
+            own = scores.gather(1, wanted)
+            loss -= own.sum()
+            of_logits = scores.exp_().scatter_(1, wanted, own.expm1())
+            of_bias += of_logits.sum(dim=0)
+            of_logits, inputs = of_logits.to(weight.dtype), features[rows].to(weight.dtype)
+            of_features[rows] = of_logits @ weight
+            if weight.dtype == torch.float32:
+                of_weight.addmm_(of_logits.T, inputs)
+            else:
+                of_weight += of_logits.T @ inputs
+        ctx.save_for_backward(of_features, of_weight, of_bias)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
+        return *(gradient * scale if is_needed else None for gradient, is_needed in gradients), None
+
+
+def _cast(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Once, rather than by autocast for each chunk."""
+    device = weight.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    return weight.to(dtype), None if bias is None else bias.to(dtype)
+
+
+def _log_probabilities(features: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+    step = _CPU_ROWS if features.device.type == "cpu" else _GPU_ROWS
+    for start in range(0, len(features), step):
+        rows = slice(start, start + step)
+        logits = nn.functional.linear(features[rows].to(weight.dtype), weight, bias)
+        yield rows, logits.log_softmax(dim=1, dtype=torch.float32)
