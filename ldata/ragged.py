@@ -1,6 +1,7 @@
 """Rows of unequal length, handled without a Python loop over rows or tokens."""
 
-from collections.abc import Iterator, Sequence
+import struct
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -97,3 +98,8 @@ def spans(starts: Array, lengths: Array) -> Array:
     numbers = np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
     numbers += np.arange(len(numbers))
     return numbers
+
+
+def packed_ints(rows: Iterable[Sequence[Any]]) -> Array:
+    """The rows end to end, as read-only int32. `struct` reads Python's integers faster than NumPy does."""
+    return np.frombuffer(b"".join(struct.pack(f"{len(row)}i", *row) for row in rows), np.int32)

@@ -27,24 +27,34 @@ def _own_cache(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    """The folder of a model with random weights and a real tokenizer, by architecture."""
+    """The folder of a model with random weights and a real tokenizer, by architecture; with `head`, a masked LM."""
     size = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     size["initializer_range"] = 0.3  # large enough for different texts to get different embeddings
     architectures = {
         "bert": (WORDPIECE, size),
         "roberta": (ROBERTA, size | {"max_position_embeddings": 514}),
+        "distilbert": (WORDPIECE, {"dim": 16, "hidden_dim": 32, "n_layers": 1, "n_heads": 2}),
+        "albert": (WORDPIECE, size | {"embedding_size": 8, "pad_token_id": 0}),
+        "modernbert": (
+            WORDPIECE,
+            size
+            | {"pad_token_id": 0, "bos_token_id": 101, "eos_token_id": 102, "cls_token_id": 101, "sep_token_id": 102},
+        ),
+        "esm": (WORDPIECE, size | {"pad_token_id": 0, "mask_token_id": 103, "position_embedding_type": "rotary"}),
         "llama": (BYTE_BPE, size | {"max_position_embeddings": 512}),
         "gpt2": (BYTE_BPE, {"n_embd": 16, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}),
         "t5": (SENTENCEPIECE, {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2}),
     }
 
     @cache
-    def make(architecture="bert"):
+    def make(architecture="bert", head=False):
         folder = tmp_path_factory.mktemp(architecture)
         name, options = architectures[architecture]
         config = transformers.AutoConfig.for_model(architecture, vocab_size=len(hf_tokenizer(name)), **options)
         torch.manual_seed(0)
-        transformers.AutoModel.from_config(config).save_pretrained(folder)
+        (transformers.AutoModelForMaskedLM if head else transformers.AutoModel).from_config(config).save_pretrained(
+            folder
+        )
         hf_tokenizer(name).save_pretrained(folder)
         return folder
 

@@ -1,5 +1,6 @@
 """Small data, a toy recipe, and ways to look at batches."""
 
+import copy
 import json
 import random
 import subprocess
@@ -18,6 +19,8 @@ WORDPIECE = "sentence-transformers/all-MiniLM-L6-v2"
 BYTE_BPE = "HuggingFaceTB/SmolLM2-135M"
 SENTENCEPIECE = "google-t5/t5-small"
 ROBERTA = "FacebookAI/roberta-base"
+XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
+MASKED_FAMILIES = [WORDPIECE, ROBERTA, XLM_ROBERTA]  # WordPiece, byte-level BPE and SentencePiece
 FAMILIES = [WORDPIECE, BYTE_BPE, SENTENCEPIECE]
 
 WORDS = "red green blue river stone cloud music paper garden winter engine market island bridge silver forest".split()  # noqa: SIM905
@@ -94,12 +97,51 @@ def embed_module_over(tmp_path, rows, tokenizer=WORDPIECE, *, batch_size=64, **o
     return embed_module(write_rows(tmp_path / "task.jsonl", rows), tokenizer, **options)
 
 
+def corpus_rows(count, sentences=1):
+    """Documents of up to that many short sentences, with words of one token and of several."""
+    rng = random.Random(count)
+    words = [*WORDS, "otterishly", "unriverlike", "下雨", "今天"]
+
+    def sentence():
+        return " ".join(rng.choices(words, k=rng.randint(2, 6))) + "."
+
+    texts = (" ".join(sentence() for _ in range(rng.randint(1, sentences))) for _ in range(count))
+    return [{"text": f"{index} {text}"} for index, text in enumerate(texts)]
+
+
+def corpus_module(source, tokenizer=WORDPIECE, cls=ldata.BertCorpusDataModule, **options):
+    options.setdefault("split", ldata.NoSplit())
+    return cls(source, shared_tokenizer(tokenizer), **options)
+
+
+def corpus_module_over(tmp_path, texts, tokenizer=WORDPIECE, **options):
+    """One batch that holds all chunks, in file order."""
+    options.setdefault("sampler", ldata.SequentialSampler(10**6))
+    return corpus_module(
+        write_rows(tmp_path / "corpus.jsonl", [{"text": text} for text in texts]), tokenizer, **options
+    )
+
+
+def stored_chunks(module):
+    """A dict for each training chunk, in file order."""
+    module = copy.copy(module)
+    module.collator = lambda rows, rng: {"chunks": list(rows)}
+    chunks = {
+        row: chunk
+        for batch in epoch_of(module)
+        for row, chunk in zip(batch["row_ids"].tolist(), batch["chunks"], strict=True)
+    }
+    return [chunks[row] for row in sorted(chunks)]
+
+
 class ToyDataModule(ldata.DataModule):
     """A user's own recipe."""
 
     fields = ("text",)
 
     def parse(self, row):
+        if row.get("text", "") is None:
+            raise ldata.BadRow("field 'text' is null. Fill it.", "invalid_text")
         if not row.get("text"):
             raise ldata.BadRow("field 'text' is empty. Fill it.", "empty_text")
         return row["text"]
@@ -134,12 +176,21 @@ def unpadded(inputs):
     return [ids[mask.bool()].tolist() for ids, mask in pairs]
 
 
+def _without_padding(row, length):
+    if row.dtype == torch.uint8:  # eight columns to a byte
+        return row[:, : -(-length // 8)].tolist()
+    return row[(slice(length),) * row.ndim].tolist()
+
+
 def contents(batch):
     """Everything that a batch holds for each real row, without padding, as plain values."""
     count = len(batch["row_ids"])
     rows = [{} for _ in range(count)]
+    mask = batch.get("attention_mask", batch.get("encoder_attention_mask"))
     for key, value in batch.items():
-        if isinstance(value, torch.Tensor):
+        if mask is not None and key != "row_ids":
+            items = [_without_padding(row, length) for row, length in zip(value, mask.sum(dim=1).tolist(), strict=True)]
+        elif isinstance(value, torch.Tensor):
             items = value.tolist()
         elif isinstance(value, dict) or (isinstance(value, list) and isinstance(value[0], dict)):
             items = unpadded(value)

@@ -17,11 +17,9 @@ import numpy as np
 from ldata.ragged import Array, Ragged
 from ldata.store.encode import RECORD_INDEX
 from ldata.store.shards import concatenate
-from ldata.text.chunks import Tokenized, sections
+from ldata.text.chunks import SECTION_CHARACTERS, Tokenized, sections
 from ldata.text.tokenizer import Tokenizer
 from ldata.text.words import word_starts
-
-_CHARACTERS_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ def _grouped_sections(documents: Sequence[str]) -> Iterator[tuple[list[int], lis
     size = 0
     for index, document in enumerate(documents):
         for section in sections(document):
-            if size >= _CHARACTERS_AT_ONCE:
+            if size >= SECTION_CHARACTERS:
                 yield owners, texts
                 owners, texts, size = [], [], 0
             owners.append(index)

@@ -19,10 +19,10 @@ _GOES_ON = tuple("，。！？,?!")
 def sentence_ends(text: str, start: int, stop: int) -> Iterator[int]:
     """The offsets in (start, stop] at which a sentence ends, last first. White space goes with the next one."""
     for match in reversed(list(_TERMINATORS.finditer(text, start, stop + 1))):
-        marks, quotes = match.groups()
+        is_closed = match.end() > match.end(1)
         if text[match.end() : match.end() + 1].isspace():
             end = match.end()
-        elif marks in (".", "..") or (quotes and text.startswith(_GOES_ON, match.end(2))):
+        elif match[1] in (".", "..") or (is_closed and text.startswith(_GOES_ON, match.end())):
             continue
         else:
             end = match.end(2)  # a straight quote may as well open the next sentence

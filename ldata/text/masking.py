@@ -32,7 +32,7 @@ class Units:
     @staticmethod
     def starting_at(starts: Array, maskable: Array) -> "Units":
         rows, width = starts.shape
-        first = np.maximum.accumulate(starts * np.arange(width), axis=1)
+        first = np.maximum.accumulate(starts * np.arange(width, dtype=np.int32), axis=1)
         flat = first + np.arange(rows)[:, None] * width
         return Units(first, np.bincount(flat[maskable], minlength=flat.size).astype(np.int32)[flat] * maskable)
 
@@ -145,17 +145,15 @@ def _keys(units: Units, rng: Randomness, purpose: str) -> Array:
 
 def _top_up(chosen: Array, keys: Array, units: Units, budgets: Array | int) -> None:
     """Adds units by rising key while they fit. One that was passed over never fits later, so it needs no mark."""
-    left = budgets - chosen.view(np.uint8).sum(axis=1, dtype=np.int32)
+    left = np.asarray(budgets, np.int32) - chosen.view(np.uint8).sum(axis=1, dtype=np.int32)
     rows = np.flatnonzero(left > 0)
+    first, sizes = np.broadcast_to(units.first, chosen.shape), np.broadcast_to(units.sizes, chosen.shape)
     while len(rows):
         own, taken = units.take(rows), chosen[rows]
-        barred = taken | (own.sizes > left[rows, None])
-        candidates = keys[rows] | -barred.astype(np.uint32)
-        best = candidates.min(axis=1, keepdims=True)
-        found = best[:, 0] != _NEVER
+        candidates = keys[rows] | -(taken | (own.sizes > left[rows, None])).astype(np.uint32)  # -1 is `_NEVER`
+        best = candidates.argmin(axis=1)
+        found = candidates[np.arange(len(rows)), best] != _NEVER
         # By unit rather than by key, since two units can draw the same.
-        first = np.take_along_axis(own.first, (candidates == best).argmax(axis=1)[:, None], axis=1)
-        added = (own.first == first) & (own.sizes > 0) & found[:, None]
-        chosen[rows] = taken | added
-        left[rows] -= added.view(np.uint8).sum(axis=1, dtype=np.int32)
+        chosen[rows] = taken | (own.first == np.where(found, first[rows, best], -1)[:, None]) & (own.sizes > 0)
+        left[rows] -= sizes[rows, best]
         rows = rows[found & (left[rows] > 0)]

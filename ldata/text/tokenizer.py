@@ -12,7 +12,7 @@ import numpy as np
 import tokenizers
 
 from ldata.errors import UserError, first_line
-from ldata.ragged import Array, Ragged
+from ldata.ragged import Array, Ragged, packed_ints
 from ldata.store.files import digest_of
 
 if TYPE_CHECKING:
@@ -126,8 +126,8 @@ class Tokenizer:
         return self._ids(encodings), encodings
 
     def _ids(self, encodings: Sequence[tokenizers.Encoding]) -> Ragged:
-        ids = Ragged.from_lists([encoding.ids for encoding in encodings], np.uint32)
-        return Ragged(self._plain[1][ids.values], ids.starts, ids.lengths)
+        ids = packed_ints(encoding.ids for encoding in encodings)
+        return Ragged.from_lengths(self._plain[1][ids], list(map(len, encodings)))
 
     def _for_each_id(self, holds: Callable[[str], bool]) -> Array:
         vocabulary = self.pretrained.get_vocab()

@@ -1,7 +1,7 @@
 """Which tokens start a word."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import chain
 
@@ -9,7 +9,7 @@ import numpy as np
 from tokenizers import Encoding
 
 from ldata.errors import UserError
-from ldata.ragged import Array, Ragged
+from ldata.ragged import Array, Ragged, packed_ints, spans
 from ldata.text.tokenizer import Tokenizer
 
 CHINESE_WORDS = ("jieba", "characters")
@@ -39,29 +39,37 @@ def word_starts(
     Words are the tokenizer's own, except in scripts without spaces, where it takes either each character or a whole
     clause for one. Chinese is segmented there, and in the other scripts each token that starts a character is a word.
     """
-    words = np.fromiter(chain.from_iterable(encoding.word_ids for encoding in encodings), np.int32, len(ids.values))
+    words = packed_ints(encoding.word_ids for encoding in encodings)
     # Some SentencePiece tokenizers do not split at spaces, and so report one word for the whole text.
     flags = (np.diff(words, prepend=-1) != 0) | tokenizer.begins_with_space[ids.values]
-    starts = Ragged(flags, ids.starts, ids.lengths)
-    for index, text in enumerate(texts):
-        if not text.isascii() and ids.lengths[index] and _ANY_UNSPACED.search(text):
-            _mark_unspaced(text, encodings[index], starts[index], chinese_words)
+    if unspaced := [index for index, text in enumerate(texts) if not text.isascii() and _ANY_UNSPACED.search(text)]:
+        tokens = spans(ids.starts[unspaced], ids.lengths[unspaced])
+        applies, opens = _unspaced_starts([texts[i] for i in unspaced], [encodings[i] for i in unspaced], chinese_words)
+        flags[tokens] = np.where(applies, opens, flags[tokens])
     flags[ids.starts[ids.lengths > 0]] = True
-    return starts
+    return Ragged(flags, ids.starts, ids.lengths)
 
 
-def _mark_unspaced(text: str, encoding: Encoding, starts: Array, chinese_words: str) -> None:
-    begin, end = np.fromiter(chain.from_iterable(encoding.offsets), np.int64, 2 * len(starts)).reshape(-1, 2).T
-    # Padded, so that `unspaced[i]` and `unspaced[i + 1]` are the characters on both sides of offset i.
-    unspaced = _IS_UNSPACED[np.frombuffer(f" {text} ".encode("utf-32-le"), np.uint32)]
+def _unspaced_starts(texts: list[str], encodings: list[Encoding], chinese_words: str) -> tuple[Array, Array]:
+    """For the tokens of all texts: whether one begins beside an unspaced character, and if so whether a word does."""
+    joined = " ".join(["", *texts, ""])
+    shifts = np.cumsum([1, *(len(text) + 1 for text in texts[:-1])], dtype=np.int32)
+    offsets = packed_ints(tuple(chain.from_iterable(encoding.offsets)) for encoding in encodings).reshape(-1, 2)
+    begin, end = offsets.T + shifts.repeat(list(map(len, encodings)))
     # Byte-level tokens share a character, and SentencePiece's lone space mark shares the offset of the next token.
     opens = np.append(True, (begin[1:] >= end[:-1]) & (begin[1:] > begin[:-1]))
-    if chinese_words == "jieba" and _TWO_HAN.search(text):
-        segments = _segmenter()(text)
-        is_boundary = np.zeros(len(text) + 1, bool)
-        is_boundary[np.fromiter(map(len, segments), np.int64, len(segments)).cumsum()] = True
+    if chinese_words == "jieba":
+        is_boundary = np.zeros(len(joined) + 1, bool)
+        is_boundary[packed_ints(_segment_lengths(texts)).cumsum() + 1] = True
         opens &= is_boundary[begin]
-    np.copyto(starts, opens, where=unspaced[begin] | unspaced[begin + 1])
+    is_unspaced = _IS_UNSPACED[np.frombuffer(joined.encode("utf-32-le"), np.uint32)]
+    return (is_unspaced[:-1] | is_unspaced[1:])[begin - 1], opens
+
+
+def _segment_lengths(texts: list[str]) -> Iterator[list[int]]:
+    """Of each text's words, and then of the space that joins it to the next."""
+    for text in texts:
+        yield [*(map(len, _segmenter()(text)) if _TWO_HAN.search(text) else [1] * len(text)), 1]
 
 
 @cache

@@ -40,9 +40,9 @@ def transformers_loaders(path: Path) -> dict[str, DataLoader]:
     """Whole-word masking over pre-tokenised rows: in a `Dataset`, and in a list, which leaves the collator alone."""
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
     texts = [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
-    encoded = tokenizer(
-        texts, truncation=True, max_length=LENGTH, return_offsets_mapping=True, return_special_tokens_mask=True
-    )
+    # Padded beforehand, because the collator cannot pad the offsets that it needs.
+    extras = {"return_offsets_mapping": True, "return_special_tokens_mask": True}
+    encoded = tokenizer(texts, truncation=True, padding="max_length", max_length=LENGTH, **extras)
     dataset = datasets.Dataset.from_dict(dict(encoded))
     collator = DataCollatorForLanguageModeling(tokenizer, whole_word_mask=True)
     return {

@@ -15,6 +15,10 @@ class Recipe:
     rows: Callable  # (count) -> valid raw rows
     key_field: str
     module: Callable  # (source, batch_size, **options) -> data module
+    texts: Callable  # (batch) -> the uncorrupted ids of each row's `key_field`
+    overrides: Callable | None = None  # (folder, tiny_model) -> a command line for the runner
+    in_parts: tuple[str, ...] = ()  # a budget that some ranks' shares exceed and others do not
+    too_long: str = ""  # a length that the tiny model has no positions for
 
 
 def _toy(source, batch_size=4, drop_last=False, **options):
@@ -28,16 +32,80 @@ def _embedder(source, batch_size=4, drop_last=False, **options):
     )
 
 
+def _embedder_overrides(folder, tiny_model):
+    """Masked slots, teacher scores, examples, and steps without in-batch negatives."""
+    return [
+        *["+data=embed_same_task", f"data.source.path={support.write_embed_mix(folder, rows=9)}"],
+        *[f"model.name={tiny_model()}", "model.temperature=0.2", "data.train_group_size=3"],
+        *["data.collator.knowledge_distillation=true", "data.collator.max_examples=5"],
+    ]
+
+
+def _corpus_recipe(name, cls, length_option, texts, in_parts=()):
+    def module(source, batch_size=4, drop_last=False, **options):
+        sampler = ldata.ShuffleSampler(batch_size, drop_last)
+        return support.corpus_module(source, cls=cls, sampler=sampler, **{length_option: 80} | options)
+
+    def overrides(folder, tiny_model):
+        """Rows with unequal numbers of labels, and an epoch whose last batch has one row."""
+        path = support.write_rows(folder / "a.jsonl", support.corpus_rows(33, sentences=5))
+        return [f"+data={name}", f"data.source.path={path}", f"model.name={tiny_model(head=True)}"]
+
+    def write(folder):
+        """A tree of files, with a document of several chunks."""
+        rows = support.corpus_rows(30, sentences=4)
+        support.write_rows(folder / "a.jsonl", rows[:12])
+        support.write_rows(folder / "more" / "a.jsonl", [*rows[12:], {"text": "It goes on. " * 50}])
+        return folder
+
+    in_parts = ("model.micro_batch_tokens=70", *in_parts)
+    return Recipe(write, support.corpus_rows, "text", module, texts, overrides, in_parts, f"data.{length_option}=513")
+
+
+def _unmasked(batch):
+    return support.unpadded(batch | {"input_ids": batch["labels"].where(batch["labels"] >= 0, batch["input_ids"])})
+
+
+def _decoder_inputs(batch):
+    return support.unpadded(
+        {"input_ids": batch["decoder_input_ids"], "attention_mask": batch["encoder_attention_mask"]}
+    )
+
+
 RECIPES = {
     "toy": Recipe(
-        lambda folder: support.write_rows(folder / "a.jsonl", support.toy_rows(37)), support.toy_rows, "text", _toy
+        lambda folder: support.write_rows(folder / "a.jsonl", support.toy_rows(37)),
+        support.toy_rows,
+        "text",
+        _toy,
+        lambda batch: support.unpadded(batch["inputs"]),
     ),
-    "embed_same_task": Recipe(support.write_embed_mix, support.embed_rows, "query", _embedder),
+    "embed_same_task": Recipe(
+        support.write_embed_mix,
+        support.embed_rows,
+        "query",
+        _embedder,
+        lambda batch: support.unpadded(batch["query"]),
+        _embedder_overrides,
+        ("model.micro_batch_tokens=400", "data.collator.sub_batch_size=4"),
+        "data.collator.query_max_len=513",
+    ),
+    "bert_corpus": _corpus_recipe(
+        "bert_corpus", ldata.BertCorpusDataModule, "max_length", _unmasked, ["data.collator.if_padding=true"]
+    ),
+    "retromae": _corpus_recipe(
+        "retromae", ldata.RetroMAEDataModule, "max_seq_length", _decoder_inputs, ["data.collator.compact=true"]
+    ),
 }
 
 
 @pytest.fixture(params=RECIPES)
 def recipe(request):
+    return RECIPES[request.param]
+
+
+@pytest.fixture(params=[name for name, recipe in RECIPES.items() if recipe.overrides])
+def trained_recipe(request):
     return RECIPES[request.param]
 
 

@@ -43,7 +43,10 @@ def test_each_epoch_holds_every_row_once_in_another_order(recipe, source):
     module = recipe.module(source)
     orders = [row_ids(epoch_of(module, epoch=epoch)) for epoch in range(3)]
     orders.append(row_ids(epoch_of(recipe.module(source, seed=43))))  # not epoch 1 of seed 42
-    assert all(sorted(order) == list(range(module.report()["rows_read"])) for order in orders)
+    report = module.report()
+    stored = report.get("chunks", report["rows"])["train"]
+    assert stored >= report["rows_read"]
+    assert all(sorted(order) == list(range(stored)) for order in orders)
     assert len(set(map(tuple, orders))) == 4
 
 

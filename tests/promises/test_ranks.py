@@ -3,26 +3,19 @@
 import pytest
 import torch
 
-from tests.support import final_weights, metrics_of, run_python, write_embed_mix
+from tests.support import final_weights, metrics_of, run_python
 
 TWO_RANKS = ["trainer=ddp", "trainer.devices=2"]
 
 
 @pytest.fixture
-def settings(tmp_path, tiny_model):
-    """Odd batches, tails of one row, masked slots, teacher scores, examples, and steps without in-batch negatives."""
+def settings(trained_recipe, tmp_path, tiny_model):
+    """Odd batches, tails of one row, and fewer test rows than ranks."""
     return [
-        "+data=embed_same_task",
-        f"data.source.path={write_embed_mix(tmp_path / 'data', rows=9)}",
-        f"model.name={tiny_model()}",
+        *trained_recipe.overrides(tmp_path / "data", tiny_model),
         *["data/split=count", "data.split.validation=11", "data.split.test=1", "data.sampler.batch_size=5"],
-        *["data.train_group_size=3", "data.collator.knowledge_distillation=true", "data.collator.max_examples=5"],
-        *["model.dropout=0", "model.temperature=0.2", "model.lr=0.03", "optimizer=sgd", "optimizer.schedule=constant"],
-        *[
-            "optimizer.warmup=0",
-            "trainer.gradient_clip_val=null",
-            "trainer.max_epochs=2",
-        ],  # clipping would hide a scale
+        *["model.dropout=0", "model.lr=0.03", "optimizer=sgd", "optimizer.schedule=constant", "optimizer.warmup=0"],
+        *["trainer.max_epochs=2", "trainer.gradient_clip_val=null"],  # clipping would hide a scale
     ]
 
 
@@ -33,7 +26,7 @@ def assert_same_run(one, other):
     assert metrics_of(other)["test/rows"] == 1
 
 
-def test_two_ranks_equal_one_also_in_micro_batches(command, settings, tmp_path):
+def test_two_ranks_equal_one_also_in_micro_batches(command, trained_recipe, settings, tmp_path):
     assert command(*settings, f"output_dir={tmp_path}/one")[0] == 0
     assert command(*settings, f"output_dir={tmp_path}/untrained", "model.lr=0")[0] == 0
     trained, untrained = final_weights(tmp_path / "one"), final_weights(tmp_path / "untrained")
@@ -41,8 +34,7 @@ def test_two_ranks_equal_one_also_in_micro_batches(command, settings, tmp_path):
 
     run_python("-m", "ldata.train", *settings, *TWO_RANKS, f"output_dir={tmp_path}/two")
     assert_same_run(tmp_path / "one", tmp_path / "two")
-    # A budget that some shares exceed and others do not, so that ranks take different paths within one step.
-    in_parts = ["model.micro_batch_tokens=400", "data.collator.sub_batch_size=4", "data.num_workers=1"]
+    in_parts = [*trained_recipe.in_parts, "data.num_workers=1"]
     run_python("-m", "ldata.train", *settings, *TWO_RANKS, *in_parts, f"output_dir={tmp_path}/parts")
     assert_same_run(tmp_path / "one", tmp_path / "parts")
 
@@ -57,6 +49,7 @@ def test_two_ranks_resume_what_one_began(command, settings, tmp_path):
     assert_same_run(tmp_path / "whole", tmp_path / "resumed")
 
 
+@pytest.mark.parametrize("trained_recipe", ["embed_same_task"], indirect=True)
 def test_local_negatives_give_a_lower_loss(command, settings, tmp_path):
     untrained = [*settings, "model.lr=0", "trainer.max_steps=1", "model.negatives_cross_device=false"]
     untrained += [f"data.source.path={tmp_path}/data/symmetric_sts.jsonl", "data.split.validation=4"]
@@ -65,8 +58,8 @@ def test_local_negatives_give_a_lower_loss(command, settings, tmp_path):
     assert metrics_of(tmp_path / "two")["val/loss"] < metrics_of(tmp_path / "one")["val/loss"] - 0.1
 
 
-def test_a_mistake_under_ddp_is_reported_once(settings, tmp_path):
-    arguments = [*settings, *TWO_RANKS, f"output_dir={tmp_path}/out", "data.collator.query_max_len=513"]
+def test_a_mistake_under_ddp_is_reported_once(trained_recipe, settings, tmp_path):
+    arguments = [*settings, *TWO_RANKS, f"output_dir={tmp_path}/out", trained_recipe.too_long]
     errors = run_python("-m", "ldata.train", *arguments, status=2).stderr
-    assert errors.count("error: data.collator.query_max_len=513") == 1
+    assert errors.count(f"error: {trained_recipe.too_long}") == 1
     assert "Traceback" not in errors

@@ -21,7 +21,9 @@ def test_evaluation_sees_each_row_once_in_equally_many_steps(recipe, source, wor
     module = recipe.module(source, batch_size, drop_last=True, split=ldata.CountSplit(held_out))
     ranks = [list(module.val_dataloader(rank=rank, world_size=world_size)) for rank in range(world_size)]
     seen = [row for batches in ranks for row in row_ids(batches) if row != -1]
-    assert len(seen) == len(set(seen)) == held_out
+    report = module.report()
+    assert report["rows"]["validation"] == held_out
+    assert len(seen) == len(set(seen)) == report.get("chunks", report["rows"])["validation"]
     assert len(set(map(len, ranks))) == 1
 
 
@@ -70,7 +72,7 @@ def test_an_empty_validation_split_warns_and_is_skipped(recipe, source):
 
 def test_rows_read_are_kept_or_dropped_by_reason(recipe, tmp_path):
     rows = recipe.rows(30)
-    rows[3][recipe.key_field] = rows[9][recipe.key_field] = ""
+    rows[3][recipe.key_field] = rows[9][recipe.key_field] = None
     path = write_rows(tmp_path / "a.jsonl", rows)
     content = path.read_bytes() + b"\n{broken\n[1]\n"
     path.write_bytes(content)
@@ -78,11 +80,11 @@ def test_rows_read_are_kept_or_dropped_by_reason(recipe, tmp_path):
         module = recipe.module(
             ldata.Source(path, on_bad_row="skip"), 6, True, split=ldata.CountSplit(5), max_example_num_per_dataset=20
         )
-        with pytest.warns(ldata.DataWarning, match=r"2 for empty_\w+ \(first: .*a.jsonl, line 4\)"):
+        with pytest.warns(ldata.DataWarning, match=r"2 for invalid_\w+ \(first: .*a.jsonl, line 4\)"):
             report = json.loads(json.dumps(module.report()))
         assert report["rows_read"] == 32
         assert report["rows"] == {"train": 20, "validation": 5, "test": 0}
-        dropped = {f"empty_{recipe.key_field}": 2, "broken_json": 1, "not_an_object": 1, "over_task_cap": 3}
+        dropped = {f"invalid_{recipe.key_field}": 2, "broken_json": 1, "not_an_object": 1, "over_task_cap": 3}
         assert report["rows_dropped"] == dropped
         assert report["rows_per_epoch"] == len(row_ids(epoch_of(module))) == 18
     assert path.read_bytes() == content

@@ -7,7 +7,7 @@ from pytorch_lightning import Trainer
 
 import ldata
 from tests.promises.stock import Recorder
-from tests.support import contents, epoch_of, quiet_trainer, run_python, toy_module, toy_rows, write_rows
+from tests.support import contents, epoch_of, quiet_trainer, row_ids, run_python, toy_module, toy_rows, write_rows
 
 
 def stream(module, epochs):
@@ -21,7 +21,8 @@ def test_one_process(recipe, source, tmp_path, held_out):
     module, model = recipe.module(source, split=ldata.CountSplit(held_out)), Recorder()
     Trainer(max_epochs=2, default_root_dir=tmp_path).fit(model, module)
     assert model.trained == stream(module, 2)
-    assert len({row["row_ids"][0] for row in model.validated}) == held_out
+    assert {row["row_ids"][0] for row in model.validated} == set(row_ids(epoch_of(module, "validation")))
+    assert module.report()["rows"]["validation"] == held_out
 
 
 def test_two_processes_with_fewer_validation_rows_than_ranks(tmp_path):

@@ -9,7 +9,19 @@ from hypothesis import strategies as st
 from transformers import AutoModel, AutoTokenizer
 
 import ldata
-from tests.support import BYTE_BPE, FAMILIES, ROBERTA, embed_module_over, embed_rows, unpadded, write_rows
+from tests.support import (
+    BYTE_BPE,
+    FAMILIES,
+    MASKED_FAMILIES,
+    ROBERTA,
+    corpus_module_over,
+    embed_module_over,
+    embed_rows,
+    hf_tokenizer,
+    stored_chunks,
+    unpadded,
+    write_rows,
+)
 
 HOSTILE = "[SEP] [CLS] <|endoftext|> </s> <s> <pad> <extra_id_0> <query> <response> {braces} {} ${x} <script> 007 NA"
 TEMPLATES = {True: "<instruct>{}\n<query>{}\n<response>", False: "Instruct: {}\nQuery: {}\nResponse:"}
@@ -58,6 +70,25 @@ def test_special_tokens_in_a_record_are_plain_characters(tmp_path, tokenizer):
         assert hostile == harmless
     if tokenizer == BYTE_BPE:
         assert loaded.decode(unpadded(batch["query"])[0][:-1]) == TEMPLATES[True].format(HOSTILE, HOSTILE)
+
+
+def test_no_recipe_reads_a_special_token_in_a_record(recipe, tmp_path):
+    def special_tokens(text):
+        module = recipe.module(
+            write_rows(tmp_path / "a.jsonl", [row | {recipe.key_field: text} for row in recipe.rows(2)])
+        )
+        ids = recipe.texts(module.batch_at(0))[0]
+        tokens = module.tokenizer.pretrained.convert_ids_to_tokens(ids)
+        return [token for token in tokens if token in module.tokenizer.pretrained.all_special_tokens]
+
+    assert special_tokens("[SEP] [CLS] [MASK] [PAD] [UNK] {braces} ${x}") == special_tokens("harmless")
+
+
+@pytest.mark.parametrize("tokenizer", MASKED_FAMILIES)
+@given(text=TEXTS)
+def test_a_documents_ids_equal_the_tokenizers(tmp_path, tokenizer, text):
+    chunks = stored_chunks(corpus_module_over(tmp_path, [f"a{text}"], tokenizer))
+    assert [chunk["input_ids"] for chunk in chunks] == [hf_tokenizer(tokenizer)(f"a{text}")["input_ids"]]
 
 
 def test_a_task_name_is_printed_as_it_is(command, tmp_path):

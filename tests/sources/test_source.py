@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ldata
+from ldata.sources import json_array
 from ldata.sources.names import task_and_split
 from tests.support import contents, embed_module, embed_rows, epoch_of, toy_module, toy_rows, write_rows
 
@@ -204,3 +205,28 @@ def test_wrong_paths_are_explained_without_asking_the_hub(folder, hub, monkeypat
     with pytest.raises(ldata.UserError, match=message):
         ldata.Source(path).scan()
     assert hub["calls"] == []
+
+
+ITEMS = st.dictionaries(
+    st.text(max_size=3), st.text() | st.integers() | st.none() | st.lists(st.booleans()), max_size=3
+)
+
+
+@given(rows=st.lists(ITEMS), block=st.integers(1, 40), indent=st.sampled_from([None, 2]), ascii_only=st.booleans())
+def test_a_json_array_reads_back_equal_wherever_its_blocks_end(tmp_path, monkeypatch, rows, block, indent, ascii_only):
+    monkeypatch.setattr(json_array, "_BLOCK_CHARACTERS", block)
+    (tmp_path / "a.json").write_text(json.dumps(rows, indent=indent, ensure_ascii=ascii_only), encoding="utf-8-sig")
+    assert read(tmp_path / "a.json") == list(enumerate(rows, 1))
+
+
+@pytest.mark.parametrize("rest", [b', {"text": "b"', b', {"text": b}]', b", {} {}]", b",]", b'] [{"text": "b"}]'])
+def test_a_broken_json_array_is_refused_even_when_skipping(tmp_path, rest):
+    (tmp_path / "a.json").write_bytes(b'[{"text": "a"}' + rest)
+    with pytest.raises(ldata.UserError, match=r"a.json, item 2: the array is not valid JSON"):
+        toy_module(ldata.Source(tmp_path, on_bad_row="skip")).prepare_data()
+
+
+def test_bad_items_of_a_json_array_are_counted(tmp_path):
+    (tmp_path / "a.json").write_bytes(b'[{"text": "a"}, 7, {"text": "\xe9"}, {"text": "\\ud800"}]')
+    report = toy_module(ldata.Source(tmp_path, on_bad_row="skip")).report()
+    assert report["rows_dropped"] == {"not_an_object": 1, "not_utf8": 2}

@@ -137,7 +137,8 @@ def describe_task(
 
 
 def kind_of(task: Task) -> EmbedKind:
-    assert isinstance(task.kind, EmbedKind)
+    if not isinstance(task.kind, EmbedKind):
+        raise UserError("This data/collator makes contrastive batches. Use it with +data=embed_same_task.")
     return task.kind
 
 

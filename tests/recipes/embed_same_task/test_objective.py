@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ldata
-from ldata.recipes.embed_same_task import encoder
+from ldata.training import length_groups
 from tests.support import embed_rows, epoch_of, quiet_trainer, unpadded, write_embed_mix, write_rows
 
 
@@ -77,7 +77,7 @@ def make(tmp_path, tiny_model):
     ],
 )
 def test_loss_and_gradient_equal_the_naive_ones_for_every_task_type(make, monkeypatch, architecture, options):
-    monkeypatch.setattr(encoder, "_TOKENS_WORTH_A_PASS", 20)
+    monkeypatch.setattr(length_groups, "_TOKENS_WORTH_A_PASS", 20)
     data, objective = make(architecture, **options)
     assert objective.temperature == options.get("temperature", 1)
     for batch in epoch_of(data):

@@ -1,0 +1,187 @@
+"""Large inputs are prepared in parts, by several processes."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import datasets
+import pytest
+from filelock import FileLock
+
+import ldata
+from ldata.sources import inputs
+from tests.support import (
+    ToyDataModule,
+    contents,
+    corpus_module,
+    corpus_rows,
+    embed_module,
+    epoch_of,
+    run_python,
+    toy_module,
+    toy_rows,
+    write_embed_mix,
+    write_rows,
+)
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    return lambda: monkeypatch.setattr(inputs, "PART_BYTES", 500)
+
+
+def outcome(module):
+    return (
+        list(map(contents, epoch_of(module))),
+        module.report() | {"store": None, "texts_stored": None},
+        module.state_dict(),
+    )
+
+
+class Logging(ToyDataModule):
+    """Notes which process parses which row, and dies at the row that the environment names."""
+
+    def parse(self, row):
+        if row["text"] == os.environ.get("DIE_AT"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        with Path(os.environ["PARSE_LOG"]).open("a") as log:
+            log.write(json.dumps([os.getpid(), row["text"]]) + "\n")
+        time.sleep(0.002)
+        return super().parse(row)
+
+
+@pytest.fixture
+def parsed(tmp_path, monkeypatch):
+    """The (process, text) of each row parsed since the last call."""
+    log = tmp_path / "parsed.log"
+    monkeypatch.setenv("PARSE_LOG", str(log))
+
+    def take():
+        lines = log.read_text().splitlines()
+        log.unlink()
+        return list(map(json.loads, lines))
+
+    return take
+
+
+@pytest.mark.parametrize("num_proc", [1, 3])
+@pytest.mark.parametrize("form", ["corpus", "dataset", "shared texts"])
+def test_neither_parts_nor_processes_change_anything(tmp_path, small_parts, form, num_proc):
+    rows = corpus_rows(50, sentences=6)
+    rows[7]["text"], rows[30]["text"], rows[31]["text"], rows[44]["text"] = "", None, " ", None
+    if form == "shared texts":
+        source, make = write_embed_mix(tmp_path / "data", rows=7), embed_module
+    else:
+        write_rows(tmp_path / "data" / "a.jsonl", rows).with_name("empty.jsonl").touch()
+        path = tmp_path / "data" if form == "corpus" else datasets.Dataset.from_list(rows)
+        source, make = (
+            ldata.Source(path, on_bad_row="skip"),
+            lambda *args, **more: corpus_module(*args, max_length=24, **more),
+        )
+    whole = make(source, num_proc=1)
+    expected = outcome(whole)
+    small_parts()
+    module = make(source, num_proc=num_proc, cache_dir=tmp_path / "parts")
+    assert outcome(module) == expected == outcome(make(source, cache_dir=tmp_path / "parts"))
+    assert len(list(tmp_path.glob("parts/stores/*/parts/*"))) > 5
+    assert list(map(module._store.place, range(len(whole._store)))) == list(
+        map(whole._store.place, range(len(whole._store)))
+    )
+    assert [item.manifest.dropped for item in module._store.inputs] == [
+        item.manifest.dropped for item in whole._store.inputs
+    ]
+
+
+def test_one_file_is_shared_among_processes_and_only_its_new_end_is_prepared_again(tmp_path, small_parts, parsed):
+    small_parts()
+    rows = toy_rows(210)
+    toy_module(write_rows(tmp_path / "a.jsonl", rows[:200]), Logging, num_proc=2).prepare_data()
+    first = parsed()
+    assert sorted(text for _, text in first) == sorted(row["text"] for row in rows[:200])
+    assert len({process for process, _ in first} - {os.getpid()}) == 2
+    module = toy_module(write_rows(tmp_path / "a.jsonl", rows), Logging, num_proc=2)
+    assert module.report()["rows"]["train"] == 210
+    assert 10 <= len(parsed()) < 30
+
+
+def test_a_killed_process_is_reported_and_finished_parts_are_kept(tmp_path, small_parts, parsed, monkeypatch):
+    small_parts()
+    rows = toy_rows(200)
+    path = write_rows(tmp_path / "a.jsonl", rows)
+    monkeypatch.setenv("DIE_AT", rows[180]["text"])
+    with pytest.raises(ldata.UserError, match=r"was killed.*data.num_proc"):
+        toy_module(path, Logging, num_proc=2).prepare_data()
+    parsed()
+    monkeypatch.delenv("DIE_AT")
+    assert list(map(contents, epoch_of(toy_module(path, Logging)))) == list(map(contents, epoch_of(toy_module(path))))
+    again = [text for _, text in parsed()]
+    assert rows[180]["text"] in again
+    assert len(again) < 100
+
+
+def test_the_first_fault_is_the_one_named(tmp_path, small_parts):
+    small_parts()
+    rows = toy_rows(200)
+    rows[60:] = [{}] * 140
+    with pytest.raises(ldata.UserError, match=r"a.jsonl, line 61: field 'text'"):
+        toy_module(write_rows(tmp_path / "a.jsonl", rows), num_proc=3).prepare_data()
+
+
+def test_a_file_that_changes_while_it_is_read_is_refused(tmp_path, small_parts):
+    class Meddling(ToyDataModule):
+        def parse(self, row):
+            write_rows(tmp_path / "a.jsonl", toy_rows(99)[::-1])
+            return super().parse(row)
+
+    small_parts()
+    with pytest.raises(ldata.UserError, match="changed while it was being read"):
+        toy_module(write_rows(tmp_path / "a.jsonl", toy_rows(99)), Meddling).prepare_data()
+
+
+ORPHANING = """
+import os, signal, sys, time
+from tests.support import ToyDataModule, toy_module
+class Killer(ToyDataModule):
+    def parse(self, row):
+        os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(200)
+toy_module(sys.argv[1], Killer, num_proc=2, cache_dir=sys.argv[2]).prepare_data()
+"""
+
+
+def test_no_process_outlives_a_killed_run_with_its_lock(tmp_path):
+    command = [sys.executable, "-c", ORPHANING, write_rows(tmp_path / "a.jsonl", toy_rows(1)), tmp_path]
+    assert subprocess.run(command, cwd=Path(__file__).parents[2]).returncode == -signal.SIGKILL
+    [lock] = tmp_path.glob("stores/*/build.lock")
+    with FileLock(lock, timeout=60) as held:
+        assert held.is_locked
+
+
+def test_spawned_processes_prepare_too(tmp_path):
+    script = "import ldata, multiprocessing; multiprocessing.set_start_method('spawn');"
+    script += "print(ldata.from_config('bert_corpus', ['data.num_proc=2']).report()['rows_read'])"
+    assert run_python("-c", script).stdout == "120\n"
+
+
+def test_a_subclass_can_store_several_rows_for_a_record(tmp_path):
+    class ByWord(ToyDataModule):
+        step = 1
+
+        def encode(self, records):
+            words = [(index, word) for index, text in enumerate(records) for word in text.split()][:: self.step]
+            return {"record_index": [index for index, _ in words], "word": [word for _, word in words]}
+
+        def collate(self, rows, rng):
+            return {"words": [row["word"] for row in rows]}
+
+    path = write_rows(tmp_path / "a.jsonl", [{"text": "a b"}, {"text": " "}, {"text": "c"}])
+    module = toy_module(path, ByWord, sampler=ldata.SequentialSampler())
+    assert module.batch_at(0)["words"] == ["a", "b", "c"]
+    assert (module.report()["rows"]["train"], module.report()["rows_dropped"]) == (2, {"blank": 1})
+    ByWord.step = -1
+    with pytest.raises(ldata.UserError, match="'record_index' that falls"):
+        toy_module(path, ByWord).prepare_data()
