@@ -5,10 +5,15 @@ import pytest
 
 from tests.support import embed_rows, toy_rows, write_rows
 
-EXAMPLES = re.findall(r"```python\n(.*?)```", (Path(__file__).parent.parent / "docs/python.md").read_text(), re.DOTALL)
+DOCS = Path(__file__).parent.parent / "docs"
+EXAMPLES = {
+    f"{page}-{number}": code
+    for page in ("python", "corpora", "bert_corpus", "retromae")
+    for number, code in enumerate(re.findall(r"```python\n(.*?)```", (DOCS / f"{page}.md").read_text(), re.DOTALL))
+}
 
 
-@pytest.mark.parametrize("index", range(3))
+@pytest.mark.parametrize("index", EXAMPLES)
 def test_the_python_examples_make_batches(index, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_rows(tmp_path / "my_tasks" / "a.jsonl", embed_rows(30))

@@ -16,6 +16,7 @@ tokenizer:
 seed: ${seed}
 cache_dir: null  # null: $LDATA_CACHE, else ~/.cache/ldata
 num_workers: 0
+num_proc: 1  # processes that prepare the data; each stores its own copy of a shared text
 
 train_group_size: 8
 symmetric_train_group_size: 8
