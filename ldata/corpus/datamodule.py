@@ -33,6 +33,8 @@ _MOST_UNKNOWN = 0.1
 
 @dataclass(frozen=True, kw_only=True)
 class CorpusTask(Task):
+    _is_shard = True
+
     max_length: int
 
 

@@ -59,7 +59,8 @@ def divide(
 
     starts = store.record_starts()
     sizes = np.diff(starts, append=len(store))
-    keys, published = store.read(KEY, starts), _published_splits(listing.inputs)
+    keys = store.read(KEY, starts)
+    published = _published_splits(listing.inputs, are_shards=all(task._is_shard for task in tasks))
     sides = split.assign(keys, np.array(published, np.int8)[store.input_of(starts)])
     record_of_row = np.repeat(np.arange(len(starts)), sizes)
     rows: dict[str, dict[Task, Array]] = {name: {} for name in SPLITS}
@@ -91,10 +92,13 @@ def divide(
     return division
 
 
-def _published_splits(inputs: Sequence[Input]) -> list[int]:
-    """An input called "train" is a published split only beside held-out data: its task's own, or some for all tasks."""
+def _published_splits(inputs: Sequence[Input], *, are_shards: bool) -> list[int]:
+    """An input called "train" is a published split only beside held-out data: its task's own, or some for all tasks.
+
+    The shards of a corpus are no tasks of their own, so any held-out one is for all.
+    """
     held_out = {item.task for item in inputs if item.split in SPLITS[1:]}
-    for_all_tasks = bool(held_out - {item.task for item in inputs if item.split not in SPLITS[1:]})
+    for_all_tasks = bool(held_out - {item.task for item in inputs if item.split not in SPLITS[1:] and not are_shards})
     return [
         SPLITS.index(item.split) if item.split and (for_all_tasks or item.task in held_out) else UNPUBLISHED
         for item in inputs

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ldata.ragged import Array
 
@@ -18,6 +19,8 @@ class Task:
         needs_company: Whether a row is useless alone in its batch.
         max_rows: A cap on its training rows.
     """
+
+    _is_shard: ClassVar[bool] = False  # a piece of one corpus, rather than a job of its own
 
     name: str
     kind: Hashable = None

@@ -76,6 +76,17 @@ def test_mistakes_are_named(overrides, message):
         ldata.from_config("bert_corpus", overrides).batch_at(0)
 
 
+def test_published_training_shards_are_all_kept_whole(tmp_path):
+    rows = corpus_rows(30)
+    for index, name in enumerate(["train/a", "train/b", "validation/a"]):
+        write_rows(tmp_path / f"{name}.jsonl", rows[index::3])
+    assert corpus_module(tmp_path, split=ldata.HashSplit(0.5)).report()["rows"] == {
+        "train": 20,
+        "validation": 10,
+        "test": 0,
+    }
+
+
 def test_each_stage_has_its_split_and_batch_size(long_documents):
     options = {
         "split": ldata.CountSplit(7, 5),
