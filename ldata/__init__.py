@@ -22,6 +22,12 @@ if TYPE_CHECKING:
     from ldata.recipes.embed_same_task.datamodule import EmbedSameTaskDataModule as EmbedSameTaskDataModule
     from ldata.recipes.embed_same_task.embedder import Embedder as Embedder
     from ldata.recipes.embed_same_task.objective import EmbedObjective as EmbedObjective
+    from ldata.recipes.instruct.collator import InstructBatch as InstructBatch
+    from ldata.recipes.instruct.collator import PackedCollator as PackedCollator
+    from ldata.recipes.instruct.collator import PaddedCollator as PaddedCollator
+    from ldata.recipes.instruct.collator import StreamCollator as StreamCollator
+    from ldata.recipes.instruct.datamodule import InstructDataModule as InstructDataModule
+    from ldata.recipes.instruct.objective import InstructObjective as InstructObjective
     from ldata.recipes.retromae.collator import RetroMAEBatch as RetroMAEBatch
     from ldata.recipes.retromae.collator import RetroMAECollator as RetroMAECollator
     from ldata.recipes.retromae.datamodule import RetroMAEDataModule as RetroMAEDataModule
@@ -45,6 +51,7 @@ if TYPE_CHECKING:
     from ldata.store.texts import SharedTexts as SharedTexts
     from ldata.text.padding import pad as pad
     from ldata.text.tokenizer import Tokenizer as Tokenizer
+    from ldata.training.adapters import LoRA as LoRA
     from ldata.training.checkpoints import LastCheckpoint as LastCheckpoint
     from ldata.training.optimizers import SGD as SGD
     from ldata.training.optimizers import AdamW as AdamW
@@ -67,6 +74,9 @@ _MODULES = {
     "recipes.embed_same_task.datamodule": ["EmbedSameTaskDataModule"],
     "recipes.embed_same_task.embedder": ["Embedder"],
     "recipes.embed_same_task.objective": ["EmbedObjective"],
+    "recipes.instruct.collator": ["InstructBatch", "PackedCollator", "PaddedCollator", "StreamCollator"],
+    "recipes.instruct.datamodule": ["InstructDataModule"],
+    "recipes.instruct.objective": ["InstructObjective"],
     "recipes.retromae.collator": ["RetroMAEBatch", "RetroMAECollator"],
     "recipes.retromae.datamodule": ["RetroMAEDataModule"],
     "recipes.retromae.objective": ["RetroMAEObjective"],
@@ -81,6 +91,7 @@ _MODULES = {
     "store.texts": ["SharedTexts"],
     "text.padding": ["pad"],
     "text.tokenizer": ["Tokenizer"],
+    "training.adapters": ["LoRA"],
     "training.checkpoints": ["LastCheckpoint"],
     "training.optimizers": ["SGD", "AdamW"],
 }

@@ -53,7 +53,7 @@ def normalize(override: str) -> str:
         if choice[2] == "null":
             raise UserError(f"{override} chooses nothing. Name a choice, as in logger=none; --help lists them.")
         return f"{choice[1].replace('.', '/')}={choice[2]}"
-    if override.startswith(("data=", "experiment=")):
+    if override.startswith(("data=", "experiment=", "model/lora=")):
         return f"+{override}"
     if shares := _SHARES.fullmatch(override):  # Hydra would take the commas for a sweep
         return f'{shares[1]}="{shares[2]}"'

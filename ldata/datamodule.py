@@ -19,11 +19,12 @@ from ldata import resume
 from ldata.errors import UserError, check_choice, check_int
 from ldata.ragged import Array
 from ldata.report.counts import build_report, warn_about_inputs
-from ldata.sampling.division import Division, divide
+from ldata.sampling.division import Division, check_for_training, divide, for_evaluation
 from ldata.sampling.loader import make_loader
+from ldata.sampling.packing import PackPlan
 from ldata.sampling.plan import Plan
 from ldata.sampling.randomness import Randomness, derive_key, scramble
-from ldata.sampling.rows import Rows, share
+from ldata.sampling.rows import Rows, share, share_packs
 from ldata.sampling.samplers import Sampler, ShuffleSampler
 from ldata.sampling.tasks import Task, TaskRows
 from ldata.sources.inputs import Row
@@ -63,6 +64,7 @@ class DataModule(LightningDataModule, ABC):
     fields: ClassVar[tuple[str, ...]] = ()
     """The fields that `parse` reads. If given, `source.columns` is checked against them."""
     _reads_text_files: ClassVar[bool] = False
+    _generates: ClassVar[bool] = False  # whether its test batches are prompts
 
     def __init__(
         self,
@@ -94,6 +96,7 @@ class DataModule(LightningDataModule, ABC):
         self.num_workers = num_workers
         self.num_proc = num_proc
         self._stages = {split: split for split in SPLITS}
+        self._only_evaluates = False
         self._state_was_loaded = False
         for field in self.source.columns if self.fields else ():
             if field not in self.fields:
@@ -154,14 +157,19 @@ class DataModule(LightningDataModule, ABC):
                 f"Step {step} is outside the {len(plan)} steps of a {split} epoch. "
                 "For a run's global step, use `epoch, step = divmod(global_step, steps_per_epoch)`."
             )
-        ids = np.asarray(plan.row_ids(epoch if training else 0, step), np.int64)
+        if isinstance(plan, PackPlan):
+            all_packs = plan.packs_at(epoch if training else 0, step)
+            ids = all_packs.rows.flat()
+            positions, is_real, packs = share_packs(all_packs, rank, world_size)
+        else:
+            ids, packs = np.asarray(plan.row_ids(epoch if training else 0, step), np.int64), None
+            positions, is_real = share(len(ids), rank, world_size)
         if training:
             keys = scramble(derive_key(self.seed, split, int(epoch), int(step)), np.arange(len(ids)))
         else:  # by row, so that the batch size does not change what a row draws
             keys = scramble(derive_key(self.seed, split), ids)
-        positions, is_real = share(len(ids), rank, world_size)
         tasks = self._division.tasks_of(self._store.input_of(ids))
-        rows = Rows(self._store, ids, positions, is_real, tasks, training, self.tokenizer)
+        rows = Rows(self._store, ids, positions, is_real, tasks, split, self.tokenizer, packs)
         batch = self.collate(rows, Randomness(keys).take(positions))
         if not isinstance(batch, Mapping):
             raise UserError(f"The collator returned a {type(batch).__name__}. Return a dict, which gets `row_ids` too.")
@@ -224,6 +232,19 @@ class DataModule(LightningDataModule, ABC):
         if self.trainer is not None and self.trainer.ckpt_path is not None and not self._state_was_loaded:
             raise resume.other_class_error(type(self).__qualname__)
 
+    def _sum(self, column: str, split: str) -> int:
+        return sum(int(self._store.read(column, ids).sum()) for ids in self._division.rows[split].values())
+
+    def _count_chunks(self) -> dict[str, Any]:
+        """For the report of a recipe that stores each row's `_length`, and the tokens that it has `_lost`."""
+        lost = [self._store.read("_lost", ids) for tasks in self._division.rows.values() for ids in tasks.values()]
+        return {
+            "chunks": {split: sum(map(len, tasks.values())) for split, tasks in self._division.rows.items()},
+            "tokens": {split: self._sum("_length", split) for split in SPLITS},
+            "rows_truncated": sum(int(np.count_nonzero(each)) for each in lost),
+            "tokens_lost": sum(int(each.sum()) for each in lost),
+        }
+
     def _run_settings(self) -> dict[str, Any]:
         """Everything that decides the training batches."""
         inputs = defaultdict(list)
@@ -281,7 +302,11 @@ class DataModule(LightningDataModule, ABC):
             if len(row_ids := np.concatenate([stored.row_ids for stored in inputs])):
                 task = self._task(name, inputs, row_ids)
                 tasks[replace(task, max_rows=task.max_rows or self.max_example_num_per_dataset)] = row_ids
-        return divide(self._store, self._listing, tasks, self.split, self._stages, self.seed)
+        division = divide(self._store, self._listing, tasks, self.split, self._stages, self.seed)
+        if self._only_evaluates:
+            return for_evaluation(division, self.split, generates=self._generates)
+        check_for_training(division, self._listing, self.split)
+        return division
 
     def _task(self, name: str, inputs: Sequence[StoredInput], row_ids: Array) -> Task:
         """A recipe adds what the task's stored rows say about it."""
@@ -290,6 +315,8 @@ class DataModule(LightningDataModule, ABC):
     @cached_property
     def _plans(self) -> dict[str, Plan]:
         plans = {stage: self.plan(stage, self._division.read_by(stage)) for stage in SPLITS}
+        if self._only_evaluates:
+            return plans
         if not len(plans["train"]):
             rows = self._division.count("train")
             raise UserError(

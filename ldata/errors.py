@@ -20,6 +20,10 @@ class BadRow(UserError):
         self.reason = reason
 
 
+class UnwantedRow(BadRow):
+    """A sound row that is not for training. It is dropped and counted, whatever `on_bad_row` says."""
+
+
 class DataWarning(UserWarning):
     """The run can go on, but probably not as its user meant."""
 

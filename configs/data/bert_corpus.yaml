@@ -13,6 +13,7 @@ source:
 tokenizer:
   _target_: ldata.Tokenizer
   name: ${model.name}
+  cache_dir: null  # null: the Hugging Face cache
 seed: ${seed}
 cache_dir: null  # null: $LDATA_CACHE, else ~/.cache/ldata
 num_workers: 0

@@ -7,4 +7,5 @@ temperature: 0.02
 normalized: true
 negatives_cross_device: true
 micro_batch_tokens: auto  # the most tokens whose activations a rank holds at once
+gradient_checkpointing: false
 optimizer: ${optimizer}

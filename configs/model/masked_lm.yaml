@@ -4,4 +4,5 @@ from_scratch: false  # true: that architecture with random weights
 lr: 5e-5
 dropout: null  # null: the model's own
 micro_batch_tokens: auto  # the most tokens whose activations a rank holds at once
+gradient_checkpointing: false
 optimizer: ${optimizer}

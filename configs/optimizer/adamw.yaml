@@ -1,6 +1,8 @@
 _target_: ldata.AdamW
 warmup: 0.1  # steps, or below 1 a share of all steps
-schedule: linear  # linear, cosine or constant
+schedule: linear  # linear, cosine, constant or plateau
+patience: 10  # these two are for plateau
+min_lr: 0.0
 weight_decay: 0.0
 beta1: 0.9
 beta2: 0.999

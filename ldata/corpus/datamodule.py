@@ -107,18 +107,8 @@ class CorpusDataModule(DataModule):
 
     def report(self) -> dict[str, Any]:
         """Here `rows` counts documents. `chunks`, `tokens` and `rows_per_epoch` count what batches are made of."""
-        report = super().report()
-        chunks, tokens = dict.fromkeys(SPLITS, 0), dict.fromkeys(SPLITS, 0)
-        cuts = {"sentences_cut": 0, "rows_truncated": 0, "tokens_lost": 0}
-        for split, tasks in self._division.rows.items():
-            for ids in tasks.values():
-                chunks[split] += len(ids)
-                tokens[split] += int(self._store.read("_length", ids).sum())
-                lost = self._store.read("_lost", ids)
-                cuts["sentences_cut"] += int(self._store.read("_cuts_sentence", ids).sum())
-                cuts["rows_truncated"] += int(np.count_nonzero(lost))
-                cuts["tokens_lost"] += int(lost.sum())
-        return report | {"chunks": chunks, "tokens": tokens} | cuts
+        sentences_cut = sum(self._sum("_cuts_sentence", split) for split in SPLITS)
+        return super().report() | self._count_chunks() | {"sentences_cut": sentences_cut}
 
     def _check_tokenizer(self) -> None:
         special = sum(map(len, self.tokenizer.frame))

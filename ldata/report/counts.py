@@ -6,6 +6,7 @@ from typing import Any
 
 from ldata.errors import warn
 from ldata.sampling.division import Division
+from ldata.sampling.packing import PackPlan
 from ldata.sampling.plan import Plan, PoolPlan
 from ldata.sources.source import Listing
 from ldata.store.store import Store
@@ -22,11 +23,12 @@ def build_report(store: Store, listing: Listing, division: Division, plans: Mapp
 
     rows = {split: sum(counts.values()) for split, counts in division.records.items()}
     plan = plans["train"]
-    if isinstance(plan, PoolPlan):
-        rows_per_epoch = sum(pool.boundary(pool.steps) for pool in plan.pools)
-        batch_sizes = {task: pool.batch_size for pool in plan.pools for task in pool.tasks}
+    if isinstance(plan, PoolPlan | PackPlan):
+        rows_per_epoch = plan.rows_per_epoch()
     else:
-        rows_per_epoch, batch_sizes = sum(len(plan.row_ids(0, step)) for step in range(len(plan))), {}
+        rows_per_epoch = sum(len(plan.row_ids(0, step)) for step in range(len(plan)))
+    pools = plan.pools if isinstance(plan, PoolPlan) else []
+    batch_sizes = {task: pool.batch_size for pool in pools for task in pool.tasks}
 
     return {
         "rows_read": sum(stored.manifest.rows_read for stored in store.inputs),

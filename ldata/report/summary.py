@@ -49,10 +49,14 @@ def print_summary(report: Mapping[str, Any]) -> None:
 
 def _chunk_line(report: Mapping[str, Any]) -> str:
     line = f"{sum(report['chunks'].values()):,} chunks of {sum(report['tokens'].values()):,} tokens in all"
-    if report["sentences_cut"]:
+    if report.get("sentences_cut"):
         line += f"; {report['sentences_cut']:,} end inside a sentence that is too long for one"
     if report["rows_truncated"]:
         line += f"; truncation took {report['tokens_lost']:,} tokens from {report['rows_truncated']:,} rows"
+    if "labels" in report:
+        line += f"; {sum(report['labels'].values()):,} tokens are labels"
+    if "packs" in report:
+        line += f"; training has {report['packs']:,} packs, {report['pack_fill']:.1%} full"
     return line
 
 

@@ -1,7 +1,7 @@
 """Divides a store's rows by split and task."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from ldata.sampling.randomness import derive_key, permute
 from ldata.sampling.tasks import Task
 from ldata.sources.inputs import Input
 from ldata.sources.source import Listing
-from ldata.splits import SPLITS, TRAIN, UNPUBLISHED, NoSplit, Split, count_overlap
+from ldata.splits import SPLITS, UNPUBLISHED, NoSplit, Split, count_overlap
 from ldata.store.manifest import BLANK
 from ldata.store.store import KEY, Store
 
@@ -53,8 +53,10 @@ def divide(
     if not len(store):
         origins = ", ".join(stored.input.origin for stored in store.inputs[:5])
         read = sum(stored.manifest.rows_read for stored in store.inputs)
-        bad = {reason for stored in store.inputs for reason in stored.manifest.dropped} - {BLANK}
-        fix = "Set data.source.on_bad_row=error to see why." if bad else "Point data.source.path at data."
+        reasons = sorted({reason for stored in store.inputs for reason in stored.manifest.dropped})
+        fix = f"The reasons: {', '.join(reasons)}." if reasons else "Point data.source.path at data."
+        fix += " Raise data.max_length." * ("no_label" in reasons)
+        fix += " Bad rows are explained under data.source.on_bad_row=error." * bool(set(reasons) - {BLANK, "no_label"})
         raise UserError(f"The training split is empty: {read} rows were read from {origins}, and none was kept. {fix}")
 
     starts = store.record_starts()
@@ -77,19 +79,22 @@ def divide(
                 chosen = chosen[np.sort(kept)]
             if len(chosen):
                 rows[name][task], records[name][task] = spans(starts[chosen], sizes[chosen]), len(chosen)
-    if not rows[stages["train"]]:
-        raise UserError(
-            f"The training split is empty: {split} holds out all {len(starts)} rows of data.source.path. "
-            "Lower data.split.validation and data.split.test, add training data, or use data/split=none."
-            if stages["train"] == "train"
-            else f"data.train_datasets_field: the {stages['train']} split is empty. Choose another, or raise its share."
-        )
 
     by_name = {task.name: task for task in tasks}
     task_of_input = [by_name.get(stored.input.task) for stored in store.inputs]
-    division = Division(list(tasks), rows, records, stages, over_cap, count_overlap(keys, sides), task_of_input)
-    _warn_about(division, listing, split, publishes_splits=max(published) > TRAIN)
-    return division
+    return Division(list(tasks), rows, records, stages, over_cap, count_overlap(keys, sides), task_of_input)
+
+
+def for_evaluation(division: Division, split: Split, *, generates: bool) -> Division:
+    """Without a split, all rows are evaluated. Without test rows, generation takes the validation rows."""
+    stages = dict(division.stages)
+    if isinstance(split, NoSplit):
+        stages["validation"] = "train"
+    if generates and not division.rows[stages["test"]]:
+        stages["test"] = stages["validation"]
+    if not (division.rows[stages["validation"]] or division.rows[stages["test"]]):
+        raise UserError(f"{split} holds out no row to evaluate. To evaluate all rows, use data/split=none.")
+    return replace(division, stages=stages)
 
 
 def _published_splits(inputs: Sequence[Input], *, are_shards: bool) -> list[int]:
@@ -105,7 +110,16 @@ def _published_splits(inputs: Sequence[Input], *, are_shards: bool) -> list[int]
     ]
 
 
-def _warn_about(division: Division, listing: Listing, split: Split, *, publishes_splits: bool) -> None:
+def check_for_training(division: Division, listing: Listing, split: Split) -> None:
+    if not division.read_by("train"):
+        rows, name = sum(sum(counts.values()) for counts in division.records.values()), division.stages["train"]
+        raise UserError(
+            f"The training split is empty: {split} holds out all {rows} rows of data.source.path. "
+            "Lower data.split.validation and data.split.test, add training data, or use data/split=none."
+            if name == "train"
+            else f"data.train_datasets_field: the {name} split is empty. Choose another, or raise its share."
+        )
+    publishes_splits = any(item.split in SPLITS[1:] for item in listing.inputs)
     for stage, name in division.stages.items():
         if stage != "train" and name == division.stages["train"]:
             warn(f"The {stage} loader reads the {name} split, which is trained on. Its figures are not held-out ones.")

@@ -74,5 +74,8 @@ class PoolPlan:
         positions = np.arange(pool.boundary(within), pool.boundary(within + 1))
         return pool.row_ids[self._shuffle(positions, len(pool.row_ids), "rows", epoch, index)]
 
+    def rows_per_epoch(self) -> int:
+        return sum(pool.boundary(pool.steps) for pool in self.pools)
+
     def _shuffle(self, positions: Array, size: int, *purpose: int | str) -> Array:
         return positions if self._seed is None else permute(derive_key(self._seed, *purpose), size, positions)

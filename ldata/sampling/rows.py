@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ldata.ragged import Array
+from ldata.ragged import Array, spans
+from ldata.sampling.packing import Packs
 from ldata.sampling.tasks import Task
 from ldata.store.store import Store
 from ldata.store.texts import Texts
@@ -26,8 +27,9 @@ class Rows:
         positions: Where each row stands in the global batch.
         is_real: False for filler.
         tasks: The tasks that the global batch draws on.
-        training: False in validation and test batches.
+        split: The loader that the batch is for: "train", "validation" or "test".
         tokenizer: The one that the rows were encoded with.
+        packs: Under a packing collator, how the rows form this rank's packs. It is those that filler evens out.
     """
 
     _store: Store
@@ -35,8 +37,9 @@ class Rows:
     positions: Array
     is_real: Array
     tasks: tuple[Task, ...]
-    training: bool
+    split: str
     tokenizer: Tokenizer
+    packs: Packs | None = None
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -53,6 +56,10 @@ class Rows:
             }
 
     @property
+    def training(self) -> bool:
+        return self.split == "train"
+
+    @property
     def ids(self) -> Array:
         return np.where(self.is_real, self._global_ids[self.positions], FILLER)
 
@@ -65,7 +72,7 @@ class Rows:
     def global_batch(self) -> "Rows":
         """The rows of all ranks, without filler. Whatever looks across rows must look at these."""
         positions, is_real = share(len(self._global_ids), rank=0, world_size=1)
-        return replace(self, positions=positions, is_real=is_real)
+        return replace(self, positions=positions, is_real=is_real, packs=None)
 
 
 def share(rows: int, rank: int, world_size: int) -> tuple[Array, Array]:
@@ -73,3 +80,10 @@ def share(rows: int, rank: int, world_size: int) -> tuple[Array, Array]:
     each = -(-rows // world_size)
     positions = np.arange(rank * each, (rank + 1) * each)
     return np.minimum(positions, rows - 1), positions < rows
+
+
+def share_packs(packs: Packs, rank: int, world_size: int) -> tuple[Array, Array, Packs]:
+    """The same for the rows of a global batch of packs, and the packs that the rank takes."""
+    own, is_real = share(len(packs), rank, world_size)
+    sizes = packs.rows.lengths
+    return spans((np.cumsum(sizes) - sizes)[own], sizes[own]), is_real.repeat(sizes[own]), packs.take(own)

@@ -12,7 +12,7 @@ _FLOAT32_MAX = 3.4e38
 def string(row: Row, field: str) -> str:
     value = _required(row, field)
     if not isinstance(value, str):
-        raise _wrong_type(field, value, "a string")
+        raise wrong_type(field, value, "a string")
     return value
 
 
@@ -40,7 +40,7 @@ def optional_texts(row: Row, field: str) -> list[str]:
     values = _as_list(row.get(field))
     for index, value in enumerate(values):
         if not isinstance(value, str):
-            raise _wrong_type(field, value, "a list of strings")
+            raise wrong_type(field, value, "a list of strings")
         if not value.strip():
             raise BadRow(f"item {index + 1} of field {field!r} is blank. Remove it.", f"empty_{field}")
     return values
@@ -50,7 +50,7 @@ def optional_numbers(row: Row, field: str) -> list[float]:
     values = _as_list(row.get(field))
     for value in values:
         if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < _FLOAT32_MAX:
-            raise _wrong_type(field, value, "a list of finite numbers")
+            raise wrong_type(field, value, "a list of finite numbers")
     return values
 
 
@@ -59,7 +59,7 @@ def optional_count(row: Row, field: str) -> int | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, int | float) or not 1 <= value < 2**31 or value % 1:
-        raise _wrong_type(field, value, "a whole number of at least 1")
+        raise wrong_type(field, value, "a whole number of at least 1")
     return int(value)
 
 
@@ -79,6 +79,6 @@ def _as_list(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _wrong_type(field: str, value: Any, wanted: str) -> BadRow:
+def wrong_type(field: str, value: Any, wanted: str) -> BadRow:
     found = "null" if value is None else reprlib.repr(value)
     return BadRow(f"field {field!r} holds {found}. Make it {wanted}.", f"invalid_{field}")

@@ -1,8 +1,9 @@
 """An input is one file or one split of a dataset: the unit that is hashed and named in errors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -113,3 +114,33 @@ class DatasetInput(Input):
             for number, row in enumerate(tables[start : min(start + 256, part.stop)].to_pylist(), start + 1):
                 advance(part.size // (part.stop - part.start))
                 yield number, row
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowsInput(Input):
+    """Rows that the user holds in memory."""
+
+    unit = form = "row"
+
+    items: Sequence[Any]
+
+    @cached_property
+    def _sizes_and_digest(self) -> tuple[list[int], str]:
+        hasher, sizes = xxhash.xxh3_128(), []
+        for item in self.items:
+            hasher.update(content := repr(item).encode())
+            sizes.append(len(content))
+        return sizes, hasher.hexdigest()
+
+    @property
+    def size(self) -> int:
+        return sum(self._sizes_and_digest[0])
+
+    def digest(self, memo_dir: Path) -> str:
+        return self._sizes_and_digest[1]
+
+    def rows(self, part: Part, advance: Advance) -> NumberedRows:
+        for number, (item, size) in enumerate(zip(self.items, self._sizes_and_digest[0], strict=True), 1):
+            advance(size)
+            is_row = isinstance(item, Mapping)
+            yield number, dict(item) if is_row else BadRow("the row is no dict. Make each one a dict.", "not_an_object")

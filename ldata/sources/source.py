@@ -3,20 +3,20 @@
 import glob
 import os
 import re
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 from ldata.errors import BadRow, UserError, check_choice, check_flag
 from ldata.sources import hf_datasets
-from ldata.sources.inputs import DatasetInput, Input, Row
+from ldata.sources.inputs import DatasetInput, Input, Row, RowsInput
 from ldata.sources.json_array import JsonArrayInput
 from ldata.sources.lines import JsonLinesInput, TextInput, holds_json_array
 from ldata.sources.names import split_named, task_and_split
 
 Location = str | os.PathLike[str]
-Locations = Location | Sequence[Location]
+Locations = Location | Iterable[Location] | Iterable[Mapping[str, Any]]
 
 _JSON_SUFFIXES = (".jsonl", ".jsonlines", ".ndjson", ".json")
 _NOT_A_CORPUS = re.compile(r"readme|licen[cs]e|notice|copying", re.IGNORECASE)
@@ -36,8 +36,8 @@ class Source:
     """JSON Lines files, JSON arrays, text files, saved datasets and Hub datasets, told apart by looking at each path.
 
     Args:
-        path: A file, folder, glob or Hub id; a list of them; a mapping from split names to either; or a loaded
-            `Dataset` or `DatasetDict`.
+        path: A file, folder, glob or Hub id; a list of them; a mapping from split names to either; or rows in
+            memory: a `Dataset`, a `DatasetDict`, or any iterable of dicts, which is read once and kept.
         columns: For each of the recipe's fields that has another name in the data, that name.
         on_bad_row: "error" stops at the first bad row; "skip" drops bad rows and counts them by reason.
         splits_from_names: Whether names such as `train.jsonl` and `nq_dev.jsonl` say which split a file is.
@@ -62,8 +62,17 @@ class Source:
         """`text_files` says whether the recipe can use rows that are only a text; to others, such files are strays."""
         if loaded := hf_datasets.given_splits(self.path):
             # Its files say nothing of a filter or a renaming since it was loaded, so its rows are hashed instead.
-            inputs = [replace(item, files=()) for item in _dataset_inputs("the dataset", "data", loaded)]
+            inputs: list[Input] = [replace(item, files=()) for item in _dataset_inputs("the dataset", "data", loaded)]
             return Listing(self._name(inputs, [None] * len(inputs)))
+        object.__setattr__(self, "path", _kept(self.path))
+        if given := _rows_in_memory(self.path):
+            inputs = [
+                RowsInput(origin=f"the {split or 'given'} rows", full_name="data", files=(), items=rows)
+                for split, rows in given.items()
+            ]
+            return Listing(
+                self._name(inputs, [split and _stated_split(split) for split in given]), splits_are_stated=True
+            )
         listing, stated = Listing(splits_are_stated=isinstance(self.path, Mapping)), []
         for split, location in self._locations():
             found = list(self._find(location, listing.skipped))
@@ -108,9 +117,7 @@ class Source:
     def _locations(self) -> Iterator[tuple[str | None, str]]:
         by_split: Mapping[Any, Any] = self.path if isinstance(self.path, Mapping) else {None: self.path}
         for word, value in by_split.items() or [(None, None)]:
-            split = word and split_named(word)
-            if word and not split:
-                raise UserError(f"data.source.path names the split {word!r}. Use train, validation or test.")
+            split = word and _stated_split(word)
             for location in value if value and isinstance(value, Sequence) and not isinstance(value, str) else [value]:
                 if not location or not isinstance(location, str | os.PathLike):
                     raise UserError(f"data.source.path holds {location!r}. Set it to a file, folder, glob or Hub id.")
@@ -211,6 +218,28 @@ class HubSource(Source):
         if unknown := [name for name in wanted if name not in parts]:
             raise UserError(f"data.source.splits: {location} has no {unknown[0]!r}. Choose from: {', '.join(parts)}.")
         yield from _dataset_inputs(location, location, {name: parts[name] for name in wanted})
+
+
+def _stated_split(word: str) -> str:
+    if not (split := split_named(word)):
+        raise UserError(f"data.source.path names the split {word!r}. Use train, validation or test.")
+    return split
+
+
+def _is_rows(value: object) -> bool:
+    return isinstance(value, Sequence) and bool(value) and isinstance(value[0], Mapping)
+
+
+def _kept(path: Any) -> Any:
+    """With iterators as lists, since a source may be scanned again, or be sent to another process."""
+    if isinstance(path, Mapping):
+        return {split: _kept(value) for split, value in path.items()}
+    return list(path) if isinstance(path, Iterable) and not isinstance(path, Sequence) else path
+
+
+def _rows_in_memory(path: Any) -> dict[Any, Sequence[Any]] | None:
+    by_split = path if isinstance(path, Mapping) else {None: path}
+    return dict(by_split) if all(map(_is_rows, by_split.values())) else None
 
 
 def _is_json(path: Path) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 import xxhash
 
-from ldata.errors import BadRow, UserError
+from ldata.errors import BadRow, UnwantedRow, UserError
 from ldata.ragged import Array, Ragged
 from ldata.sources.inputs import Advance, Input, Part, Row
 from ldata.sources.source import Source
@@ -18,6 +18,7 @@ from ldata.store.texts import SharedTexts, TextWriter
 from ldata.text.tokenizer import Tokenizer
 
 RECORD_INDEX = "record_index"
+DROP_REASONS = "_drop_reasons"  # by record index, for a record that gets no row and is not blank
 
 _GROUP_BYTES = 2 << 20  # of input for each call to `encode`
 _GROUP_RECORDS = 8192  # a very short record takes far more memory than its bytes
@@ -81,7 +82,7 @@ class PartWriter:
                 )
                 group[number] = self._recipe.parse(source.rename(row))
             except BadRow as fault:
-                if source.on_bad_row == "error":
+                if source.on_bad_row == "error" and not isinstance(fault, UnwantedRow):
                     raise UserError(
                         f"{self._input.place(number)}: {source.explain(fault)} "
                         "To drop and count such rows instead, set data.source.on_bad_row=skip."
@@ -100,16 +101,17 @@ class PartWriter:
         self._pending_bytes += count
         self._advance(count)
 
-    def _drop(self, reason: str, first: int, count: int = 1) -> None:
-        self._dropped.setdefault(reason, Dropped(0, first)).count += count
+    def _drop(self, reason: str, number: int) -> None:
+        self._dropped.setdefault(reason, Dropped(0, number)).count += 1
 
     def _encode(self, group: Mapping[int, Any]) -> dict[str, Column]:
         records, lines = list(group.values()), np.array(list(group), np.int64)
         keys = [xxhash.xxh3_64_intdigest(self._recipe.split_key(record).encode()) for record in records]
         encoded = dict(self._recipe.encode(records))
         owners = self._owners(encoded.pop(RECORD_INDEX, range(len(records))), len(records))
-        if len(blank := np.delete(lines, owners)):
-            self._drop(BLANK, int(blank[0]), len(blank))
+        reasons = encoded.pop(DROP_REASONS, {})
+        for index in np.delete(np.arange(len(records)), owners).tolist():
+            self._drop(reasons.get(index, BLANK), int(lines[index]))
         columns: dict[str, Column] = {KEY: np.array(keys, np.uint64)[owners], LINE: lines[owners]}
         for name, values in encoded.items():
             columns[name] = self._column(name, values)

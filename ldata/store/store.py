@@ -73,6 +73,12 @@ class Store:
         """Each row's index into `inputs`."""
         return np.searchsorted(self._input_starts, row_ids, side="right") - 1
 
+    def origin_of(self, row_id: int) -> dict[str, Any]:
+        """Where a row came from, as JSON values."""
+        ids = np.array([row_id])
+        item = self.inputs[self.input_of(ids)[0]].input
+        return {"row_id": row_id, "task": item.task, "file": item.origin, "line": int(self.read(LINE, ids)[0])}
+
     def place(self, row_id: int) -> str:
         """The file and line that a row came from."""
         ids = np.array([row_id])

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 # Put before a special token that is meant as one. Unicode keeps U+FDD0 out of text for just such internal use.
 _MEANT = "\ufdd0\ufdef7f3a9c51\ufdd0"
+_QUOTED = "\ufdd1\ufdef7f3a9c51\ufdd1"  # and this before one that is not
 
 
 class Tokenizer:
@@ -28,11 +30,19 @@ class Tokenizer:
     Args:
         name: A Hub id, a folder, or a loaded tokenizer, which is copied and never changed. Loading waits for first use.
         markers: Special tokens to add to the vocabulary.
+        cache_dir: Where a Hub id's files are kept; by default in the Hugging Face cache.
     """
 
-    def __init__(self, name: "str | os.PathLike[str] | PreTrainedTokenizerFast", markers: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        name: "str | os.PathLike[str] | PreTrainedTokenizerFast",
+        markers: Sequence[str] = (),
+        *,
+        cache_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
         self.name = name
         self.markers = tuple(markers)
+        self.cache_dir = cache_dir and Path(cache_dir).expanduser()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_plain"}  # pickling loses its settings
@@ -41,7 +51,22 @@ class Tokenizer:
         return str(getattr(self.name, "name_or_path", self.name)) or type(self.name).__name__
 
     def with_markers(self, markers: Sequence[str]) -> "Tokenizer":
-        return Tokenizer(self.name, [*self.markers, *markers])
+        return Tokenizer(self.name, [*self.markers, *markers], cache_dir=self.cache_dir)
+
+    def with_chat_template(self, template: str | None) -> "PreTrainedTokenizerFast":
+        """The Hugging Face tokenizer to export."""
+        loaded = copy.copy(self.pretrained)
+        loaded.chat_template = template or loaded.chat_template
+        return loaded
+
+    def belongs_to_encoder_decoder(self) -> bool:
+        """Whether the model config beside it says so."""
+        from transformers import AutoConfig
+
+        try:
+            return AutoConfig.from_pretrained(self.pretrained.name_or_path, cache_dir=self.cache_dir).is_encoder_decoder
+        except (OSError, ValueError):
+            return False
 
     @cached_property
     def pretrained(self) -> "PreTrainedTokenizerFast":
@@ -62,6 +87,14 @@ class Tokenizer:
     @cached_property
     def pad_id(self) -> int:
         return self.pretrained.pad_token_id
+
+    @property
+    def special_tokens(self) -> dict[str, Any]:
+        """Each special token and its id by name: `eos_token`, `eos_token_id`, and so on."""
+        named = {name: str(token) for name, token in self.pretrained.special_tokens_map.items()}
+        return named | {
+            f"{name}_id": self.pretrained.backend_tokenizer.token_to_id(token) for name, token in named.items()
+        }
 
     @cached_property
     def mask_id(self) -> int:
@@ -110,8 +143,16 @@ class Tokenizer:
 
     def mark(self, template: str) -> str:
         """A piece of a template, changed so that `encode` reads the special tokens in it as special tokens."""
-        spellings = sorted((token.content for token in self._specials.values()), key=len, reverse=True)
-        return re.sub("|".join(map(re.escape, spellings)) or "(?!)", lambda match: _MEANT + match[0], template)
+        return self._spelled.sub(lambda match: match[2] if match[1] else _MEANT + match[2], template)
+
+    def protect(self, text: str) -> str:
+        """A text that is to go into a template, changed so that `mark` gives it back as it was."""
+        return self._spelled.sub(lambda match: _QUOTED + match[0], text)
+
+    def up_to_special_token(self, marked: str) -> str | None:
+        """The start of a marked text, with its first special token; None if it has none."""
+        found = self._spelled.search(marked, at) if (at := marked.find(_MEANT)) >= 0 else None
+        return marked[: found.end()] if found else None
 
     def ends_with_special_token(self, template: str) -> bool:
         return template.endswith(tuple(token.content for token in self._specials.values()))
@@ -139,6 +180,11 @@ class Tokenizer:
     def _specials(self) -> dict[int, tokenizers.AddedToken]:
         added = self.pretrained.backend_tokenizer.get_added_tokens_decoder()
         return {index: token for index, token in added.items() if token.special}
+
+    @cached_property
+    def _spelled(self) -> re.Pattern[str]:
+        spellings = sorted((token.content for token in self._specials.values()), key=len, reverse=True)
+        return re.compile(f"({_QUOTED})?({'|'.join(map(re.escape, spellings)) or '(?!)'})")
 
     @cached_property
     def _plain(self) -> tuple[tokenizers.Tokenizer, Array]:
@@ -178,7 +224,7 @@ class Tokenizer:
         if not self.name:
             raise UserError("model.name is not set. Set it to a Hub id or a folder.")
         try:
-            return AutoTokenizer.from_pretrained(os.path.expanduser(str(self.name)))  # noqa: PTH111 (or a Hub id)
+            return AutoTokenizer.from_pretrained(os.path.expanduser(str(self.name)), cache_dir=self.cache_dir)  # noqa: PTH111
         except (OSError, ValueError) as error:
             raise UserError(
                 f"No tokenizer loads from {self.name} ({first_line(error)}). Set model.name, or data.tokenizer.name, "

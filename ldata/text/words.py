@@ -24,7 +24,8 @@ def _one_of(ranges: Sequence[tuple[int, int]]) -> str:
     return "[" + "".join(f"{chr(first)}-{chr(last)}" for first, last in ranges) + "]"
 
 
-_ANY_UNSPACED = re.compile(_one_of(_UNSPACED))
+UNSPACED = _one_of(_UNSPACED)
+_ANY_UNSPACED = re.compile(UNSPACED)
 _TWO_HAN = re.compile(_one_of(_HAN) * 2)
 _IS_UNSPACED = np.zeros(0x110000, bool)
 for _first, _last in _UNSPACED:

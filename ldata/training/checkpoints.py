@@ -93,7 +93,7 @@ def check_resume(path: Path, data: DataModule, objective: Objective) -> None:
 
 def load_weights(path: Path, objective: Objective) -> None:
     try:
-        objective.load_state_dict(_read("init_from", path)["state_dict"])
+        objective.load_state_dict(objective._frozen() | _read("init_from", path)["state_dict"])
     except RuntimeError as error:
         raise UserError(
             f"init_from: the weights in {path} do not fit the model ({str(error).splitlines()[-1].strip()[:200]}). "

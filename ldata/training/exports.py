@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ldata.errors import UserError, check_format, first_line
+from ldata.errors import UserError, check_format, first_line, warn
 from ldata.store.files import write_json
 
 EXPORT_FORMAT = 1
@@ -29,3 +29,15 @@ def read_settings(folder: Path, recipe: str) -> dict[str, Any]:
             f"with +data={recipe} model.name={folder}."
         )
     return settings
+
+
+def warn_about_other_template(folder: Path, settings: Mapping[str, Any]) -> None:
+    """If `folder` is an export, compares the template that it was trained with to a data module's settings."""
+    trained = json.loads((folder / _FILE).read_bytes()).get("template", {}) if (folder / _FILE).is_file() else {}
+    differing = [
+        f"data.{name}={value!r}" for name, value in trained.items() if settings.get(f"data.{name}", value) != value
+    ]
+    if differing:
+        warn(
+            f"{folder} was trained with another template. To evaluate it as it was trained, set {', '.join(differing)}."
+        )

@@ -11,17 +11,19 @@ from ldata.errors import UserError, check_number, first_line, warn
 from ldata.text.tokenizer import Tokenizer
 
 
-def load_model(name: str | os.PathLike[str], dropout: float | None = None) -> Any:
-    """The base model (of an encoder-decoder, the encoder) in float32 and in training mode."""
+def load_model(name: str | os.PathLike[str], dropout: float | None = None, dtype: str = "float32") -> Any:
+    """The base model (of an encoder-decoder, the encoder) in training mode."""
     from transformers import AutoModel, AutoModelForTextEncoding
     from transformers.models.auto.modeling_auto import MODEL_FOR_TEXT_ENCODING_MAPPING
 
     config = _load_config(name, dropout)
     loader = AutoModelForTextEncoding if type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING else AutoModel
-    return _load_weights(loader, config)
+    return _load_weights(loader, config, dtype)
 
 
-def load_masked_lm(name: str | os.PathLike[str], dropout: float | None, random_for: Tokenizer | None = None) -> Any:
+def load_masked_lm(
+    name: str | os.PathLike[str], dropout: float | None, dtype: str, random_for: Tokenizer | None = None
+) -> Any:
     """The model with its head. Given `random_for`, it has random weights and that tokenizer's vocabulary."""
     from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForMaskedLM
 
@@ -32,9 +34,26 @@ def load_masked_lm(name: str | os.PathLike[str], dropout: float | None, random_f
             "encoder, such as google-bert/bert-base-uncased."
         )
     if random_for is None:
-        return _load_weights(AutoModelForMaskedLM, config)
+        return _load_weights(AutoModelForMaskedLM, config, dtype)
     config.vocab_size, config.pad_token_id = len(random_for.is_ordinary), random_for.pad_id
     return AutoModelForMaskedLM.from_config(config, dtype=torch.float32).train()
+
+
+def load_language_model(name: str | os.PathLike[str], dropout: float | None, dtype: str) -> Any:
+    """A causal model or an encoder-decoder, with its head."""
+    import transformers
+
+    config = _load_config(name, dropout)
+    if config.is_encoder_decoder:
+        return _load_weights(transformers.AutoModelForSeq2SeqLM, config, dtype)
+    # transformers loads BERT and its like as causal models too, in which each token would see its label.
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if is_encoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UserError(
+            f"model.name: {name} is a {config.model_type} model, which generates no text. Choose a causal model or an "
+            "encoder-decoder, such as HuggingFaceTB/SmolLM2-135M-Instruct or google/flan-t5-small."
+        )
+    return _load_weights(transformers.AutoModelForCausalLM, config, dtype)
 
 
 def _load_config(name: str | os.PathLike[str], dropout: float | None) -> Any:
@@ -51,10 +70,10 @@ def _load_config(name: str | os.PathLike[str], dropout: float | None) -> Any:
     return config
 
 
-def _load_weights(loader: Any, config: Any) -> Any:
+def _load_weights(loader: Any, config: Any, dtype: str) -> Any:
     name = config.name_or_path
     with _loading(name):
-        model, loading = loader.from_pretrained(name, config=config, dtype=torch.float32, output_loading_info=True)
+        model, loading = loader.from_pretrained(name, config=config, dtype=dtype, output_loading_info=True)
     if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
         warn(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}. They start at random.")
     return model.train()
@@ -77,8 +96,8 @@ def _loading(name: str) -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def fit_vocabulary(model: Any, tokenizer: Tokenizer) -> None:
-    """Gives the tokenizer's markers rows in the embedding matrix."""
+def fit_vocabulary(model: Any, tokenizer: Tokenizer) -> range:
+    """Gives the tokenizer's markers rows in the embedding matrix, and returns the ids that are new."""
     rows, needed = model.get_input_embeddings().num_embeddings, len(tokenizer.pretrained)
     if needed > rows + len(tokenizer.markers):
         raise UserError(
@@ -90,6 +109,7 @@ def fit_vocabulary(model: Any, tokenizer: Tokenizer) -> None:
         # Near the mean, where new tokens disturb a pretrained model least, yet far enough apart to be told apart.
         known = table[:rows]
         table[rows:] = known.mean(dim=0) + 0.1 * known.std(dim=0) * torch.randn_like(table[rows:])
+    return range(rows, needed)
 
 
 def check_length(model: Any, option: str, length: int) -> None:
@@ -105,3 +125,14 @@ def check_length(model: Any, option: str, length: int) -> None:
             f"{option}={length} is beyond the {positions} positions of {model.name_or_path}. "
             f"Set it to {positions} or less, or choose a model with a longer context."
         )
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Turns dropout off for a while."""
+    was_training = model.training
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(was_training)

@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from torch import Tensor
 
 from ldata import resume
 from ldata.datamodule import DataModule
-from ldata.errors import UserError, check_int, check_number
+from ldata.errors import UserError, check_flag, check_int, check_number
 from ldata.sampling.randomness import derive_key
 from ldata.store.files import digest_of
+from ldata.training.adapters import Adapter, LoRA
 from ldata.training.memory import tokens_that_fit
 from ldata.training.optimizers import AdamW, Optimizer
 
@@ -29,16 +31,38 @@ class Objective(LightningModule, ABC):
         optimizer: By default `AdamW()`.
         micro_batch_tokens: The most tokens, padding included, whose activations a rank holds at once. "auto" measures
             what fits the device. It changes memory and time, not the loss or its gradient.
+        dropout: Replaces every dropout rate of the model.
+        lora: Trains an adapter in place of the model's weights.
+        gradient_checkpointing: Computes each layer's activations again in the backward pass, rather than keeping them.
     """
 
     def __init__(
-        self, data: DataModule, *, lr: float, optimizer: Optimizer | None, micro_batch_tokens: int | str
+        self,
+        data: DataModule,
+        *,
+        lr: float,
+        optimizer: Optimizer | None = None,
+        micro_batch_tokens: int | str = "auto",
+        dropout: float | None = None,
+        lora: LoRA | None = None,
+        gradient_checkpointing: bool = False,
     ) -> None:
         super().__init__()
         check_number("model.lr", lr)
         if micro_batch_tokens != "auto":
             check_int("model.micro_batch_tokens, unless auto,", micro_batch_tokens)
+        check_flag("model.gradient_checkpointing", gradient_checkpointing)
+        if not isinstance(lora, LoRA | None):
+            raise UserError(
+                f"model.lora is {lora!r}. Turn it on with +model/lora=default, and set model.lora.rank and so on."
+            )
         self._data = data
+        self.dropout = dropout
+        self.lora = lora
+        self.gradient_checkpointing = gradient_checkpointing
+        self._weights_dtype = lora.frozen_dtype if lora else "float32"
+        self._adapter: Adapter | None = None
+        self.predictions: list[dict[str, Any]] = []
         self.lr = lr
         self.optimizer = optimizer or AdamW()
         self.micro_batch_tokens = micro_batch_tokens if isinstance(micro_batch_tokens, int) else None
@@ -76,8 +100,39 @@ class Objective(LightningModule, ABC):
         return {
             "model.lr": self.lr,
             "model.name (shapes of its weights)": digest_of({k: v.shape for k, v in self.state_dict().items()})[:16],
+            "model.dropout": self.dropout,
             **resume.settings_of("optimizer", self.optimizer),
+            **resume.settings_of("model.lora", self.lora),
+            "model.name (frozen weights)": self._frozen_digest(),
         }
+
+    def _adapt(self, model: Any, new_tokens: Sequence[int] = ()) -> None:
+        """Applies `lora` and `gradient_checkpointing` to the recipe's Hugging Face model, in place."""
+        if self.lora:
+            self._adapter = Adapter(model, self.lora, new_tokens)
+        if self.gradient_checkpointing:
+            if not model.supports_gradient_checkpointing:
+                raise UserError(
+                    f"model.gradient_checkpointing: {type(model).__name__} does not support it. Set it to false."
+                )
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def _save_model(self, model: Any, folder: Path) -> None:
+        if self._adapter:
+            self._adapter.export(folder)
+        else:
+            model.save_pretrained(folder)
+
+    def _frozen(self) -> dict[str, Tensor]:
+        """Under LoRA, the weights that checkpoints leave out, since `model.name` has them."""
+        weights = self.named_parameters(remove_duplicate=False) if self.lora else ()
+        return {name: weight.data for name, weight in weights if not weight.requires_grad}
+
+    def _frozen_digest(self) -> str:
+        return digest_of([weight.flatten()[-16:].tolist() for weight in self._frozen().values()])[:16]
+
+    def _count_rows(self, batch: Batch) -> Tensor:
+        return (batch["row_ids"] >= 0).sum()
 
     def check_trainer(self, trainer: Trainer) -> None:
         """Refuses settings of the trainer that would change the result."""
@@ -105,6 +160,8 @@ class Objective(LightningModule, ABC):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         if self.micro_batch_tokens is None:  # here, where the model has its device and precision
             self.micro_batch_tokens = tokens_that_fit(self, self.probe, self.trainer.num_devices)
+            if self.gradient_checkpointing:  # the probe does not see the layer that is being computed again
+                self.micro_batch_tokens = max(self.micro_batch_tokens // 2, 1)
         torch.manual_seed(derive_key(self._data.seed, "dropout", self.global_step, self.global_rank))
         optimizer = self.trainer.optimizers[0]
         optimizer.zero_grad()
@@ -134,7 +191,7 @@ class Objective(LightningModule, ABC):
         self._totals = torch.zeros(len(self._metric_rows) + 1, 2, dtype=dtype, device=self.device)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
-        self._totals[-1] += (batch["row_ids"] >= 0).sum()
+        self._totals[-1] += self._count_rows(batch)
         for name, sum_and_count in self.evaluate(batch).items():
             self._totals[self._metric_rows[name]] += torch.stack(
                 [part.to(self._totals.dtype) for part in sum_and_count]
@@ -146,6 +203,8 @@ class Objective(LightningModule, ABC):
         stage = "test" if self.trainer.testing else "val"
         means = {name: total / count for name, (total, count) in zip(self._metric_rows, totals, strict=True) if count}
         means |= self.derived_metrics(means)
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking and "loss" in means:
+            self.optimizer.observe(self.lr_schedulers(), means["loss"])
         for name, value in (means | {"rows": rows}).items():
             # Equal on all ranks already; syncing with "max" changes nothing, and spares users Lightning's warning.
             on_bar = name in ("loss", "accuracy")
@@ -162,7 +221,10 @@ class Objective(LightningModule, ABC):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint[resume.OBJECTIVE_KEY] = resume.record(self.run_settings())
+        for name in self._frozen():
+            del checkpoint["state_dict"][name]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._trainer is not None and self.trainer.state.fn == "fit" and resume.OBJECTIVE_KEY in checkpoint:
             resume.check_same(checkpoint[resume.OBJECTIVE_KEY], self.run_settings())
+        checkpoint["state_dict"] = self._frozen() | checkpoint["state_dict"]

@@ -1,15 +1,38 @@
 """Optimisers with warm-up and a schedule."""
 
+import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LambdaLR
 
-from ldata.errors import UserError, check_choice, check_number
+from ldata.errors import UserError, check_choice, check_int, check_number
 
-_SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant_with_warmup"}
+_SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant_with_warmup", "plateau": None}
+_PLATEAU_THRESHOLD = 1e-4  # the share by which a loss must fall to count as better
+
+
+@dataclass
+class _Plateau:
+    """The factor on the rate at a step. `LambdaLR` keeps its fields in checkpoints."""
+
+    warmup: int
+    lowest: float
+    factor: float = 1.0
+    best: float = math.inf
+    waited: int = 0
+
+    def __call__(self, step: int) -> float:
+        return self.factor * (step / self.warmup if step < self.warmup else 1)
+
+    def observe(self, loss: float, patience: int) -> None:
+        self.waited += 1
+        if loss < self.best * (1 - _PLATEAU_THRESHOLD):
+            self.best, self.waited = loss, 0
+        elif self.waited > patience:
+            self.factor, self.waited = min(max(self.factor / 10, self.lowest), self.factor), 0
 
 
 @dataclass(frozen=True)
@@ -17,24 +40,33 @@ class Optimizer(ABC):
     """
     Args:
         warmup: Steps over which the rate rises from 0; below 1, that share of all steps.
-        schedule: After warm-up the rate stays "constant", or falls to 0 on a "linear" or "cosine" path.
+        schedule: After warm-up the rate stays "constant", or falls to 0 on a "linear" or "cosine" path. On
+            "plateau" it falls tenfold whenever the validation loss has stopped improving.
         weight_decay: Not applied to biases and normalisation weights.
+        patience: For "plateau", the validations without a better loss that are put up with.
+        min_lr: For "plateau", the lowest rate.
     """
 
     warmup: float = 0.1
     schedule: str = "linear"
     weight_decay: float = 0.0
+    patience: int = field(default=10, kw_only=True)
+    min_lr: float = field(default=0.0, kw_only=True)
 
     def __post_init__(self) -> None:
         check_number("optimizer.warmup", self.warmup)
         check_number("optimizer.weight_decay", self.weight_decay)
         check_choice("optimizer.schedule", self.schedule, _SCHEDULES)
+        check_int("optimizer.patience", self.patience, 0)
+        check_number("optimizer.min_lr", self.min_lr)
+        if self.schedule != "plateau" and (self.patience, self.min_lr) != (Optimizer.patience, Optimizer.min_lr):
+            raise UserError("optimizer.patience and optimizer.min_lr need optimizer.schedule=plateau. Set that too.")
 
     def build(self, model: torch.nn.Module, lr: float, steps: float) -> tuple[torch.optim.Optimizer, LambdaLR]:
         from transformers import get_scheduler
 
         if steps < 0 or steps == float("inf"):
-            if self.schedule != "constant" or 0 < self.warmup < 1:
+            if self.schedule not in ("constant", "plateau") or 0 < self.warmup < 1:
                 raise UserError(
                     "The learning rate schedule needs the length of the run. Set trainer.max_epochs or "
                     "trainer.max_steps, or optimizer.schedule=constant with optimizer.warmup in steps."
@@ -47,7 +79,13 @@ class Optimizer(ABC):
         ]
         optimizer = self._make(groups, lr)
         warmup = int(self.warmup * steps if self.warmup < 1 else self.warmup)
-        return optimizer, get_scheduler(_SCHEDULES[self.schedule], optimizer, warmup, int(steps))
+        if name := _SCHEDULES[self.schedule]:
+            return optimizer, get_scheduler(name, optimizer, warmup, int(steps))
+        return optimizer, LambdaLR(optimizer, _Plateau(warmup, self.min_lr / lr if lr else 0))
+
+    def observe(self, scheduler: Any, validation_loss: float) -> None:
+        if self.schedule == "plateau":
+            scheduler.lr_lambdas[0].observe(validation_loss, self.patience)
 
     @abstractmethod
     def _make(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer: ...

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,11 @@ def check_nothing_is_overwritten(output_dir: Path, resumed: Path | None) -> None
         raise UserError(
             f"output_dir: {output_dir} holds a run. Continue it with resume=auto, or choose another folder."
         )
-    taken = [path for path in (output_dir / "export", output_dir / "metrics.json") if path.exists()]
+    taken = [
+        path
+        for path in (output_dir / "export", output_dir / "metrics.json", output_dir / "predictions.jsonl")
+        if path.exists()
+    ]
     # Our own config alone is a run that stopped before its first checkpoint, or the first rank of this one.
     if (config := output_dir / "config.yaml").exists() and not config.read_bytes().startswith(_CONFIG_HEADER):
         taken.append(config)
@@ -45,6 +50,11 @@ def write_export(output_dir: Path, objective: Objective) -> None:
     objective.export(draft)
     shutil.rmtree(folder, ignore_errors=True)
     draft.rename(folder)
+
+
+def write_predictions(output_dir: Path, predictions: Sequence[Mapping[str, Any]]) -> None:
+    lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in predictions)
+    write_whole(output_dir / "predictions.jsonl", "".join(lines).encode())
 
 
 class Metrics(Callback):

@@ -1,4 +1,4 @@
-"""One training run, from a composed config to an export."""
+"""One run of training or evaluation, from a composed config to its results."""
 
 import logging
 import re
@@ -22,6 +22,7 @@ from ldata.report.summary import print_summary
 from ldata.sampling.randomness import derive_key
 from ldata.training import outputs
 from ldata.training.checkpoints import check_finite, check_resume, find_resume, load_weights
+from ldata.training.exports import warn_about_other_template
 from ldata.training.objective import Objective
 
 log = logging.getLogger(__name__)
@@ -42,20 +43,14 @@ _ROOT_KEYS = {
 
 def train(config: DictConfig) -> None:
     # Under DDP, `fit` starts the other ranks, so all that can be refused is refused before it, by one process.
-    for key in config.keys() - _ROOT_KEYS:
-        warn(f"ldata does not read the top-level key {key!s}. See the keys that it does with --cfg job.")
-    output_dir = _choose_output_dir(config)
-    data = build(config, "data")
-    metrics = outputs.Metrics()
-    trainer = _build_trainer(config, metrics)
+    output_dir, data, metrics, trainer = _assemble(config)
     checkpoint = find_resume(config.resume, output_dir)
     outputs.check_nothing_is_overwritten(output_dir, checkpoint)
     data.prepare_data()
     data.setup("fit")
     _check_intervals(trainer, data)
 
-    torch.manual_seed(derive_key(config.seed, "new weights"))
-    objective: Objective = build(config, "model", data=data)
+    objective = _build_objective(config, data)
     objective.check_trainer(trainer)
     if checkpoint:
         check_resume(checkpoint, data, objective)
@@ -74,12 +69,60 @@ def train(config: DictConfig) -> None:
     _finish(trainer, objective, data, metrics, output_dir)
 
 
+def evaluate(config: DictConfig) -> None:
+    if config.resume is not None:
+        raise UserError("resume is for training. To evaluate a checkpoint, pass it as init_from.")
+    config.logger = config.callbacks = {}
+    output_dir, data, metrics, trainer = _assemble(config)
+    outputs.check_nothing_is_overwritten(output_dir, None)
+    data._only_evaluates = True
+    data.setup("test")
+    objective = _build_objective(config, data)
+    if config.init_from:
+        load_weights(Path(str(config.init_from)).expanduser(), objective)
+    warn_about_other_template(Path(str(config.model.name)).expanduser(), data._recipe_settings())
+    if trainer.is_global_zero:
+        for stage, prefix in (("validation", "val"), ("test", "test")):
+            if data.steps_per_epoch(stage):
+                split = data._division.stages[stage]
+                rows = sum(data._division.records[split].values())
+                log.info(
+                    "%s/* is measured on %s",
+                    prefix,
+                    f"the {rows:,} {split} rows" if split != "train" else f"all {rows:,} rows",
+                )
+        outputs.write_config(output_dir, config)
+    _measure(trainer, objective, data, metrics, output_dir)
+    log.info("%s\nThe results are in %s", _headlines(metrics), output_dir)
+
+
+def _assemble(config: DictConfig) -> tuple[Path, DataModule, outputs.Metrics, Trainer]:
+    for key in config.keys() - _ROOT_KEYS:
+        warn(f"ldata does not read the top-level key {key!s}. See the keys that it does with --cfg job.")
+    output_dir, metrics = _choose_output_dir(config), outputs.Metrics()
+    return output_dir, build(config, "data"), metrics, _build_trainer(config, metrics)
+
+
+def _build_objective(config: DictConfig, data: DataModule) -> Objective:
+    torch.manual_seed(derive_key(config.seed, "new weights"))
+    return build(config, "model", data=data)
+
+
 def _finish(
     trainer: Trainer, objective: Objective, data: DataModule, metrics: outputs.Metrics, output_dir: Path
 ) -> None:
     check_finite(trainer)
     if trainer.is_global_zero:
         outputs.write_export(output_dir, objective)
+    _measure(trainer, objective, data, metrics, output_dir)
+    log.info(
+        "Done after step %d: %s\nThe model is in %s", trainer.global_step, _headlines(metrics), output_dir / "export"
+    )
+
+
+def _measure(
+    trainer: Trainer, objective: Objective, data: DataModule, metrics: outputs.Metrics, output_dir: Path
+) -> None:
     # The figures must be those of the exported weights, also when the run stopped between two validations.
     if data.steps_per_epoch("validation") and metrics.validated_at != trainer.global_step:
         trainer.validate(objective, datamodule=data, verbose=False)
@@ -87,8 +130,15 @@ def _finish(
         trainer.test(objective, datamodule=data, verbose=False)
     if trainer.is_global_zero:
         metrics.write(output_dir, trainer.global_step)
-        figures = ", ".join(f"{name} {value:g}" for name, value in metrics.latest.items() if name.count("/") == 1)
-        log.info("Done after step %d: %s\nThe model is in %s", trainer.global_step, figures, output_dir / "export")
+        if objective.predictions:
+            outputs.write_predictions(output_dir, objective.predictions)
+
+
+def _headlines(metrics: outputs.Metrics) -> str:
+    """Without the figures of single tasks."""
+    return ", ".join(
+        f"{name} {value:g}" for name, value in metrics.latest.items() if name.replace("/rouge/", "/").count("/") == 1
+    )
 
 
 def _is_sweep() -> bool:

@@ -12,14 +12,21 @@ from torch import Tensor, nn
 _CPU_ROWS, _GPU_ROWS = 256, 2048  # a CPU gains from staying in its cache, a GPU from fewer launches
 
 
-def summed_loss(features: Tensor, projection: nn.Linear, labels: Tensor) -> Tensor:
-    """`cross_entropy(projection(features), labels, reduction="sum")`. For no labels it is 0, with zero gradients."""
+def summed_loss(features: Tensor, projection: nn.Linear | None, labels: Tensor) -> Tensor:
+    """`cross_entropy(projection(features), labels, reduction="sum")`. For no labels it is 0, with zero gradients.
+
+    Without a projection, the features are the logits.
+    """
+    if projection is None:
+        return nn.functional.cross_entropy(features.float(), labels, reduction="sum")
     return _SummedLoss.apply(features, projection.weight, projection.bias, labels)
 
 
 @torch.no_grad()
-def loss_and_hits(features: Tensor, projection: nn.Linear, labels: Tensor) -> Tensor:
+def loss_and_hits(features: Tensor, projection: nn.Linear | None, labels: Tensor) -> Tensor:
     """[2]: the same sum, and how many labels have the highest logit."""
+    if projection is None:
+        return torch.stack([summed_loss(features, None, labels), (features.argmax(dim=1) == labels).sum()])
     totals = labels.new_zeros(2, dtype=torch.float32)
     for rows, scores in _log_probabilities(features, *_cast(projection.weight, projection.bias)):
         totals[0] -= scores.gather(1, labels[rows, None]).sum()
@@ -34,20 +41,22 @@ class _SummedLoss(torch.autograd.Function):
     def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
         loss = labels.new_zeros((), dtype=torch.float32)
         of_features = torch.empty_like(features, dtype=torch.float32)
-        of_weight = torch.zeros_like(weight, dtype=torch.float32)
-        of_bias = of_weight.new_zeros(len(weight))
+        is_trained = any(ctx.needs_input_grad[1:3])  # under LoRA it is not, which saves a third of the work
+        of_weight = torch.zeros_like(weight[: len(weight) * is_trained], dtype=torch.float32)
+        of_bias = of_weight.new_zeros(len(of_weight))
         weight, bias = _cast(weight, bias)
         for rows, scores in _log_probabilities(features, weight, bias):
             wanted = labels[rows, None]
             own = scores.gather(1, wanted)
             loss -= own.sum()
             of_logits = scores.exp_().scatter_(1, wanted, own.expm1())
-            of_bias += of_logits.sum(dim=0)
+            if is_trained:
+                of_bias += of_logits.sum(dim=0)
             of_logits, inputs = of_logits.to(weight.dtype), features[rows].to(weight.dtype)
             of_features[rows] = of_logits @ weight
-            if weight.dtype == torch.float32:
+            if is_trained and weight.dtype == torch.float32:
                 of_weight.addmm_(of_logits.T, inputs)
-            else:
+            elif is_trained:
                 of_weight += of_logits.T @ inputs
         ctx.save_for_backward(of_features, of_weight, of_bias)
         return loss

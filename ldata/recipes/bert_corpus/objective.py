@@ -11,7 +11,6 @@ class MaskedLMObjective(MaskedObjective):
     """Masked language modelling: the mean cross-entropy over all labelled tokens. See `MaskedObjective` for options."""
 
     _recipe = "bert_corpus"
-    _prefixes = ("",)
     _wanted_keys = ("input_ids", "attention_mask", "labels")
     _wanted_collators = "token, whole_word or ngram"
 

@@ -79,8 +79,8 @@ class Embedder:
         return arrange(parts, [self._encoder(part) for part in parts], len(ids)).cpu()
 
     def _save(self, folder: Path) -> None:
+        """All but the model's weights."""
         encoder, longest = self._encoder, max(self._query_max_len, self._passage_max_len)
-        encoder.model.save_pretrained(folder)
         self._framing_tokenizer().save_pretrained(folder)
         write_pooling(folder, encoder.pooling, encoder.width, normalized=encoder.normalized, max_length=longest)
         settings = {

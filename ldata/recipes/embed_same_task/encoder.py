@@ -49,12 +49,17 @@ def arrange(batches: Sequence[MicroBatch], embeddings: Sequence[Tensor], count: 
 
 class Encoder(torch.nn.Module):
     def __init__(
-        self, name: str | os.PathLike[str], pooling: str | None, normalized: bool, dropout: float | None = None
+        self,
+        name: str | os.PathLike[str],
+        pooling: str | None,
+        normalized: bool,
+        dropout: float | None = None,
+        dtype: str = "float32",
     ) -> None:
         super().__init__()
         check_choice("model.sentence_pooling_method", pooling, (*METHODS, None))
         check_flag("model.normalized", normalized)
-        self.model = load_model(name, dropout)
+        self.model = load_model(name, dropout, dtype)
         is_causal = any(getattr(module, "is_causal", False) is True for module in self.model.modules())
         self.pooling = pooling or read_pooling(self.model.name_or_path) or ("last_token" if is_causal else "mean")
         self.normalized = normalized

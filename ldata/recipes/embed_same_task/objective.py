@@ -23,7 +23,6 @@ from ldata.training.distributed import gather, gather_with_gradient
 from ldata.training.grad_cache import cached_terms
 from ldata.training.models import check_length, fit_vocabulary
 from ldata.training.objective import Batch, Objective
-from ldata.training.optimizers import Optimizer
 
 _DEFAULT_TEMPERATURE = 0.02
 _PROBE_LENGTH = 512
@@ -40,8 +39,7 @@ class EmbedObjective(Objective):
         temperature: Divides the similarities.
         normalized: Whether embeddings have length 1. False also sets the temperature to 1.
         negatives_cross_device: Whether in-batch negatives come from all ranks, as they would on one.
-        dropout: Replaces every dropout rate of the model.
-        micro_batch_tokens: See `Objective`. The tokens beyond it cost a second forward pass.
+        **options: See `Objective`. The tokens beyond `micro_batch_tokens` cost a second forward pass.
     """
 
     _data: EmbedSameTaskDataModule
@@ -55,12 +53,10 @@ class EmbedObjective(Objective):
         temperature: float = _DEFAULT_TEMPERATURE,
         normalized: bool = True,
         negatives_cross_device: bool = True,
-        micro_batch_tokens: int | str = "auto",
-        dropout: float | None = None,
         lr: float = 2e-5,
-        optimizer: Optimizer | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(data, lr=lr, optimizer=optimizer, micro_batch_tokens=micro_batch_tokens)
+        super().__init__(data, lr=lr, **options)
         check_number("model.temperature", temperature, 1e-6)
         check_flag("model.negatives_cross_device", negatives_cross_device)
         if not isinstance(data, EmbedSameTaskDataModule) or not isinstance(data.collator, ContrastiveCollator):
@@ -70,11 +66,10 @@ class EmbedObjective(Objective):
         self._collator = data.collator
         self.temperature = temperature if normalized else 1.0
         self.negatives_cross_device = negatives_cross_device
-        self.dropout = dropout
-        self.encoder = Encoder(name, sentence_pooling_method, normalized, dropout)
+        self.encoder = Encoder(name, sentence_pooling_method, normalized, self.dropout, self._weights_dtype)
         for option in ("query_max_len", "passage_max_len"):
             check_length(self.encoder.model, f"data.collator.{option}", getattr(self._collator, option))
-        fit_vocabulary(self.encoder.model, data.tokenizer)
+        self._adapt(self.encoder.model, fit_vocabulary(self.encoder.model, data.tokenizer))
 
     def loss_terms(self, batch: Batch) -> Iterator[tuple[Tensor, bool]]:
         parts = self._micro_batches(batch)
@@ -103,6 +98,7 @@ class EmbedObjective(Objective):
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         lengths = self._collator.query_max_len, self._collator.passage_max_len
+        self._save_model(self.encoder.model, Path(folder))
         Embedder(self.encoder, self._data._renderer, *lengths, self._data._prompts())._save(Path(folder))
 
     def probe(self, rows: int) -> int:
@@ -123,7 +119,6 @@ class EmbedObjective(Objective):
             "model.normalized": self.encoder.normalized,
             "model.temperature": self.temperature,
             "model.negatives_cross_device": self.negatives_cross_device,
-            "model.dropout": self.dropout,
         }
 
     def _micro_batches(self, batch: Batch) -> list[MicroBatch]:

@@ -51,7 +51,6 @@ class RetroMAEObjective(MaskedObjective):
                 f"model.name: {self.model.name_or_path} is a {family} model, and RetroMAE's decoder is built for "
                 f"these: {', '.join(_FAMILIES)}. Choose one of them, or use +data=bert_corpus."
             )
-        super()._check_architecture()
 
     def _select(self, hidden: Tensor, part: Batch) -> Tensor:
         decoded = self.decoder(

@@ -1,0 +1,2 @@
+_target_: ldata.PackedCollator
+chunk_size: null  # null: data.max_length

@@ -1,0 +1,2 @@
+_target_: ldata.PaddedCollator
+pad_to_multiple_of: 1

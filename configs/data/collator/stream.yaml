@@ -1,0 +1,5 @@
+defaults:
+  - packed
+  - _self_
+
+_target_: ldata.StreamCollator

@@ -1,0 +1,46 @@
+# @package _global_
+# LoRA on Alpaca as in HazyResearch/lolcats, without its linear attention. The model is gated on the Hub.
+#   python -m ldata.train +experiment=lolcats_alpaca
+defaults:
+  - /data: instruct
+  - /model/lora: default
+  - override /data/split: count
+  - override /data/collator: stream
+  - _self_
+
+data:
+  source:
+    path: yahma/alpaca-cleaned
+  template: alpaca
+  max_length: 1024
+  max_new_tokens: 1024
+  num_workers: 1
+  split:
+    validation: 200
+    test: 200
+  sampler:
+    batch_size: 8  # there 1, with 8 accumulation steps
+model:
+  name: meta-llama/Meta-Llama-3-8B
+  lr: 1e-4
+  metric: rouge
+  lora:
+    target_modules: [q_proj, k_proj, v_proj, o_proj]
+    frozen_dtype: bfloat16
+optimizer:
+  warmup: 0
+  schedule: plateau
+  patience: 10
+  min_lr: 1e-5
+trainer:
+  precision: bf16-mixed
+  max_epochs: 2
+  val_check_interval: 100
+  check_val_every_n_epoch: null
+callbacks:
+  best:
+    _target_: pytorch_lightning.callbacks.ModelCheckpoint
+    dirpath: ${output_dir}/checkpoints
+    filename: best
+    monitor: val/loss
+    enable_version_counter: false

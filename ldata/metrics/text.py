@@ -1,0 +1,73 @@
+"""ROUGE, token F1 and exact match as the SCROLLS benchmark defines them (arXiv:2201.03533), from 0 to 100."""
+
+import re
+import string
+from collections import Counter
+from collections.abc import Sequence
+from itertools import pairwise
+from statistics import fmean
+
+from ldata.text.chunks import sentence_ends
+from ldata.text.words import UNSPACED
+
+SCORES = {"rouge": "rouge/geometric_mean", "f1": "f1", "exact_match": "exact_match"}
+SCROLLS = {
+    "gov_report": "rouge",
+    "summ_screen_fd": "rouge",
+    "qmsum": "rouge",
+    "narrative_qa": "f1",
+    "qasper": "f1",
+    "quality": "exact_match",
+    "quality_hard": "exact_match",
+    "contract_nli": "exact_match",
+}
+NOT_IN_THE_MEAN = "quality_hard"
+
+_ROUGE_TYPES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+# Latin text gives the tokens of rouge-score itself, which knows no other script.
+_ROUGE_TOKEN = re.compile(
+    rf"[a-z0-9]+|(?=\w){UNSPACED}|(?:(?!{UNSPACED})[^\W\x00-\u036f\u1e00-\u2bff]|[\u0900-\u0963])+"
+)
+_WORD = re.compile(rf"{UNSPACED}|(?:(?!{UNSPACED})\S)+")
+_ARTICLE = re.compile(r"\b(a|an|the)\b")
+_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+
+class _RougeTokenizer:
+    def tokenize(self, text: str) -> list[str]:
+        return _ROUGE_TOKEN.findall(text.lower())
+
+
+def score_example(prediction: str, references: Sequence[str]) -> dict[str, float]:
+    """Each metric takes its own best reference."""
+    from rouge_score.rouge_scorer import RougeScorer
+
+    scorer = RougeScorer(_ROUGE_TYPES, tokenizer=_RougeTokenizer())
+    best = scorer.score_multi(list(map(_sentence_lines, references)), _sentence_lines(prediction))
+    words, expected = _words(prediction), list(map(_words, references))
+    return {f"rouge/{name}": 100.0 * best[name].fmeasure for name in _ROUGE_TYPES} | {
+        "f1": 100.0 * max(_f1(words, each) for each in expected),
+        "exact_match": 100.0 * (words in expected),
+        "mean_prediction_length_characters": len(prediction),
+    }
+
+
+def average(examples: Sequence[dict[str, float]]) -> dict[str, float]:
+    means = {name: fmean(example[name] for example in examples) for name in examples[0]}
+    means["rouge/geometric_mean"] = (means["rouge/rouge1"] * means["rouge/rouge2"] * means["rouge/rougeL"]) ** (1 / 3)
+    return {name: round(value, 4) for name, value in means.items()} | {"num_predicted": len(examples)}
+
+
+def _sentence_lines(text: str) -> str:
+    """For rougeLsum. The splitter that rouge-score offers would download a model."""
+    ends = sorted({0, len(text), *sentence_ends(text, 0, len(text))})
+    return "\n".join(text[start:stop] for start, stop in pairwise(ends))
+
+
+def _words(text: str) -> list[str]:
+    return _WORD.findall(_ARTICLE.sub(" ", text.lower().translate(_PUNCTUATION)))
+
+
+def _f1(words: list[str], expected: list[str]) -> float:
+    shared = (Counter(words) & Counter(expected)).total()
+    return 2 * shared / (len(words) + len(expected)) if shared else 0.0

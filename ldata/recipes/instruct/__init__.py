@@ -1,0 +1,1 @@
+"""`+data=instruct`: instruction and chat tuning."""

@@ -1,0 +1,207 @@
+"""The shapes of instruction data, told apart by their columns and read as one: a conversation."""
+
+import json
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ldata.errors import BadRow, UnwantedRow
+from ldata.sources import fields
+from ldata.sources.inputs import Row
+
+_CHATS = ("messages", "conversations")
+_ANSWERS = ("output", "outputs", "completion", "answer", "response", "summary")
+_QUESTIONS = ("instruction", "question", "dialogue", "prompt", "input")  # the first that a row has
+FIELDS = (*_CHATS, *_QUESTIONS, *_ANSWERS, "context", "system", "history", "tools", "text", "id", "label")
+
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "human": "user",
+    "assistant": "assistant",
+    "gpt": "assistant",
+    "function_call": "assistant",
+    "tool": "tool",
+    "observation": "tool",
+    "function": "tool",
+}
+_PASSED_ON = ("name", "tool_call_id", "reasoning_content")
+
+
+@dataclass(frozen=True)
+class Turn:
+    """
+    Attributes:
+        calls: Tool calls, in the form that chat templates take.
+        extras: Further keys that a chat template may read.
+    """
+
+    role: str
+    content: str
+    calls: Sequence[dict[str, Any]] = ()
+    extras: Mapping[str, Any] = field(default_factory=dict)
+    is_trained: bool = True
+
+    @property
+    def as_text(self) -> str:
+        """With its tool calls as JSON, one on each line."""
+        calls = (json.dumps(call["function"], ensure_ascii=False) for call in self.calls)
+        return "\n".join(filter(None, [self.content, *calls]))
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """
+    Attributes:
+        shape: "chat", "instruction", or "completion" for a prompt that is formatted already.
+        input: The context that goes with the last user turn.
+        references: Answers to the last user turn. The first is in `turns` too.
+        columns: The values of a row that a format string names directly.
+    """
+
+    shape: str
+    turns: Sequence[Turn]
+    input: str = ""
+    references: Sequence[str] = ()
+    tools: Sequence[dict[str, Any]] = ()
+    columns: Mapping[str, str] = field(default_factory=dict)
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+
+
+def parse_row(row: Row, columns: Sequence[str]) -> Conversation | str:
+    """A conversation, or the text of a plain document. `columns` are those that a format string names directly."""
+    if row.get("label") is False:
+        raise UnwantedRow("the row is marked as a bad answer.", "label_false")
+    present = {name for name, value in row.items() if value is not None}
+    system = [Turn("system", text)] if (text := fields.optional_text(row, "system")) else []
+    if chat := next((name for name in _CHATS if name in present), None):
+        return _chat(row, system, _turns(row, chat), chat)
+    if isinstance(row.get("prompt"), list) and "instruction" not in present:
+        history = [Turn(turn.role, turn.content, turn.calls, turn.extras, False) for turn in _turns(row, "prompt")]
+        return _chat(row, system, history + _turns(row, "completion"), "completion")
+
+    answer = _first(_ANSWERS, present) or _first(_ANSWERS, row)
+    question = _first(_QUESTIONS, present) or _first(_QUESTIONS, row)
+    if "text" in row and not (answer and question) and not columns:
+        return fields.string(row, "text")
+    if not answer or not (question or columns):
+        raise BadRow(
+            f"the columns {reprlib.repr(list(row))} are no known shape. A row needs messages, conversations, text, or "
+            "an instruction (or prompt, question or input) with an output (or completion or answer). Name yours with "
+            "data.source.columns.instruction=COLUMN data.source.columns.output=COLUMN.",
+            "unknown_shape",
+        )
+    references = fields.texts(row, answer)
+    reply = Turn("assistant", references[0])
+    if columns:
+        values = {name: _column(row, name) for name in columns}
+        turns = [*system, Turn("user", "\n\n".join(values.values())), reply]
+        return Conversation("instruction", turns, references=references, columns=values)
+    assert question is not None
+    request, context = fields.text(row, question), ""
+    if question == "dialogue":
+        request, context = "Summarize this dialogue.", request
+    elif question != "input":
+        context = fields.optional_text(row, "input") or fields.optional_text(row, "context") or ""
+    turns = [*system, *_history(row), Turn("user", request), reply]
+    is_formatted = question == "prompt" and len(turns) == 2 and not context
+    return Conversation("completion" if is_formatted else "instruction", turns, context, references, _tools(row))
+
+
+def _first(names: Sequence[str], among: Any) -> str | None:
+    return next((name for name in names if name in among), None)
+
+
+def _column(row: Row, name: str) -> str:
+    if name in ("input", "system"):
+        return fields.optional_text(row, name) or ""
+    return fields.string(row, name)
+
+
+def _history(row: Row) -> list[Turn]:
+    pairs = row.get("history") or []
+    if not isinstance(pairs, list | tuple) or not all(
+        isinstance(pair, list | tuple) and len(pair) == 2 and all(isinstance(text, str) for text in pair)
+        for pair in pairs
+    ):
+        raise fields.wrong_type("history", pairs, "a list of [user, assistant] pairs of strings")
+    return [Turn(role, text) for pair in pairs for role, text in zip(("user", "assistant"), pair, strict=True)]
+
+
+def _chat(row: Row, system: list[Turn], turns: list[Turn], name: str) -> Conversation:
+    answers = [turn for turn in turns if turn.role == "assistant"]
+    if not answers:
+        raise BadRow(
+            f"field {name!r} has no assistant turn, so there is nothing to learn. Add one, or remove the row.",
+            "no_assistant_turn",
+        )
+    if system and turns[0].role == "system" and turns[0].content != system[0].content:
+        raise BadRow(f"fields 'system' and {name!r} both hold a system turn. Keep one.", "invalid_system")
+    options = row.get("chat_template_kwargs") or {}
+    if not isinstance(options, dict):
+        raise fields.wrong_type("chat_template_kwargs", options, "an object")
+    turns = turns if turns[0].role == "system" else system + turns
+    return Conversation("chat", turns, "", [answers[-1].as_text], _tools(row), template_options=options)
+
+
+def _turns(row: Row, name: str) -> list[Turn]:
+    entries = row.get(name)
+    if not isinstance(entries, list | tuple) or not all(isinstance(entry, dict) for entry in entries):
+        raise fields.wrong_type(name, entries, 'a list of turns such as {"role": "user", "content": "..."}')
+    return [_turn(entry, f"turn {number} of field {name!r}") for number, entry in enumerate(entries, 1)]
+
+
+def _turn(entry: dict[str, Any], place: str) -> Turn:
+    entry = {key: value for key, value in entry.items() if value is not None}
+    given = entry.get("role", entry.get("from"))
+    if not isinstance(given, str) or given.lower() not in _ROLES:
+        raise BadRow(f"{place} has the role {given!r}. Change it to one of: {', '.join(_ROLES)}.", "unknown_role")
+    role, content = _ROLES[given.lower()], _content(entry.get("content", entry.get("value", "")), place)
+    calls = entry.get("tool_calls") or entry.get("function_call") or []
+    if given.lower() == "function_call":
+        calls, content = content, ""
+    turn = Turn(
+        role,
+        content,
+        [_call(call, place) for call in _objects(calls, f"the tool call in {place}")],
+        {key: entry[key] for key in _PASSED_ON if key in entry},
+        is_trained=entry.get("weight", 1) != 0,
+    )
+    if role == "assistant" and not turn.as_text.strip():
+        raise BadRow(f"{place} is blank. Give the assistant an answer, or remove the row.", "empty_answer")
+    return turn
+
+
+def _content(value: Any, place: str) -> str:
+    if isinstance(value, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in value):
+        return "".join(part["text"] for part in value)
+    if not isinstance(value, str):
+        raise BadRow(f"{place} holds {reprlib.repr(value)}. Make its content a string.", "invalid_content")
+    return value
+
+
+def _call(call: dict[str, Any], place: str) -> dict[str, Any]:
+    function = call.get("function") or call
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRow(f"a tool call in {place} has no name. Give it a name and arguments.", "invalid_tool_call")
+    [arguments] = _objects(function.get("arguments"), f"the arguments in {place}")[:1] or [{}]
+    identity = {"id": call["id"]} if call.get("id") else {}
+    return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _tools(row: Row) -> list[dict[str, Any]]:
+    return _objects(row.get("tools"), "field 'tools'")
+
+
+def _objects(value: Any, subject: str) -> list[dict[str, Any]]:
+    """From an object, a list of them, or either as JSON text."""
+    try:
+        parsed = json.loads(value) if isinstance(value, str) and value.strip() else value or []
+    except ValueError:
+        parsed = None
+    items: list[Any] = parsed if isinstance(parsed, list) else [parsed]
+    if not all(isinstance(item, dict) for item in items):
+        raise BadRow(f"{subject} holds {reprlib.repr(value)}. Make it a JSON object or a list of them.", "invalid_json")
+    return items

@@ -1,0 +1,61 @@
+"""Keeps packed rows from attending to one another. A model that lets them gives no sign, so it is tested."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ldata.errors import UserError
+from ldata.training.models import evaluating
+
+Isolation = Callable[[Any, Tensor], dict[str, Any]]
+_TOKENS = 6
+
+
+def find_isolation(model: Any, ids: Tensor, longest_row: int) -> Isolation:
+    """The cheapest inputs, given the model and a batch's position ids, under which each row computes as if alone.
+
+    `ids` are at least 18 different tokens.
+    """
+    window = getattr(model.config, "sliding_window", None) or longest_row
+    has_window = getattr(model.config, "use_sliding_window", True) and window < longest_row
+    for isolation in (_by_positions,) if has_window else (_by_positions, _by_mask):  # a mask would replace the window
+        if _isolates(model, isolation, *ids[: 3 * _TOKENS].view(3, 1, -1)):
+            return isolation
+    raise UserError(
+        f"model.name: in {type(model).__name__}, packed rows would attend to one another or lose their positions. "
+        "Use data/collator=padded, which groups rows by length and so computes little padding."
+    )
+
+
+def _by_positions(model: Any, positions: Tensor) -> dict[str, Any]:
+    return {"position_ids": positions}
+
+
+def _by_mask(model: Any, positions: Tensor) -> dict[str, Any]:
+    """Additive and of four dimensions, which is the one form that every attention implementation reads alike."""
+    segments = (positions == 0).cumsum(dim=1)
+    hidden = ~(segments[:, :, None] == segments[:, None, :]).tril()
+    mask = torch.zeros_like(hidden, dtype=model.dtype).masked_fill_(hidden, torch.finfo(model.dtype).min)
+    return {"position_ids": positions, "attention_mask": mask[:, None]}
+
+
+@torch.no_grad()
+def _isolates(model: Any, isolation: Isolation, row: Tensor, *neighbours: Tensor) -> bool:
+    positions = torch.arange(_TOKENS, device=row.device).repeat(1, 2)
+    with evaluating(model):
+        alone = model(input_ids=row, use_cache=False).logits.float()
+        try:
+            inputs = isolation(model, positions) | {"use_cache": False}
+            one, other = (
+                model(input_ids=torch.cat([before, row], dim=1), **inputs).logits[:, _TOKENS:].float()
+                for before in neighbours
+            )
+        except (TypeError, ValueError, RuntimeError, IndexError):
+            return False
+    # Against another neighbour there is next to no rounding, so that a faint leak shows too.
+    eps, scale = torch.finfo(model.dtype).eps, alone.abs().max()
+    return bool(
+        (one - other).abs().max() <= 16 * eps * scale and (one - alone).abs().max() <= max(1e-4, 16 * eps) * scale
+    )

@@ -1,0 +1,139 @@
+"""The objective of the recipes that generate text, for causal and encoder-decoder models."""
+
+import math
+import os
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ldata.datamodule import DataModule
+from ldata.text.masking import IGNORED
+from ldata.training.head import Head
+from ldata.training.isolation import Isolation
+from ldata.training.models import fit_vocabulary, load_language_model
+from ldata.training.objective import Batch
+from ldata.training.token_objective import TokenObjective, last_positions
+
+_LONGEST_PROBE = 2048
+
+
+class LanguageModelObjective(TokenObjective):
+    """Next-token cross-entropy at the labels. At test time it generates greedily, and scores each row once.
+
+    Attributes:
+        predictions: After a test, a record for each row of all ranks, in the order of the data.
+    """
+
+    _wanted_keys = ("input_ids", "labels")
+    _max_length: int
+    _max_new_tokens: int
+    _stop_ids: Sequence[int]
+
+    def __init__(self, name: str | os.PathLike[str], data: DataModule, **options: Any) -> None:
+        super().__init__(data, **options)
+        self.model = load_language_model(name, self.dropout, self._weights_dtype)
+        fit_vocabulary(self.model, data.tokenizer)
+        self._adapt(self.model)
+        self._is_causal = not self.model.config.is_encoder_decoder
+        self._example_ids = torch.from_numpy(data.tokenizer.ordinary_ids[None, 100:132])
+        example = {"input_ids": self._example_ids} | (
+            {} if self._is_causal else {"decoder_input_ids": self._example_ids}
+        )
+        self._head = Head(self.model, example)
+        self._isolation: Isolation | None = None
+
+    @abstractmethod
+    def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+        """The test metrics."""
+
+    def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        if self.trainer.testing:
+            return self.score(self.predictions)
+        return {"perplexity": math.exp(min(means["loss"], 80))} if "loss" in means else {}
+
+    def on_test_epoch_start(self) -> None:
+        super().on_test_epoch_start()
+        self.predictions = []
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        self._totals[-1] += self._count_rows(batch)
+        rows = [index for index, row in enumerate(batch["row_ids"].tolist()) if row >= 0]
+        generated = self._generate(batch["input_ids"][rows], batch["attention_mask"][rows]) if rows else []
+        for index, ids in zip(rows, generated, strict=True):
+            row = int(batch["row_ids"][index])
+            text = self._data.tokenizer.pretrained.decode(
+                ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
+            self.predictions.append(
+                self._data._store.origin_of(row)
+                | {"prediction": str(text).strip(), "references": batch["references"][index]}
+                | {"stopped": len(ids) < self._max_new_tokens}
+            )
+
+    def on_test_epoch_end(self) -> None:
+        if self.trainer.world_size > 1:
+            of_ranks: list[Any] = [None] * self.trainer.world_size
+            torch.distributed.all_gather_object(of_ranks, self.predictions)
+            self.predictions = [record for records in of_ranks for record in records]
+        self.predictions.sort(key=lambda record: record["row_id"])
+        super().on_test_epoch_end()
+
+    def probe(self, rows: int) -> int:
+        length = min(self._max_length, _LONGEST_PROBE)
+        ids = self._example_ids[:, :1].to(self.device).expand(rows, length)
+        mask = torch.ones_like(ids)
+        mask[:, -1] = 0  # so that attention takes the path that it takes with padding
+        self._measure({"input_ids": ids, "attention_mask": mask, "labels": ids.contiguous()})
+        return ids.numel()
+
+    def _generate(self, ids: Tensor, mask: Tensor) -> list[list[int]]:
+        """Each row's new tokens, up to the one that stops it."""
+        from transformers import GenerationConfig
+
+        own = self.model.generation_config
+        kept = {name: getattr(own, name, None) for name in ("decoder_start_token_id", "forced_bos_token_id")}
+        greedy = GenerationConfig(
+            max_new_tokens=self._max_new_tokens,
+            do_sample=False,
+            use_cache=True,
+            eos_token_id=list(self._stop_ids),
+            pad_token_id=self._data.tokenizer.pad_id,
+            **kept,
+        )
+        self.model.generation_config = greedy  # passed as an argument, it would be filled in from the model's own
+        try:
+            output = self.model.generate(input_ids=ids, attention_mask=mask)
+        finally:
+            self.model.generation_config = own
+        new = output[:, ids.shape[1] if self._is_causal else 1 :].tolist()
+        return [row[: min((row.index(stop) for stop in self._stop_ids if stop in row), default=None)] for row in new]
+
+    def _prepared(self, batch: Batch) -> Batch:
+        """For a causal model, each label moves to the position that predicts it."""
+        if len(batch["row_ids"]) == len(batch["labels"]):  # packs have more, and label no filler
+            batch = super()._prepared(batch)
+        return {**batch, "labels": pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)} if self._is_causal else batch
+
+    def _lengths(self, batch: Batch) -> Tensor:
+        of_labels = last_positions(batch["labels"] != IGNORED)
+        return of_labels if self._is_causal else last_positions(batch["attention_mask"] > 0) + of_labels
+
+    def _part(self, batch: Batch, rows: Tensor, length: int) -> dict[str, Any]:
+        if self._is_causal:
+            return super()._part(batch, rows, length)
+        mask, labels = batch["attention_mask"][rows], batch["labels"][rows]
+        source, target = (int(last_positions(flags).max().clamp(min=1)) for flags in (mask > 0, labels != IGNORED))
+        inputs = {"input_ids": batch["input_ids"][rows, :source], "attention_mask": mask[:, :source]}
+        return inputs | {"labels": labels[:, :target]}
+
+    def _features(self, part: Batch) -> Tensor:
+        inputs = {key: part[key] for key in ("input_ids", "attention_mask", "position_ids") if key in part}
+        if not self._is_causal:
+            inputs["decoder_input_ids"] = self.model.prepare_decoder_input_ids_from_labels(labels=part["labels"])
+        elif self._isolation is not None and "position_ids" in part:
+            inputs |= self._isolation(self.model, part["position_ids"])
+        return self._head.features(inputs | {"use_cache": False}, lambda hidden: hidden[part["labels"] != IGNORED])
