@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from ldata.sources.source import JsonLinesSource as JsonLinesSource
     from ldata.sources.source import SavedSource as SavedSource
     from ldata.sources.source import Source as Source
+    from ldata.sources.source import TextSource as TextSource
     from ldata.splits import CountSplit as CountSplit
     from ldata.splits import GivenSplit as GivenSplit
     from ldata.splits import HashSplit as HashSplit
@@ -86,7 +87,7 @@ _MODULES = {
     "sampling.rows": ["Rows"],
     "sampling.samplers": ["SameTaskSampler", "SequentialSampler", "ShuffleSampler"],
     "sampling.tasks": ["Task"],
-    "sources.source": ["HubSource", "JsonLinesSource", "SavedSource", "Source"],
+    "sources.source": ["HubSource", "JsonLinesSource", "SavedSource", "Source", "TextSource"],
     "splits": ["CountSplit", "GivenSplit", "HashSplit", "NoSplit"],
     "store.texts": ["SharedTexts"],
     "text.padding": ["pad"],

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -50,6 +51,9 @@ def _exit_on_mistake(overrides: Sequence[str] = ()) -> Iterator[None]:
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)
+    except KeyboardInterrupt:
+        print("Interrupted. A rerun keeps the data that was prepared so far.", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
 
 
 def _set_up_messages() -> None:

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 from ldata import resume
 from ldata.errors import UserError, check_choice, check_int
-from ldata.ragged import Array
+from ldata.ragged import Array, blocks
 from ldata.report.counts import build_report, warn_about_inputs
 from ldata.sampling.division import Division, check_for_training, divide, for_evaluation
 from ldata.sampling.loader import make_loader
@@ -89,6 +89,8 @@ class DataModule(LightningDataModule, ABC):
         self.tokenizer = tokenizer if isinstance(tokenizer, Tokenizer) else Tokenizer(tokenizer)
         self.split = split or HashSplit()
         self.sampler = sampler or ShuffleSampler()
+        if isinstance(collator, type):
+            raise UserError(f"The collator is the class {collator.__name__}. Pass an instance: {collator.__name__}().")
         self.collator = collator
         self.seed = seed
         self.max_example_num_per_dataset = max_example_num_per_dataset
@@ -232,17 +234,17 @@ class DataModule(LightningDataModule, ABC):
         if self.trainer is not None and self.trainer.ckpt_path is not None and not self._state_was_loaded:
             raise resume.other_class_error(type(self).__qualname__)
 
-    def _sum(self, column: str, split: str) -> int:
-        return sum(int(self._store.read(column, ids).sum()) for ids in self._division.rows[split].values())
+    def _sum(self, column: str, split: str, add: Callable[[Array], Any] = np.sum) -> int:
+        tasks = self._division.rows[split].values()
+        return sum(int(add(self._store.read(column, ids[block]))) for ids in tasks for block in blocks(len(ids)))
 
     def _count_chunks(self) -> dict[str, Any]:
         """For the report of a recipe that stores each row's `_length`, and the tokens that it has `_lost`."""
-        lost = [self._store.read("_lost", ids) for tasks in self._division.rows.values() for ids in tasks.values()]
         return {
             "chunks": {split: sum(map(len, tasks.values())) for split, tasks in self._division.rows.items()},
             "tokens": {split: self._sum("_length", split) for split in SPLITS},
-            "rows_truncated": sum(int(np.count_nonzero(each)) for each in lost),
-            "tokens_lost": sum(int(each.sum()) for each in lost),
+            "rows_truncated": sum(self._sum("_lost", split, np.count_nonzero) for split in SPLITS),
+            "tokens_lost": sum(self._sum("_lost", split) for split in SPLITS),
         }
 
     def _run_settings(self) -> dict[str, Any]:
@@ -255,7 +257,7 @@ class DataModule(LightningDataModule, ABC):
             "data.source": inputs,
             "task order": list(inputs),
             "data.max_example_num_per_dataset": self.max_example_num_per_dataset,
-            **{key: value for key, value in self._encoding.items() if key != "data.source.on_bad_row"},
+            **self._encoding,
             **resume.settings_of("data.split", self.split),
             **resume.settings_of("data.sampler", self.sampler),
             **resume.settings_of("data.collator", self.collator),
@@ -277,7 +279,6 @@ class DataModule(LightningDataModule, ABC):
             "code of parse, split_key and encode": user_code_digest(self, hooks),
             "data.tokenizer": self.tokenizer.digest,
             "data.source.columns": dict(self.source.columns),
-            "data.source.on_bad_row": self.source.on_bad_row,
             **self._recipe_settings(),
             **self.encoding_settings(),
         }
@@ -321,7 +322,9 @@ class DataModule(LightningDataModule, ABC):
             rows = self._division.count("train")
             raise UserError(
                 f"The {rows} training rows make no batch under {self.sampler}. Set data.sampler.drop_last=false, "
-                "or lower data.sampler.batch_size or data.sampler.drop_threshold."
+                "or lower data.sampler.batch_size"
+                + " or data.sampler.drop_threshold" * hasattr(self.sampler, "drop_threshold")
+                + "."
             )
         self._check_plans(plans)
         return plans

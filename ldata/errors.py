@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 
 class UserError(ValueError):
@@ -64,3 +64,8 @@ def check_format(subject: str, version: int, newest: int, other_fix: str = "") -
 def first_line(error: BaseException) -> str:
     """What a library's error says, without the pages of advice that often follow."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def some(items: Sequence[str], most: int = 5) -> str:
+    """A list for a message."""
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

@@ -103,3 +103,8 @@ def spans(starts: Array, lengths: Array) -> Array:
 def packed_ints(rows: Iterable[Sequence[Any]]) -> Array:
     """The rows end to end, as read-only int32. `struct` reads Python's integers faster than NumPy does."""
     return np.frombuffer(b"".join(struct.pack(f"{len(row)}i", *row) for row in rows), np.int32)
+
+
+def blocks(count: int, size: int = 1 << 16) -> Iterator[slice]:
+    """For work on all rows whose temporary arrays must stay small."""
+    return (slice(start, start + size) for start in range(0, count, size))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ldata.errors import UserError, check_flag, check_int, check_number, warn
-from ldata.ragged import Array
+from ldata.ragged import Array, blocks
 from ldata.sampling.randomness import derive_key, scramble, to_unit
 
 SPLITS = ("train", "validation", "test")
@@ -65,14 +65,17 @@ class _DrawnSplit(Split):
     def assign(self, keys: Array, published: Array) -> Array:
         fixed = published > TRAIN if self.from_train else published >= TRAIN
         splits = published.copy()
-        splits[~fixed] = self._draw(scramble(derive_key(self.seed, "split"), keys[~fixed]))
+        splits[~fixed] = self._draw(keys[~fixed] if fixed.any() else keys)
         # A free row whose key is in a published split follows it there, or the draw itself would leak.
         for split in (TRAIN, VALIDATION, TEST) if fixed.any() else ():
             splits[(published == UNPUBLISHED) & np.isin(keys, keys[fixed & (published == split)])] = split
         return splits
 
     @abstractmethod
-    def _draw(self, hashes: Array) -> Array: ...
+    def _draw(self, keys: Array) -> Array: ...
+
+    def _hashes(self, keys: Array) -> Array:
+        return scramble(derive_key(self.seed, "split"), keys)
 
 
 @dataclass(frozen=True)
@@ -88,10 +91,13 @@ class HashSplit(_DrawnSplit):
         check_number("data.split.test", self.test, 0, 1)
         check_number("data.split.validation plus data.split.test", self.validation + self.test, 0, 1)
 
-    def _draw(self, hashes: Array) -> Array:
-        # From opposite ends, so that changing one share leaves the other split alone.
-        place = to_unit(hashes)
-        return np.select([place < self.validation, place >= 1 - self.test], [VALIDATION, TEST], TRAIN)
+    def _draw(self, keys: Array) -> Array:
+        splits = np.empty(len(keys), np.int8)
+        for block in blocks(len(keys)):
+            # From opposite ends, so that changing one share leaves the other split alone.
+            place = to_unit(self._hashes(keys[block]))
+            splits[block] = np.select([place < self.validation, place >= 1 - self.test], [VALIDATION, TEST], TRAIN)
+        return splits
 
 
 @dataclass(frozen=True)
@@ -106,7 +112,8 @@ class CountSplit(_DrawnSplit):
         check_int("data.split.validation", self.validation, 0)
         check_int("data.split.test", self.test, 0)
 
-    def _draw(self, hashes: Array) -> Array:
+    def _draw(self, keys: Array) -> Array:
+        hashes = self._hashes(keys)
         if self.validation + self.test > len(hashes):
             hint = "lower them" if len(hashes) else "set data.split.from_train=true, or use data/split=given"
             raise UserError(

@@ -45,7 +45,9 @@ def encode_documents(documents: Sequence[str], tokenizer: Tokenizer, chunking: C
         _, first, own = np.unique(columns[RECORD_INDEX], return_index=True, return_inverse=True)
         tokens = columns["_length"] - sum(map(len, tokenizer.frame))
         totals = np.bincount(own, tokens + columns["_lost"]).astype(np.int64)
-        columns = {name: values.take(first) for name, values in columns.items()} | {"_lost": totals - tokens[first]}
+        columns = {name: values.take(first) for name, values in columns.items()} | {
+            "_lost": (totals - tokens[first]).astype(np.int32)
+        }
     return columns
 
 
@@ -79,7 +81,9 @@ def _encode_sections(owners: list[int], texts: list[str], tokenizer: Tokenizer, 
         for stop, cuts_sentence in [(limit, False)] if truncates else whole.cuts(limit):
             chunks.append(_Chunk(index, start, stop, cuts_sentence, whole.between(start, stop)))
             start = stop
-    chunks = [chunk for chunk in chunks if chunk.stop and not chunk.text.isspace()]
+    chunks = [
+        chunk for chunk in chunks if chunk.stop and not (texts[chunk.section] if truncates else chunk.text).isspace()
+    ]
 
     section, first, last, cuts = np.array([chunk[:4] for chunk in chunks], np.int64).reshape(-1, 4).T
     starts.values[ids.starts[section] + first] = True  # even where a word was too long for one chunk
@@ -93,7 +97,7 @@ def _encode_sections(owners: list[int], texts: list[str], tokenizer: Tokenizer, 
         "word_starts": Ragged(words.values.view(np.uint8), words.starts, words.lengths),
         "_length": framed.lengths.astype(np.int32),
         "_cuts_sentence": cuts.astype(np.uint8),
-        "_lost": (ids.lengths[section] - last) * truncates,
+        "_lost": ((ids.lengths[section] - last) * truncates).astype(np.int32),
     } | ({"text": np.array([chunk.text for chunk in chunks], object)} if chunking.keep_text else {})
 
 

@@ -111,6 +111,7 @@ class CorpusDataModule(DataModule):
         return super().report() | self._count_chunks() | {"sentences_cut": sentences_cut}
 
     def _check_tokenizer(self) -> None:
+        self.tokenizer.warn_if_too_long(self._length_option, self._chunking.max_length)
         special = sum(map(len, self.tokenizer.frame))
         if self._chunking.max_length <= special:
             raise UserError(
@@ -119,13 +120,12 @@ class CorpusDataModule(DataModule):
             )
 
     def _check_plans(self, plans: Mapping[str, Plan]) -> None:
-        rows = np.concatenate(list(self._division.read_by("train").values()))
-        ids = self._store.read("input_ids", rows[:: -(-len(rows) // _CHUNKS_SAMPLED)])
+        ids = self._store.read("input_ids", np.arange(0, len(self._store), -(-len(self._store) // _CHUNKS_SAMPLED)))
         framing = len(ids) * sum(map(len, self.tokenizer.frame))
         unknown = (np.count_nonzero(~self.tokenizer.is_ordinary[ids.flat()]) - framing) / (ids.lengths.sum() - framing)
         if unknown > _MOST_UNKNOWN:
             warn(
-                f"About {unknown:.0%} of the training tokens are unknown to the tokenizer, and are never masked. "
+                f"About {unknown:.0%} of the tokens are unknown to the tokenizer, and are never masked. "
                 "Set model.name to a model for the language of the text."
             )
 
@@ -161,5 +161,8 @@ def _with_shares(split: Split, setting: str | Sequence[float]) -> Split:
             "order, such as 950,49,1."
         )
     if not isinstance(split, HashSplit) or (split.validation, split.test) != (HashSplit.validation, HashSplit.test):
-        raise UserError(f"data.train_test_validation sets the shares of data/split=hash, and so does {split}. Use one.")
+        raise UserError(
+            f"data.train_test_validation sets the shares of data/split=hash, and so does {split}. Use one: remove "
+            "it, and set data.split.validation and data.split.test."
+        )
     return replace(split, validation=validation / total, test=test / total)

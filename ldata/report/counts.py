@@ -4,20 +4,16 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from ldata.errors import warn
+from ldata.errors import some, warn
 from ldata.sampling.division import Division
 from ldata.sampling.packing import PackPlan
 from ldata.sampling.plan import Plan, PoolPlan
 from ldata.sources.source import Listing
 from ldata.store.store import Store
 
-_LISTED = 5
-
 
 def build_report(store: Store, listing: Listing, division: Division, plans: Mapping[str, Plan]) -> dict[str, Any]:
-    dropped: Counter[str] = Counter()
-    for stored in store.inputs:
-        dropped.update({reason: entry.count for reason, entry in stored.manifest.dropped.items()})
+    dropped = _dropped(store)
     if division.over_cap:
         dropped["over_task_cap"] = sum(division.over_cap.values())
 
@@ -52,17 +48,20 @@ def build_report(store: Store, listing: Listing, division: Division, plans: Mapp
 
 def warn_about_inputs(store: Store, listing: Listing) -> None:
     if listing.skipped:
-        warn(f"Passed over files that are not data of a kind that the source reads: {_some(listing.skipped)}.")
+        warn(f"Passed over files that are not data of a kind that the source reads: {some(listing.skipped)}.")
     if empty := [stored.input.origin for stored in store.inputs if not stored.manifest.rows_read]:
-        warn(f"These inputs hold no rows: {_some(empty)}.")
-    bad = [
-        f"{entry.count} for {reason} (first: {stored.input.place(entry.first)})"
-        for stored in store.inputs
+        warn(f"These inputs hold no rows: {some(empty)}.")
+    firsts = {
+        reason: stored.input.place(entry.first)
+        for stored in reversed(store.inputs)
         for reason, entry in stored.manifest.dropped.items()
-    ]
-    if bad:
-        warn(f"Dropped rows: {_some(bad)}.")
+    }
+    if dropped := [f"{count} for {reason} (first: {firsts[reason]})" for reason, count in _dropped(store).items()]:
+        warn(f"Dropped rows: {', '.join(dropped)}.")
 
 
-def _some(items: list[str]) -> str:
-    return ", ".join(items[:_LISTED]) + (f" and {len(items) - _LISTED} more" if len(items) > _LISTED else "")
+def _dropped(store: Store) -> Counter[str]:
+    dropped: Counter[str] = Counter()
+    for stored in store.inputs:
+        dropped.update({reason: entry.count for reason, entry in stored.manifest.dropped.items()})
+    return dropped

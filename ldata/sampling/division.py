@@ -1,19 +1,18 @@
 """Divides a store's rows by split and task."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ldata.errors import UserError, warn
-from ldata.ragged import Array, spans
+from ldata.errors import UserError, some, warn
+from ldata.ragged import Array
 from ldata.sampling.randomness import derive_key, permute
 from ldata.sampling.tasks import Task
 from ldata.sources.inputs import Input
 from ldata.sources.source import Listing
-from ldata.splits import SPLITS, UNPUBLISHED, NoSplit, Split, count_overlap
-from ldata.store.manifest import BLANK
-from ldata.store.store import KEY, Store
+from ldata.splits import SPLITS, TRAIN, UNPUBLISHED, NoSplit, Split, count_overlap
+from ldata.store.store import Store
 
 
 @dataclass(frozen=True)
@@ -53,36 +52,45 @@ def divide(
     if not len(store):
         origins = ", ".join(stored.input.origin for stored in store.inputs[:5])
         read = sum(stored.manifest.rows_read for stored in store.inputs)
-        reasons = sorted({reason for stored in store.inputs for reason in stored.manifest.dropped})
-        fix = f"The reasons: {', '.join(reasons)}." if reasons else "Point data.source.path at data."
-        fix += " Raise data.max_length." * ("no_label" in reasons)
-        fix += " Bad rows are explained under data.source.on_bad_row=error." * bool(set(reasons) - {BLANK, "no_label"})
+        dropped = {reason: entry for stored in store.inputs for reason, entry in stored.manifest.dropped.items()}
+        fix = f"The reasons: {', '.join(dropped)}." if dropped else "Point data.source.path at data."
+        fix += " Raise data.max_length." * ("no_label" in dropped)
+        fix += " Set data.source.on_bad_row=error to see why." * any(entry.is_fault for entry in dropped.values())
         raise UserError(f"The training split is empty: {read} rows were read from {origins}, and none was kept. {fix}")
 
-    starts = store.record_starts()
-    sizes = np.diff(starts, append=len(store))
-    keys = store.read(KEY, starts)
-    published = _published_splits(listing.inputs, are_shards=all(task._is_shard for task in tasks))
-    sides = split.assign(keys, np.array(published, np.int8)[store.input_of(starts)])
-    record_of_row = np.repeat(np.arange(len(starts)), sizes)
+    is_first = store.starts_record()
+    sides, overlap = _sides(store, is_first, split, _published_splits(listing.inputs, are_shards=_are_shards(tasks)))
     rows: dict[str, dict[Task, Array]] = {name: {} for name in SPLITS}
     records: dict[str, dict[Task, int]] = {name: {} for name in SPLITS}
     over_cap = {}
     for task, ids in tasks.items():
-        own = record_of_row[ids]
-        own = own[np.diff(own, prepend=-1) != 0]
         for index, name in enumerate(SPLITS):
-            chosen = own[sides[own] == index]
-            if name == stages["train"] and task.max_rows and len(chosen) > task.max_rows:
-                over_cap[task] = len(chosen) - task.max_rows
-                kept = permute(derive_key(seed, "cap", task.name), len(chosen), np.arange(task.max_rows))
-                chosen = chosen[np.sort(kept)]
-            if len(chosen):
-                rows[name][task], records[name][task] = spans(starts[chosen], sizes[chosen]), len(chosen)
+            chosen = ids[sides[ids] == index]
+            count = int(np.count_nonzero(is_first[chosen]))
+            if name == stages["train"] and task.max_rows and count > task.max_rows:
+                kept = permute(derive_key(seed, "cap", task.name), count, np.arange(task.max_rows))
+                chosen = chosen[np.isin(np.cumsum(is_first[chosen]) - 1, kept)]
+                over_cap[task], count = count - task.max_rows, task.max_rows
+            if count:
+                rows[name][task], records[name][task] = chosen, count
 
     by_name = {task.name: task for task in tasks}
     task_of_input = [by_name.get(stored.input.task) for stored in store.inputs]
-    return Division(list(tasks), rows, records, stages, over_cap, count_overlap(keys, sides), task_of_input)
+    return Division(list(tasks), rows, records, stages, over_cap, overlap, task_of_input)
+
+
+def _sides(store: Store, is_first: Array, split: Split, published: list[int]) -> tuple[Array, dict[str, int]]:
+    """Each stored row's index into `SPLITS`, and the overlap among those."""
+    keys = store.keys(is_first)
+    counts = [np.count_nonzero(is_first[item.first_row :][: item.manifest.rows]) for item in store.inputs]
+    sides = split.assign(keys, np.repeat(np.array(published, np.int8), counts))
+    overlap = count_overlap(keys, sides) if max(published) > TRAIN else {}  # a drawn split has none
+    del keys
+    return sides[np.cumsum(is_first) - 1] if len(sides) < len(is_first) else sides, overlap
+
+
+def _are_shards(tasks: Iterable[Task]) -> bool:
+    return all(task._is_shard for task in tasks)
 
 
 def for_evaluation(division: Division, split: Split, *, generates: bool) -> Division:
@@ -111,26 +119,38 @@ def _published_splits(inputs: Sequence[Input], *, are_shards: bool) -> list[int]
 
 
 def check_for_training(division: Division, listing: Listing, split: Split) -> None:
+    held_out = [item.origin for item in listing.inputs if item.split in SPLITS[1:]]
+    by_name = " If their names only look like splits, set data.source.splits_from_names=false." * (
+        bool(held_out) and not listing.splits_are_stated
+    )
     if not division.read_by("train"):
-        rows, name = sum(sum(counts.values()) for counts in division.records.values()), division.stages["train"]
+        if (name := division.stages["train"]) != "train":
+            raise UserError(
+                f"data.train_datasets_field: the {name} split is empty. Choose another, or raise its share."
+            )
+        if len(held_out) == len(listing.inputs):
+            raise UserError(
+                f"The training split is empty: {some(held_out)} are all held out. Add training data.{by_name}"
+            )
+        rows = sum(sum(counts.values()) for counts in division.records.values())
         raise UserError(
             f"The training split is empty: {split} holds out all {rows} rows of data.source.path. "
             "Lower data.split.validation and data.split.test, add training data, or use data/split=none."
-            if name == "train"
-            else f"data.train_datasets_field: the {name} split is empty. Choose another, or raise its share."
         )
-    publishes_splits = any(item.split in SPLITS[1:] for item in listing.inputs)
     for stage, name in division.stages.items():
         if stage != "train" and name == division.stages["train"]:
             warn(f"The {stage} loader reads the {name} split, which is trained on. Its figures are not held-out ones.")
         is_expected = stage != name or (stage == "validation" and not isinstance(split, NoSplit))
         if is_expected and not division.rows[name]:
-            fix = "use data/split=hash with data.split.from_train=true" * publishes_splits or f"raise data.split.{name}"
+            fix = "use data/split=hash with data.split.from_train=true" * bool(held_out) or f"raise data.split.{name}"
             warn(f"The {name} split is empty, so {stage} is skipped. To get one, {fix}.")
     for pair, count in division.overlap.items():
         first, second = pair.split("/")
         warn(f"{count} {second} rows have a key that is also in the {first} split. Published splits stay as they are.")
     untrained = [task.name for task in division.tasks if task not in division.read_by("train")]
-    if untrained and not listing.splits_are_stated:
-        hint = " If their names only look like splits, set data.source.splits_from_names=false." * publishes_splits
-        warn(f"These tasks have held-out rows only, and are not trained on: {', '.join(untrained)}.{hint}")
+    if _are_shards(division.tasks):  # a small shard may be drawn whole, and that is no fault
+        named = [item.origin for item in listing.inputs if item.split in SPLITS[1:] and item.task in untrained]
+        if named and by_name:
+            warn(f"These files are held out because of their names: {some(named)}.{by_name}")
+    elif untrained and not listing.splits_are_stated:
+        warn(f"These tasks have held-out rows only, and are not trained on: {some(untrained)}.{by_name}")

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from abc import abstractmethod
 from codecs import BOM_UTF8
 from collections.abc import Iterator
@@ -17,11 +18,13 @@ from ldata.sources import inputs
 from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row
 from ldata.store.files import digest_of
 
+JSON_SUFFIXES = (".jsonl", ".jsonlines", ".ndjson", ".json")
+_JSON_OBJECT = re.compile(rb'\s*\{\s*"[^"]*"\s*:')
 _START_BYTES = 256
 
 
 def holds_json_array(path: Path) -> bool:
-    return b"".join(_start_of(path).removeprefix(BOM_UTF8).split()).startswith((b"[{", b"[]"))
+    return b"".join(_start_of(path).split()).startswith((b"[{", b"[]"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +79,9 @@ class JsonLinesInput(_LinesInput):
         super()._check_start()
         if holds_json_array(self.files[0]):
             raise UserError(f"{self.origin} holds a JSON array. Name it .json, or write one object on each line.")
+        first = _start_of(self.files[0]).strip()[:1]
+        if self.files[0].suffix.lower() not in JSON_SUFFIXES and first not in (b"{", b""):
+            raise UserError(f"{self.origin} is not JSON Lines. For a corpus in plain text, use data/source=text.")
 
     def _decode(self, line: bytes) -> Row | BadRow | None:
         if not (line := line.strip()):
@@ -97,13 +103,22 @@ class TextInput(_LinesInput):
 
     form = "text line"
 
+    is_stated: bool = False  # by the user, rather than read from the name
+
+    def _check_start(self) -> None:
+        super()._check_start()
+        if not self.is_stated and _JSON_OBJECT.match(_start_of(self.files[0])):
+            raise UserError(
+                f"{self.origin} looks like JSON Lines. Name it .jsonl, or read it as plain text with data/source=text."
+            )
+
     def _decode(self, line: bytes) -> Row:
         return {"text": line.rstrip(b"\r\n").decode()}
 
 
 def _start_of(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(_START_BYTES)
+        return file.read(_START_BYTES).removeprefix(BOM_UTF8)
 
 
 def _parse_json(line: bytes) -> Any:

@@ -12,13 +12,12 @@ from ldata.errors import BadRow, UserError, check_choice, check_flag
 from ldata.sources import hf_datasets
 from ldata.sources.inputs import DatasetInput, Input, Row, RowsInput
 from ldata.sources.json_array import JsonArrayInput
-from ldata.sources.lines import JsonLinesInput, TextInput, holds_json_array
+from ldata.sources.lines import JSON_SUFFIXES, JsonLinesInput, TextInput, holds_json_array
 from ldata.sources.names import split_named, task_and_split
 
 Location = str | os.PathLike[str]
 Locations = Location | Iterable[Location] | Iterable[Mapping[str, Any]]
 
-_JSON_SUFFIXES = (".jsonl", ".jsonlines", ".ndjson", ".json")
 _NOT_A_CORPUS = re.compile(r"readme|licen[cs]e|notice|copying", re.IGNORECASE)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_ENDING = re.compile(r"\.(jsonl?|jsonlines|ndjson|csv|tsv|txt|parquet|arrow|gz|zst)$", re.IGNORECASE)
@@ -46,6 +45,7 @@ class Source:
     _reads_json: ClassVar[bool] = True
     _reads_saved: ClassVar[bool] = True
     _reads_text: ClassVar[bool] = True
+    _any_name_is_text: ClassVar[bool] = False
 
     path: Locations | Mapping[str, Locations]
     columns: Mapping[str, str] = field(default_factory=dict)
@@ -109,9 +109,11 @@ class Source:
         return f"{fault} (data.source.columns reads {mapped}.)" if mapped else str(fault)
 
     def _wanted(self, text_files: bool) -> str:
-        json = [f"JSON Lines file ({', '.join(_JSON_SUFFIXES)})"] * self._reads_json
+        json = [f"JSON Lines file ({', '.join(JSON_SUFFIXES)})"] * self._reads_json
         return " or ".join(
-            json + ["text file (.txt)"] * (text_files and self._reads_text) + ["saved dataset"] * self._reads_saved
+            json
+            + ["text file (.txt, or any under data/source=text)"] * (text_files and self._reads_text)
+            + ["saved dataset"] * self._reads_saved
         )
 
     def _locations(self) -> Iterator[tuple[str | None, str]]:
@@ -158,8 +160,9 @@ class Source:
                     yield from self._walk(child, skipped)
         elif path.is_file() and self._reads_json and _is_json(path):
             yield _json_input(path)
-        elif path.is_file() and path.suffix.lower() == ".txt" and not _NOT_A_CORPUS.fullmatch(path.stem):
-            yield TextInput(origin=str(path), full_name=_absolute(path.with_suffix("")), files=(path,))
+        elif path.is_file() and (_is_text(path) or self._any_name_is_text) and not _NOT_A_CORPUS.fullmatch(path.stem):
+            name = _absolute(path.with_suffix("") if _is_text(path) else path)
+            yield TextInput(origin=str(path), full_name=name, files=(path,), is_stated=self._any_name_is_text)
         else:
             skipped.append(str(path))
 
@@ -185,6 +188,14 @@ class JsonLinesSource(Source):
     """Local JSON files only."""
 
     _reads_saved = _reads_text = False
+
+
+@dataclass(frozen=True)
+class TextSource(Source):
+    """Every file as plain text with a row on each line, whatever its name."""
+
+    _reads_json = _reads_saved = False
+    _any_name_is_text = True
 
 
 @dataclass(frozen=True)
@@ -243,7 +254,11 @@ def _rows_in_memory(path: Any) -> dict[Any, Sequence[Any]] | None:
 
 
 def _is_json(path: Path) -> bool:
-    return path.suffix.lower() in _JSON_SUFFIXES
+    return path.suffix.lower() in JSON_SUFFIXES
+
+
+def _is_text(path: Path) -> bool:
+    return path.suffix.lower() == ".txt"
 
 
 def _absolute(path: Path) -> str:

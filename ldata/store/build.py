@@ -27,12 +27,12 @@ def open_store(cache_dir: Path, encoding: Mapping[str, Any], inputs: Sequence[In
     folder = cache_dir / "stores" / digest_of(encoding)
     try:
         digests = [item.digest(cache_dir / "digests") for item in inputs]
-        manifests = _read_manifests(folder, digests)
+        manifests = _read_manifests(folder, digests, recipe)
         if not manifests.keys() >= set(digests):
             folder.mkdir(parents=True, exist_ok=True)
             with FileLock(folder / "build.lock"):
                 write_json(folder / "encoding.json", encoding)
-                manifests = _read_manifests(folder, digests)  # another job may have done the work meanwhile
+                manifests = _read_manifests(folder, digests, recipe)  # another job may have done the work meanwhile
                 missing = {
                     digest: item for digest, item in zip(digests, inputs, strict=True) if digest not in manifests
                 }
@@ -46,8 +46,9 @@ def open_store(cache_dir: Path, encoding: Mapping[str, Any], inputs: Sequence[In
     return Store(folder, inputs, [manifests[digest] for digest in digests])
 
 
-def _read_manifests(folder: Path, digests: Sequence[str]) -> dict[str, Manifest]:
-    return {digest: manifest for digest in digests if (manifest := read_manifest(folder, digest))}
+def _read_manifests(folder: Path, digests: Sequence[str], recipe: Recipe) -> dict[str, Manifest]:
+    found = {digest: read_manifest(folder, digest) for digest in digests}
+    return {digest: item for digest, item in found.items() if item and item.serves(recipe.source.on_bad_row)}
 
 
 def _prepare(
@@ -100,7 +101,8 @@ class _PartWork:
         return TextWriter(shard_folder(self.folder), self.recipe.tokenizer, self.known_texts)
 
     def __call__(self, job: _Job, advance: Advance) -> Manifest:
-        if manifest := read_manifest(self.folder, job.part.digest, PARTS):
+        manifest = read_manifest(self.folder, job.part.digest, PARTS)
+        if manifest and manifest.serves(self.recipe.source.on_bad_row):
             advance(job.part.size)
             return manifest
         writer = PartWriter(self.inputs[job.input_digest], job.part, self.recipe, self._texts, advance)

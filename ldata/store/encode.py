@@ -87,7 +87,7 @@ class PartWriter:
                         f"{self._input.place(number)}: {source.explain(fault)} "
                         "To drop and count such rows instead, set data.source.on_bad_row=skip."
                     ) from None
-                self._drop(fault.reason, number)
+                self._drop(fault.reason, number, is_fault=not isinstance(fault, UnwantedRow))
             except Exception as error:
                 error.add_note(f"while parsing {self._input.place(number)}")
                 raise
@@ -101,8 +101,8 @@ class PartWriter:
         self._pending_bytes += count
         self._advance(count)
 
-    def _drop(self, reason: str, number: int) -> None:
-        self._dropped.setdefault(reason, Dropped(0, number)).count += 1
+    def _drop(self, reason: str, number: int, *, is_fault: bool) -> None:
+        self._dropped.setdefault(reason, Dropped(0, number, is_fault)).count += 1
 
     def _encode(self, group: Mapping[int, Any]) -> dict[str, Column]:
         records, lines = list(group.values()), np.array(list(group), np.int64)
@@ -111,7 +111,7 @@ class PartWriter:
         owners = self._owners(encoded.pop(RECORD_INDEX, range(len(records))), len(records))
         reasons = encoded.pop(DROP_REASONS, {})
         for index in np.delete(np.arange(len(records)), owners).tolist():
-            self._drop(reasons.get(index, BLANK), int(lines[index]))
+            self._drop(reasons.get(index, BLANK), int(lines[index]), is_fault=False)
         columns: dict[str, Column] = {KEY: np.array(keys, np.uint64)[owners], LINE: lines[owners]}
         for name, values in encoded.items():
             columns[name] = self._column(name, values)

@@ -21,6 +21,7 @@ class _Version(msgspec.Struct):
 class Dropped(msgspec.Struct):
     count: int
     first: int  # the line or row number of the first one
+    is_fault: bool = True  # rather than a sound row that gives nothing to train on
 
 
 class Manifest(msgspec.Struct, kw_only=True):
@@ -49,12 +50,16 @@ class Manifest(msgspec.Struct, kw_only=True):
             whole.text_starts += [len(whole.text_shards)] * len(part.shards)
             whole.text_shards += part.text_shards
             for reason, entry in part.dropped.items():
-                whole.dropped.setdefault(reason, Dropped(0, entry.first)).count += entry.count
+                whole.dropped.setdefault(reason, Dropped(0, entry.first, entry.is_fault)).count += entry.count
         return whole
 
     @property
     def rows(self) -> int:
         return sum(shard.rows for shard in self.shards)
+
+    def serves(self, on_bad_row: str) -> bool:
+        """One with skipped faults does not serve a run that is to stop at them."""
+        return on_bad_row == "skip" or not any(entry.is_fault for entry in self.dropped.values())
 
     def write(self, store: Path, kind: str = INPUTS) -> None:
         write_json(_path(store, kind, self.digest), msgspec.to_builtins(self))

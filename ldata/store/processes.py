@@ -2,8 +2,10 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import threading
+import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor, wait
@@ -86,7 +88,14 @@ class _Worker:
 
     @classmethod
     def run(cls, job: Any) -> Any:
-        result = cls.current._work(job, cls.current._advance)
+        try:
+            result = cls.current._work(job, cls.current._advance)
+        except Exception as error:
+            try:
+                pickle.loads(pickle.dumps(error))
+            except Exception:  # on its way to the parent, it would break the pool as a killed process does
+                raise RuntimeError("".join(traceback.format_exception_only(error))) from error
+            raise
         cls.current._report()
         return result
 

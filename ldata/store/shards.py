@@ -1,7 +1,7 @@
 """A shard is an Arrow file of one record batch, named after its content and never changed."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +77,10 @@ class ShardReader:
             return values[rows]
         starts = offsets[rows]
         return Ragged(values, starts, offsets[rows + 1] - starts)
+
+    def scan(self, column: str) -> Iterator[Array]:
+        """A column of numbers, shard by shard. None stays mapped, so its pages do not count as the process's memory."""
+        return (ShardReader(self._folder, [shard])._view(0, column)[0] for shard in self.shards)
 
     def columns(self) -> list[str]:
         return self._batch(0).schema.names

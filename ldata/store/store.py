@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,11 @@ class Store:
 
     def read(self, column: str, row_ids: Array) -> Any:
         """An array of one value a row, or a `Ragged`."""
+        if column not in self.columns:
+            hint = " A corpus keeps its text only with data.keep_text=true." * (column == "text")
+            raise KeyError(
+                f"No column {column!r} is stored, only {[name for name in self.columns if name[0] != '_']}.{hint}"
+            )
 
         def read_shard(shard: int, selection: Any) -> Any:
             values = self._reader.read(shard, column, row_ids[selection] - self._shard_starts[shard])
@@ -59,15 +65,23 @@ class Store:
 
         return gather(np.searchsorted(self._shard_starts, row_ids, side="right") - 1, read_shard)
 
-    @property
+    @cached_property
     def columns(self) -> list[str]:
         return self._reader.columns()
 
-    def record_starts(self) -> Array:
-        """The first row of each source record. The rows of one record follow one another, and share its line."""
-        is_first = np.diff(self.read(LINE, np.arange(len(self))), prepend=0) != 0
-        is_first[self._input_starts[self._input_starts < len(self)]] = True
-        return np.flatnonzero(is_first)
+    def starts_record(self) -> Array:
+        """Whether each row is the first of its source record. A record's rows are neighbours in one shard."""
+        flags = np.concatenate([np.diff(lines, prepend=0) != 0 for lines in self._reader.scan(LINE)])
+        flags[self._input_starts[self._input_starts < len(self)]] = True
+        return flags
+
+    def keys(self, rows: Array) -> Array:
+        """The split keys of the rows that are flagged."""
+        keys, filled = np.empty(np.count_nonzero(rows), np.uint64), 0
+        for stored, own in zip(self._reader.scan(KEY), np.split(rows, self._shard_starts[1:-1]), strict=True):
+            count = int(np.count_nonzero(own))
+            keys[filled : filled + count], filled = stored[own], filled + count
+        return keys
 
     def input_of(self, row_ids: Array) -> Array:
         """Each row's index into `inputs`."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tokenizers
 
-from ldata.errors import UserError, first_line
+from ldata.errors import UserError, first_line, warn
 from ldata.ragged import Array, Ragged, packed_ints
 from ldata.store.files import digest_of
 
@@ -58,6 +58,11 @@ class Tokenizer:
         loaded = copy.copy(self.pretrained)
         loaded.chat_template = template or loaded.chat_template
         return loaded
+
+    def warn_if_too_long(self, option: str, length: int) -> None:
+        """For a length that shapes the store, where no model may be at hand to refuse it."""
+        if length > self.pretrained.model_max_length:
+            warn(f"{option}={length} is beyond the {self.pretrained.model_max_length} tokens that {self} is made for.")
 
     def belongs_to_encoder_decoder(self) -> bool:
         """Whether the model config beside it says so."""

@@ -10,6 +10,8 @@ import torch
 from ldata.errors import UserError, check_number, first_line, warn
 from ldata.text.tokenizer import Tokenizer
 
+_LEAST_FILLED = 0.95  # an embedding matrix is often rounded up a little
+
 
 def load_model(name: str | os.PathLike[str], dropout: float | None = None, dtype: str = "float32") -> Any:
     """The base model (of an encoder-decoder, the encoder) in training mode."""
@@ -35,7 +37,10 @@ def load_masked_lm(
         )
     if random_for is None:
         return _load_weights(AutoModelForMaskedLM, config, dtype)
-    config.vocab_size, config.pad_token_id = len(random_for.is_ordinary), random_for.pad_id
+    config.vocab_size = len(random_for.is_ordinary)
+    for key in config.to_dict():
+        if key.endswith("_token_id"):
+            setattr(config, key, random_for.special_tokens.get(key))
     return AutoModelForMaskedLM.from_config(config, dtype=torch.float32).train()
 
 
@@ -103,6 +108,11 @@ def fit_vocabulary(model: Any, tokenizer: Tokenizer) -> range:
         raise UserError(
             f"The tokenizer has {needed} tokens, but {model.name_or_path} has embeddings for {rows}. "
             "Set data.tokenizer.name to the model's own tokenizer."
+        )
+    if needed < rows * _LEAST_FILLED:
+        warn(
+            f"The tokenizer has {needed} tokens, and {model.name_or_path} has embeddings for {rows}, so it is probably "
+            "not the model's own. Remove data.tokenizer.name, or pre-train with model.from_scratch=true."
         )
     if needed > rows:
         table = model.resize_token_embeddings(needed, mean_resizing=False).weight.data

@@ -46,11 +46,10 @@ def train(config: DictConfig) -> None:
     output_dir, data, metrics, trainer = _assemble(config)
     checkpoint = find_resume(config.resume, output_dir)
     outputs.check_nothing_is_overwritten(output_dir, checkpoint)
+    objective = _build_objective(config, data)  # first, as preparing can take hours, and be for a wrong length
     data.prepare_data()
     data.setup("fit")
     _check_intervals(trainer, data)
-
-    objective = _build_objective(config, data)
     objective.check_trainer(trainer)
     if checkpoint:
         check_resume(checkpoint, data, objective)
@@ -76,8 +75,8 @@ def evaluate(config: DictConfig) -> None:
     output_dir, data, metrics, trainer = _assemble(config)
     outputs.check_nothing_is_overwritten(output_dir, None)
     data._only_evaluates = True
-    data.setup("test")
     objective = _build_objective(config, data)
+    data.setup("test")
     if config.init_from:
         load_weights(Path(str(config.init_from)).expanduser(), objective)
     warn_about_other_template(Path(str(config.model.name)).expanduser(), data._recipe_settings())
@@ -104,6 +103,7 @@ def _assemble(config: DictConfig) -> tuple[Path, DataModule, outputs.Metrics, Tr
 
 
 def _build_objective(config: DictConfig, data: DataModule) -> Objective:
+    _ = data._listing, data._encoding  # a wrong path or tokenizer need not wait for the model
     torch.manual_seed(derive_key(config.seed, "new weights"))
     return build(config, "model", data=data)
 

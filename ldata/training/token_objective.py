@@ -9,6 +9,7 @@ from pytorch_lightning import Trainer
 from torch import Tensor
 
 from ldata.errors import UserError
+from ldata.sampling.packing import PackPlan
 from ldata.text.masking import IGNORED
 from ldata.training.head import Head
 from ldata.training.length_groups import length_groups
@@ -69,11 +70,21 @@ class TokenObjective(Objective):
     def check_trainer(self, trainer: Trainer) -> None:
         super().check_trainer(trainer)
         batch = self._data.batch_at(0, rank=0, world_size=trainer.world_size)
-        if missing := [key for key in self._wanted_keys if key not in batch]:
+        if missing := [key for key in self._wanted(batch) if not isinstance(batch.get(key), Tensor)]:
             raise UserError(
-                f"The collator's batches have no {missing[0]!r}, which +data={self._recipe} trains on. "
-                f"Use data/collator={self._wanted_collators}, or return {', '.join(self._wanted_keys)} from your own."
+                f"The collator's batches have no tensor {missing[0]!r}, which +data={self._recipe} trains on. "
+                f"Use data/collator={self._wanted_collators}, or return {', '.join(self._wanted(batch))} from your own."
             )
+        if len(batch[self._wanted_keys[0]]) != len(batch["row_ids"]) and not isinstance(
+            self._data._plans["train"], PackPlan
+        ):
+            raise UserError(
+                f"The collator made {len(batch[self._wanted_keys[0]])} rows of {len(batch['row_ids'])}. Return one "
+                "for each, so that filler can be told apart."
+            )
+
+    def _wanted(self, batch: Batch) -> Sequence[str]:
+        return self._wanted_keys
 
     def _prepared(self, batch: Batch) -> Batch:
         """Without labels for filler, of which a user's collator may know nothing."""

@@ -131,7 +131,7 @@ def test_retromae_refuses_a_tokenizer_without_a_leading_token(tmp_path):
 
 
 def test_text_in_another_language_than_the_tokenizers_warns(tmp_path):
-    with pytest.warns(ldata.DataWarning, match="About 50% of the training tokens are unknown"):
+    with pytest.warns(ldata.DataWarning, match="About 50% of the tokens are unknown"):
         corpus_module_over(tmp_path, ["🙂 red"]).setup()
 
 
@@ -185,3 +185,23 @@ def test_text_files_and_json_arrays_give_the_chunks_of_json_lines(tmp_path):
     assert stored_chunks(module) == stored_chunks(corpus_module_over(tmp_path, ["007", '"NA"', "下雨"]))
     assert module.report()["rows_dropped"] == {"blank": 2}
     assert module.report()["files_skipped"] == [str(tmp_path / "data" / "README.txt")]
+
+
+def test_a_file_whose_name_misleads_is_refused_or_read_as_stated(tmp_path):
+    (tmp_path / "wiki.raw").write_text("one\ntwo")
+    (tmp_path / "rows.txt").write_text('{"text": "one"}')
+    for name, message in (("wiki.raw", "is not JSON Lines"), ("rows.txt", "looks like JSON Lines")):
+        with pytest.raises(ldata.UserError, match=f"{message}.*data/source=text"):
+            corpus_module(ldata.Source(tmp_path / name, on_bad_row="skip")).prepare_data()
+    stored = stored_chunks(corpus_module(ldata.TextSource(tmp_path), keep_text=True))
+    assert [chunk["text"] for chunk in stored] == ['{"text": "one"}', "one", "two"]
+
+
+def test_files_that_are_held_out_by_name_are_named(tmp_path):
+    for name in ("dev_blog", "blood-test"):
+        (tmp_path / f"{name}.txt").write_text(name)
+    with pytest.raises(ldata.UserError, match=r"blood-test.txt.*splits_from_names=false"):
+        corpus_module(tmp_path, split=ldata.HashSplit()).setup()
+    (tmp_path / "other.txt").write_text("other")
+    with pytest.warns(ldata.DataWarning, match=r"because of their names: .*blood-test.txt, .*dev_blog.txt"):
+        corpus_module(tmp_path, split=ldata.HashSplit(0)).setup()

@@ -46,10 +46,10 @@ class Logging(ToyDataModule):
     """Notes which process parses which row, and dies at the row that the environment names."""
 
     def parse(self, row):
-        if row["text"] == os.environ.get("DIE_AT"):
+        if row.get("text", "") == os.environ.get("DIE_AT"):
             os.kill(os.getpid(), signal.SIGKILL)
         with Path(os.environ["PARSE_LOG"]).open("a") as log:
-            log.write(json.dumps([os.getpid(), row["text"]]) + "\n")
+            log.write(json.dumps([os.getpid(), row.get("text")]) + "\n")
         time.sleep(0.002)
         return super().parse(row)
 
@@ -121,6 +121,34 @@ def test_a_killed_process_is_reported_and_finished_parts_are_kept(tmp_path, smal
     again = [text for _, text in parsed()]
     assert rows[180]["text"] in again
     assert len(again) < 100
+
+
+def test_skipping_bad_rows_keeps_the_parts_that_were_finished_before_the_error(tmp_path, small_parts, parsed):
+    small_parts()
+    path = write_rows(tmp_path / "a.jsonl", [*toy_rows(200), {}])
+    for on_bad_row in ("error", "skip", "error"):
+        module = toy_module(ldata.Source(path, on_bad_row=on_bad_row), Logging)
+        if on_bad_row == "skip":
+            parsed()
+            assert module.report()["rows_dropped"] == {"empty_text": 1}
+            assert len(parsed()) < 20
+        else:
+            with pytest.raises(ldata.UserError, match="line 201"):
+                module.prepare_data()
+
+
+class OddError(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} {second}")
+
+
+def test_an_error_that_cannot_be_pickled_is_still_told(tmp_path):
+    class Failing(ToyDataModule):
+        def parse(self, row):
+            raise OddError("my", "fault")
+
+    with pytest.raises(RuntimeError, match=r"(?s)OddError: my fault.*a.jsonl, line 1"):
+        toy_module(write_rows(tmp_path / "a.jsonl", toy_rows(1)), Failing, num_proc=2).prepare_data()
 
 
 def test_the_first_fault_is_the_one_named(tmp_path, small_parts):

@@ -87,7 +87,7 @@ def plain_retromae(objective, batch):
     }
 
 
-@pytest.mark.parametrize("architecture", ["bert", "roberta", "distilbert", "albert", "modernbert"])
+@pytest.mark.parametrize("architecture", ["bert", "roberta", "distilbert", "albert", "modernbert", "esm"])
 @pytest.mark.parametrize("budget", ["auto", 50])
 def test_the_masked_lm_loss_and_gradient_are_those_of_transformers(make, architecture, budget):
     module, objective = make("bert_corpus", architecture, micro_batch_tokens=budget)
@@ -229,12 +229,29 @@ def test_mistakes_end_with_status_2(command, tiny_model, recipe, architecture, o
     assert message in output
 
 
-def test_a_head_that_does_more_after_its_projection_is_refused(make, tiny_model, tmp_path):
-    model = AutoModelForMaskedLM.from_pretrained(tiny_model("esm", head=True))
-    model.lm_head.bias.data += 1
-    model.save_pretrained(tmp_path / "esm")
-    with pytest.raises(ldata.UserError, match="head of EsmForMaskedLM"):
-        ldata.MaskedLMObjective(tmp_path / "esm", make("bert_corpus")[0])
+@pytest.mark.parametrize(
+    ("recipe", "change", "message"),
+    [
+        ("bert_corpus", lambda batch: {key: value.numpy() for key, value in batch.items()}, "no tensor 'input_ids'"),
+        ("bert_corpus", lambda batch: {key: value[:1] for key, value in batch.items()}, "made 1 rows of 5"),
+        ("retromae", lambda batch: batch | {"decoder_attention_mask": None}, "no tensor 'decoder_attention_mask'"),
+    ],
+)
+def test_batches_of_ones_own_are_checked(make, recipe, change, message):
+    module, objective = make(recipe)
+    collator = module.collator
+    module.collator = lambda rows, rng: change(collator(rows, rng))
+    with pytest.raises(ldata.UserError, match=message):
+        objective.check_trainer(quiet_trainer())
+
+
+def test_a_wrong_length_is_refused_before_preparing_and_a_foreign_tokenizer_warns(command, tiny_model, tmp_path):
+    settings = ["+data=bert_corpus", f"model.name={tiny_model('roberta', head=True)}", "data.cache_dir=cache"]
+    with pytest.warns(ldata.DataWarning, match="max_length=600 is beyond the 512 tokens"):
+        assert command(*settings, "data.max_length=600")[0] == 2
+    assert not (tmp_path / "cache").exists()
+    with pytest.warns(ldata.DataWarning, match="probably not the model's own"):
+        assert command(*settings, f"data.tokenizer.name={WORDPIECE}", "trainer.max_steps=1")[0] == 0
 
 
 @pytest.mark.parametrize(("recipe", "precision"), [("bert_corpus", "32-true"), ("retromae", "bf16-mixed")])
@@ -259,6 +276,7 @@ def test_random_weights_learn_and_their_export_trains_as_an_embedder(command, ti
     assert all(torch.equal(weight, weights[f"model.{name}"]) for name, weight in loaded.items())
     table = AutoModel.from_pretrained(export).get_input_embeddings().weight
     assert torch.equal(table, weights["model.roberta.embeddings.word_embeddings.weight"])
+    assert AutoModel.from_pretrained(export).config.eos_token_id is None  # as in the tokenizer
     assert len(table) == len(AutoTokenizer.from_pretrained(export))
     with pytest.raises(ldata.UserError, match=rf"an export of \+data={recipe}"):
         ldata.Embedder.load(export)

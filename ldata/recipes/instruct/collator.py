@@ -1,7 +1,7 @@
 """The collators of `+data=instruct`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ldata.errors import UserError, check_int
-from ldata.ragged import Array, Ragged, spans
+from ldata.ragged import Array, Ragged, blocks, spans
 from ldata.resume import MAY_CHANGE
 from ldata.sampling import packing
 from ldata.sampling.randomness import Randomness, derive_key, scramble
@@ -142,11 +142,8 @@ class StreamCollator(PackCollator):
     """All rows end to end in file order, cut every `chunk_size` tokens. Rows straddle chunks and see one another."""
 
     def _pack(self, row_ids: Array, read: Read, max_length: int, seed: int) -> packing.Packs:
-        def is_label() -> Iterator[Array]:
-            for start in range(0, len(row_ids), _ROWS_AT_ONCE):
-                yield read("trained", row_ids[start : start + _ROWS_AT_ONCE]).flat()
-
-        return packing.stream(row_ids, read("_length", row_ids), self.chunk_size or max_length, is_label())
+        is_label = (read("trained", row_ids[block]).flat() for block in blocks(len(row_ids), _ROWS_AT_ONCE))
+        return packing.stream(row_ids, read("_length", row_ids), self.chunk_size or max_length, is_label)
 
     def __call__(self, rows: Rows, rng: Randomness) -> InstructBatch:
         task_of(rows)

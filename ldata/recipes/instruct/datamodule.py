@@ -196,6 +196,8 @@ class InstructDataModule(DataModule):
     def _recipe_settings(self) -> dict[str, Any]:
         if self._encoder_decoder and isinstance(self.collator, PackCollator):
             raise UserError("Packing needs a causal model, and this is an encoder-decoder. Use data/collator=padded.")
+        if not self._encoder_decoder:  # those are often run beyond their stated length
+            self.tokenizer.warn_if_too_long("data.max_length", self._limits.max_length)
         loaded = self.tokenizer.pretrained
         settings = asdict(self._renderer.template) | asdict(self._limits) | {"encoder_decoder": self._encoder_decoder}
         # The tokenizer's digest covers what gives ids, and not these.

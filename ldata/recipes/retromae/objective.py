@@ -1,6 +1,7 @@
 """The objective of `+data=retromae`."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,9 @@ class RetroMAEObjective(MaskedObjective):
                 f"model.name: {self.model.name_or_path} is a {family} model, and RetroMAE's decoder is built for "
                 f"these: {', '.join(_FAMILIES)}. Choose one of them, or use +data=bert_corpus."
             )
+
+    def _wanted(self, batch: Batch) -> Sequence[str]:
+        return (*self._wanted_keys, "decoder_mask_choice" if "decoder_mask_pool" in batch else "decoder_attention_mask")
 
     def _select(self, hidden: Tensor, part: Batch) -> Tensor:
         decoded = self.decoder(
