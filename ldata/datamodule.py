@@ -315,7 +315,7 @@ class DataModule(LightningDataModule, ABC):
 
     @cached_property
     def _plans(self) -> dict[str, Plan]:
-        plans = {stage: self.plan(stage, self._division.read_by(stage)) for stage in SPLITS}
+        plans = {stage: self.plan(stage, self._division.read_by(stage)) for stage in SPLITS[self._only_evaluates :]}
         if self._only_evaluates:
             return plans
         if not len(plans["train"]):

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from pytorch_lightning import Trainer
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
 import ldata
@@ -20,6 +21,8 @@ BYTE_BPE = "HuggingFaceTB/SmolLM2-135M"
 SENTENCEPIECE = "google-t5/t5-small"
 ROBERTA = "FacebookAI/roberta-base"
 XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
+CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "distilbert/distilgpt2"
 MASKED_FAMILIES = [WORDPIECE, ROBERTA, XLM_ROBERTA]  # WordPiece, byte-level BPE and SentencePiece
 FAMILIES = [WORDPIECE, BYTE_BPE, SENTENCEPIECE]
 
@@ -134,6 +137,45 @@ def stored_chunks(module):
     return [chunks[row] for row in sorted(chunks)]
 
 
+def instruct_rows(count, longest=8):
+    """Alpaca rows with answers of unequal length."""
+    rng = random.Random(count)
+
+    def text(label):
+        return " ".join([label, *rng.choices(WORDS, k=rng.randint(1, longest))])
+
+    return [
+        {"instruction": text(f"ask {index}"), "input": text("given") * (index % 2), "output": text(f"say {index}")}
+        for index in range(count)
+    ]
+
+
+def chat_row(*contents, **extra):
+    """Turns of the user and the assistant, in turn."""
+    turns = [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(contents)]
+    return {"messages": turns, **extra}
+
+
+def instruct_module(source, tokenizer=CHAT, **options):
+    options.setdefault("split", ldata.NoSplit())
+    options.setdefault("sampler", ldata.SequentialSampler(10**6))
+    return ldata.InstructDataModule(source, shared_tokenizer(tokenizer), **options)
+
+
+def segments(batch):
+    """A packed batch as the padded one of its rows, filler included. Padding has position 0 and no label."""
+    rows = []
+    for ids, labels, positions in zip(batch["input_ids"], batch["labels"], batch["position_ids"], strict=True):
+        starts = (positions == 0).nonzero()[:, 0].tolist()[1:]
+        rows += [
+            pair for pair in zip(ids.tensor_split(starts), labels.tensor_split(starts), strict=True) if len(pair[0]) > 1
+        ]
+    columns = {"input_ids": [ids for ids, _ in rows], "labels": [labels for _, labels in rows]}
+    columns["attention_mask"] = [torch.ones_like(ids) for ids, _ in rows]
+    padded = {key: pad_sequence(value, True, -100 if key == "labels" else 0) for key, value in columns.items()}
+    return padded | {"row_ids": batch["row_ids"]}
+
+
 class ToyDataModule(ldata.DataModule):
     """A user's own recipe."""
 
@@ -184,6 +226,7 @@ def _without_padding(row, length):
 
 def contents(batch):
     """Everything that a batch holds for each real row, without padding, as plain values."""
+    batch = segments(batch) if "use_cache" in batch else batch
     count = len(batch["row_ids"])
     rows = [{} for _ in range(count)]
     mask = batch.get("attention_mask", batch.get("encoder_attention_mask"))
@@ -208,6 +251,19 @@ def epoch_of(module, split="train", epoch=0):
 
 def row_ids(batches):
     return [row for batch in batches for row in batch["row_ids"].tolist()]
+
+
+def loss_and_gradients(objective, terms):
+    objective.zero_grad()
+    total = 0
+    for term in terms:
+        term.backward()
+        total += term.item()
+    return total, {name: weight.grad.clone() for name, weight in objective.named_parameters() if weight.requires_grad}
+
+
+def own_terms(objective, batch):
+    return (term for term, _ in objective.loss_terms(batch))
 
 
 def quiet_trainer(**options):

@@ -11,7 +11,7 @@ import numpy as np
 from ldata.corpus.columns import Chunking, encode_documents
 from ldata.datamodule import DataModule
 from ldata.errors import UserError, check_choice, check_flag, check_int, warn
-from ldata.ragged import Array
+from ldata.ragged import Array, spans
 from ldata.sampling.plan import Plan
 from ldata.sampling.rows import Rows
 from ldata.sampling.tasks import Task
@@ -27,7 +27,7 @@ from ldata.text.words import CHINESE_WORDS
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-_CHUNKS_SAMPLED = 200
+_STRETCHES, _STRETCH_CHUNKS = 8, 25
 _MOST_UNKNOWN = 0.1
 
 
@@ -120,7 +120,11 @@ class CorpusDataModule(DataModule):
             )
 
     def _check_plans(self, plans: Mapping[str, Plan]) -> None:
-        ids = self._store.read("input_ids", np.arange(0, len(self._store), -(-len(self._store) // _CHUNKS_SAMPLED)))
+        # A few stretches rather than single chunks, since each place that is read maps megabytes around it.
+        starts = np.arange(0, len(self._store), -(-len(self._store) // _STRETCHES))
+        ids = self._store.read(
+            "input_ids", spans(starts, np.minimum(np.diff(starts, append=len(self._store)), _STRETCH_CHUNKS))
+        )
         framing = len(ids) * sum(map(len, self.tokenizer.frame))
         unknown = (np.count_nonzero(~self.tokenizer.is_ordinary[ids.flat()]) - framing) / (ids.lengths.sum() - framing)
         if unknown > _MOST_UNKNOWN:

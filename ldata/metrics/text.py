@@ -26,7 +26,7 @@ NOT_IN_THE_MEAN = "quality_hard"
 _ROUGE_TYPES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 # Latin text gives the tokens of rouge-score itself, which knows no other script.
 _ROUGE_TOKEN = re.compile(
-    rf"[a-z0-9]+|(?=\w){UNSPACED}|(?:(?!{UNSPACED})[^\W\x00-\u036f\u1e00-\u2bff]|[\u0900-\u0963])+"
+    rf"[a-z0-9]+|(?=\w){UNSPACED}|(?:(?!{UNSPACED})[^\W\x00-\u036f\u1e00-\u2bff\ufb00-\ufb06]|[\u0900-\u0963])+"
 )
 _WORD = re.compile(rf"{UNSPACED}|(?:(?!{UNSPACED})\S)+")
 _ARTICLE = re.compile(r"\b(a|an|the)\b")

@@ -16,22 +16,24 @@ class Packs:
         rows: The row ids of each pack.
         skips: For each pack, the tokens of its first row that an earlier pack holds.
         tokens: The tokens in each pack.
+        continues: Whether its first row is also the last of the pack before.
     """
 
     rows: Ragged
     skips: Array
     tokens: Array
+    continues: Array
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def take(self, packs: Array) -> "Packs":
-        return Packs(self.rows.take(packs), self.skips[packs], self.tokens[packs])
+        return Packs(self.rows.take(packs), self.skips[packs], self.tokens[packs], self.continues[packs])
 
     @staticmethod
     def stack(parts: "list[Packs]") -> "Packs":
-        skips, tokens = (np.concatenate([getattr(part, name) for part in parts]) for name in ("skips", "tokens"))
-        return Packs(Ragged.stack([part.rows for part in parts]), skips, tokens)
+        arrays = (np.concatenate([getattr(part, name) for part in parts]) for name in ("skips", "tokens", "continues"))
+        return Packs(Ragged.stack([part.rows for part in parts]), *arrays)
 
 
 def best_fit(row_ids: Array, lengths: Array, size: int) -> Packs:
@@ -53,7 +55,9 @@ def best_fit(row_ids: Array, lengths: Array, size: int) -> Packs:
         pack_of.append(pack)
     packs = np.array(pack_of, np.int64)
     rows = Ragged.from_lengths(row_ids[order[np.argsort(packs, kind="stable")]], np.bincount(packs))
-    return Packs(rows, np.zeros(count, np.int64), np.bincount(packs, lengths[order]).astype(np.int64))
+    return Packs(
+        rows, np.zeros(count, np.int64), np.bincount(packs, lengths[order]).astype(np.int64), np.zeros(count, bool)
+    )
 
 
 def stream(row_ids: Array, lengths: Array, size: int, is_label: Iterable[Array]) -> Packs:
@@ -62,16 +66,16 @@ def stream(row_ids: Array, lengths: Array, size: int, is_label: Iterable[Array])
     `is_label` has a flag for each token, in blocks of any length.
     """
     ends = np.cumsum(lengths, dtype=np.int64)
-    starts = np.arange(0, ends[-1], size)
-    stops = np.minimum(starts + size, ends[-1])
-    first, last = np.searchsorted(ends, starts, side="right"), np.searchsorted(ends, stops, side="left")
-    packs = Packs(Ragged(row_ids, first, last - first + 1), starts - (ends - lengths)[first], stops - starts)
-    has_label, offset = np.zeros(len(packs), bool), 0
+    has_label, offset = np.zeros(-(-ends[-1] // size), bool), 0
     for block in is_label:
         chunks, columns = np.divmod(np.flatnonzero(block) + offset, size)
         has_label[chunks[columns > 0]] = True
         offset += len(block)
-    return packs.take(np.flatnonzero(has_label))
+    starts = np.flatnonzero(has_label) * size
+    stops = np.minimum(starts + size, ends[-1])
+    first, last = np.searchsorted(ends, starts, side="right"), np.searchsorted(ends, stops, side="left")
+    rows, continues = Ragged(row_ids, first, last - first + 1), first == np.append(-1, last[:-1])
+    return Packs(rows, starts - (ends - lengths)[first], stops - starts, continues)
 
 
 @dataclass(frozen=True)

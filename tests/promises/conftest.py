@@ -19,6 +19,7 @@ class Recipe:
     overrides: Callable | None = None  # (folder, tiny_model) -> a command line for the runner
     in_parts: tuple[str, ...] = ()  # a budget that some ranks' shares exceed and others do not
     too_long: str = ""  # a length that the tiny model has no positions for
+    packs: bool = False
 
 
 def _toy(source, batch_size=4, drop_last=False, **options):
@@ -72,6 +73,42 @@ def _decoder_inputs(batch):
     )
 
 
+def _instruct_recipe(collator, choice):
+    def module(source, batch_size=4, drop_last=False, **options):
+        sampler = ldata.ShuffleSampler(batch_size, drop_last)
+        return support.instruct_module(source, sampler=sampler, collator=collator, max_length=100, **options)
+
+    def write(folder):
+        support.write_rows(
+            folder / "chat.jsonl", [support.chat_row(f"hi {i}", "hello", "more", "no") for i in range(9)]
+        )
+        support.write_rows(folder / "alpaca.jsonl", support.instruct_rows(60 if choice == "packed" else 20))
+        return folder
+
+    def overrides(folder, tiny_model):
+        path = support.write_rows(folder / "a.jsonl", support.instruct_rows(33))
+        return [
+            *["+data=instruct", f"data.source.path={path}", f"model.name={tiny_model('chat', head=True)}"],
+            *[f"data/collator={choice}", "data.max_length=120", "data.max_new_tokens=4"],
+        ]
+
+    def texts(batch):
+        return support.unpadded(support.segments(batch) if choice == "packed" else batch)
+
+    in_parts = ("model.micro_batch_tokens=130", "model.gradient_checkpointing=true")
+    return Recipe(
+        write,
+        support.instruct_rows,
+        "instruction",
+        module,
+        texts,
+        overrides,
+        in_parts,
+        "data.max_length=513",
+        choice == "packed",
+    )
+
+
 RECIPES = {
     "toy": Recipe(
         lambda folder: support.write_rows(folder / "a.jsonl", support.toy_rows(37)),
@@ -96,6 +133,8 @@ RECIPES = {
     "retromae": _corpus_recipe(
         "retromae", ldata.RetroMAEDataModule, "max_seq_length", _decoder_inputs, ["data.collator.compact=true"]
     ),
+    "instruct": _instruct_recipe(ldata.PaddedCollator(), "padded"),
+    "instruct, packed": _instruct_recipe(ldata.PackedCollator(), "packed"),
 }
 
 

@@ -1,5 +1,7 @@
 """Promises 2 to 4 with real processes: two ranks compute what one does, and take over from it."""
 
+import json
+
 import pytest
 import torch
 
@@ -24,6 +26,8 @@ def assert_same_run(one, other):
     assert metrics_of(one) == pytest.approx(metrics_of(other), abs=1e-4)
     assert metrics_of(other)["val/rows"] == 11
     assert metrics_of(other)["test/rows"] == 1
+    predictions = [[json.loads(file.read_text()) for file in run.glob("predictions.jsonl")] for run in (one, other)]
+    assert predictions[0] == predictions[1]
 
 
 def test_two_ranks_equal_one_also_in_micro_batches(command, trained_recipe, settings, tmp_path):

@@ -15,7 +15,9 @@ from tests.support import (
     embed_rows,
     final_weights,
     hf_tokenizer,
+    loss_and_gradients,
     metrics_of,
+    own_terms,
     quiet_trainer,
     write_rows,
 )
@@ -37,19 +39,6 @@ def make(tmp_path, tiny_model):
         return module, objective_class(name, module, dropout=0, **options)
 
     return make
-
-
-def loss_and_gradients(objective, terms):
-    objective.zero_grad()
-    total = 0
-    for term in terms:
-        term.backward()
-        total += term.item()
-    return total, {name: weight.grad.clone() for name, weight in objective.named_parameters() if weight.requires_grad}
-
-
-def own_terms(objective, batch):
-    return (term for term, _ in objective.loss_terms(batch))
 
 
 def plain_decoder(objective, sentence, ids, visible):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, TemplateSyntaxError
 
 from ldata.errors import BadRow, UserError, first_line
 from ldata.recipes.instruct.records import Conversation, Turn
@@ -53,7 +53,7 @@ class ChatTemplate:
             text = self._apply(messages, **options)
             answers = [index for index, turn in enumerate(turns) if turn.role == "assistant"]
             starts = [self._start(text, messages, index, options) for index in answers]
-        except (TemplateError, TypeError, ValueError) as error:
+        except (TemplateError, TypeError) as error:
             raise BadRow(
                 f"the chat template refuses the conversation ({first_line(error)}). Correct the order of its turns.",
                 "refused_by_template",
@@ -110,13 +110,16 @@ class ChatTemplate:
 
     def _apply(self, messages: list[Message], **options: Any) -> str:
         loaded: Any = self._tokenizer.pretrained
-        rendered = loaded.apply_chat_template(messages, chat_template=self._source, tokenize=False, **options)
+        try:
+            rendered = loaded.apply_chat_template(messages, chat_template=self._source, tokenize=False, **options)
+        except TemplateSyntaxError as error:
+            raise UserError(f"data.chat_template is not valid Jinja ({first_line(error)}). Correct it.") from error
         return self._tokenizer.mark(rendered)
 
     def _shows_probe(self, messages: list[Message], **options: Any) -> bool:
         try:
             return _PROBE[1:] in self._apply(messages, **options)
-        except (TemplateError, TypeError, ValueError):
+        except (TemplateError, TypeError):
             return False
 
     @cached_property

@@ -41,7 +41,7 @@ class InstructBatch(TypedDict):
         attention_mask: Absent from whole-row packs, where it would let rows attend to one another.
         use_cache: False in whole-row packs, for the same reason.
         row_ids: One for each row, or for each segment of each pack in turn.
-        is_continued: In a stream, whether a segment's row began in an earlier chunk.
+        is_continued: In a stream, whether a segment's row is in an earlier chunk too.
         references: In a test batch, the original texts of each row's answers.
     """
 
@@ -151,7 +151,7 @@ class StreamCollator(PackCollator):
         assert rows.packs is not None
         sizes = rows.packs.rows.lengths
         is_continued = np.zeros(len(rows), bool)
-        is_continued[np.cumsum(sizes) - sizes] = rows.packs.skips > 0
+        is_continued[np.cumsum(sizes) - sizes] = rows.packs.continues
         return InstructBatch(
             input_ids=ids,
             labels=self._lay_out(rows, labels_of(rows), IGNORED),

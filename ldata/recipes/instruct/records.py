@@ -12,8 +12,8 @@ from ldata.sources.inputs import Row
 
 _CHATS = ("messages", "conversations")
 _ANSWERS = ("output", "outputs", "completion", "answer", "response", "summary")
-_QUESTIONS = ("instruction", "question", "dialogue", "prompt", "input")  # the first that a row has
-FIELDS = (*_CHATS, *_QUESTIONS, *_ANSWERS, "context", "system", "history", "tools", "text", "id", "label")
+_QUESTIONS = ("instruction", "question", "dialogue", "prompt")  # the first that a row has
+FIELDS = (*_CHATS, *_QUESTIONS, *_ANSWERS, "input", "context", "system", "history", "tools", "text", "id", "label")
 
 _ROLES = {
     "system": "system",
@@ -83,7 +83,7 @@ def parse_row(row: Row, columns: Sequence[str]) -> Conversation | str:
         return _chat(row, system, history + _turns(row, "completion"), "completion")
 
     answer = _first(_ANSWERS, present) or _first(_ANSWERS, row)
-    question = _first(_QUESTIONS, present) or _first(_QUESTIONS, row)
+    question = _first(_QUESTIONS, present) or _first((*_QUESTIONS, "input"), row)
     if "text" in row and not (answer and question) and not columns:
         return fields.string(row, "text")
     if not answer or not (question or columns):
