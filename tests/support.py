@@ -231,7 +231,11 @@ def contents(batch):
     rows = [{} for _ in range(count)]
     mask = batch.get("attention_mask", batch.get("encoder_attention_mask"))
     for key, value in batch.items():
-        if mask is not None and key != "row_ids":
+        if key == "references":
+            items = value
+        elif key == "labels" and value.shape != mask.shape:  # answers, with a length of their own
+            items = [row[row >= 0].tolist() for row in value]
+        elif mask is not None and key != "row_ids":
             items = [_without_padding(row, length) for row, length in zip(value, mask.sum(dim=1).tolist(), strict=True)]
         elif isinstance(value, torch.Tensor):
             items = value.tolist()

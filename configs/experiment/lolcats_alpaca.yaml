@@ -1,6 +1,8 @@
 # @package _global_
 # LoRA on Alpaca as in HazyResearch/lolcats, without its linear attention. The model is gated on the Hub.
-#   python -m ldata.train +experiment=lolcats_alpaca
+# The export holds the last weights; those with the best validation loss are in checkpoints/best.ckpt.
+#   python -m ldata.train +experiment=lolcats_alpaca output_dir=run
+#   python -m ldata.evaluate +experiment=lolcats_alpaca init_from=run/checkpoints/best.ckpt
 defaults:
   - /data: instruct
   - /model/lora: default

@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
-
 from ldata.corpus.columns import Chunking, encode_documents
 from ldata.datamodule import DataModule
-from ldata.errors import UserError, check_choice, check_flag, check_int, warn
-from ldata.ragged import Array, spans
+from ldata.errors import UserError, check_choice, check_flag, check_int
+from ldata.ragged import Array
+from ldata.report.counts import warn_about_unknown_tokens
 from ldata.sampling.plan import Plan
 from ldata.sampling.rows import Rows
 from ldata.sampling.tasks import Task
@@ -26,9 +25,6 @@ from ldata.text.words import CHINESE_WORDS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
-
-_STRETCHES, _STRETCH_CHUNKS = 8, 25
-_MOST_UNKNOWN = 0.1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,18 +116,7 @@ class CorpusDataModule(DataModule):
             )
 
     def _check_plans(self, plans: Mapping[str, Plan]) -> None:
-        # A few stretches rather than single chunks, since each place that is read maps megabytes around it.
-        starts = np.arange(0, len(self._store), -(-len(self._store) // _STRETCHES))
-        ids = self._store.read(
-            "input_ids", spans(starts, np.minimum(np.diff(starts, append=len(self._store)), _STRETCH_CHUNKS))
-        )
-        framing = len(ids) * sum(map(len, self.tokenizer.frame))
-        unknown = (np.count_nonzero(~self.tokenizer.is_ordinary[ids.flat()]) - framing) / (ids.lengths.sum() - framing)
-        if unknown > _MOST_UNKNOWN:
-            warn(
-                f"About {unknown:.0%} of the tokens are unknown to the tokenizer, and are never masked. "
-                "Set model.name to a model for the language of the text."
-            )
+        warn_about_unknown_tokens(self._store, self.tokenizer)
 
     def _recipe_settings(self) -> dict[str, Any]:
         self._check_tokenizer()  # here, so that it is refused before anything is prepared with it

@@ -4,12 +4,19 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from ldata.errors import some, warn
+from ldata.ragged import spans
 from ldata.sampling.division import Division
 from ldata.sampling.packing import PackPlan
 from ldata.sampling.plan import Plan, PoolPlan
 from ldata.sources.source import Listing
 from ldata.store.store import Store
+from ldata.text.tokenizer import Tokenizer
+
+_STRETCHES, _STRETCH_ROWS = 8, 25
+_MOST_UNKNOWN = 0.1
 
 
 def build_report(store: Store, listing: Listing, division: Division, plans: Mapping[str, Plan]) -> dict[str, Any]:
@@ -58,6 +65,21 @@ def warn_about_inputs(store: Store, listing: Listing) -> None:
     }
     if dropped := [f"{count} for {reason} (first: {firsts[reason]})" for reason, count in _dropped(store).items()]:
         warn(f"Dropped rows: {', '.join(dropped)}.")
+
+
+def warn_about_unknown_tokens(store: Store, tokenizer: Tokenizer) -> None:
+    """Goes by a few stretches of the column `input_ids`, since each place that is read maps megabytes around it."""
+    loaded = tokenizer.pretrained
+    if loaded.unk_token_id in (None, loaded.eos_token_id):
+        return
+    starts = np.arange(0, len(store), -(-len(store) // _STRETCHES))
+    ids = store.read("input_ids", spans(starts, np.minimum(np.diff(starts, append=len(store)), _STRETCH_ROWS))).flat()
+    unknown = int((ids == loaded.unk_token_id).sum())
+    if (share := unknown / max(unknown + int(tokenizer.is_ordinary[ids].sum()), 1)) > _MOST_UNKNOWN:
+        warn(
+            f"About {share:.0%} of the tokens are unknown to the tokenizer, and teach nothing. "
+            "Set model.name to a model for the language of the text."
+        )
 
 
 def _dropped(store: Store) -> Counter[str]:

@@ -54,9 +54,9 @@ class Tokenizer:
         return Tokenizer(self.name, [*self.markers, *markers], cache_dir=self.cache_dir)
 
     def with_chat_template(self, template: str | None) -> "PreTrainedTokenizerFast":
-        """The Hugging Face tokenizer to export."""
+        """The Hugging Face tokenizer to export, with that template or with none."""
         loaded = copy.copy(self.pretrained)
-        loaded.chat_template = template or loaded.chat_template
+        loaded.chat_template = template
         return loaded
 
     def warn_if_too_long(self, option: str, length: int) -> None:

@@ -51,7 +51,8 @@ class Adapter:
             lora_alpha=lora.alpha,  # type: ignore[arg-type]
             lora_dropout=lora.dropout,
             target_modules="all-linear" if takes_all else targets,
-            exclude_modules=r"(.*\.)?pooler(\..*)?",  # no loss uses it, and DDP would wait for its gradient
+            # No loss uses a pooler, and DDP would wait for its gradient.
+            exclude_modules=r"pooler\..*" if getattr(model, "pooler", None) is not None else None,
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
             trainable_token_indices=list(new_tokens) or None,
         )

@@ -115,7 +115,7 @@ class Objective(LightningModule, ABC):
                 raise UserError(
                     f"model.gradient_checkpointing: {type(model).__name__} does not support it. Set it to false."
                 )
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.activation_checkpointing_enable({"use_reentrant": False})
 
     def _save_model(self, model: Any, folder: Path) -> None:
         if self._adapter:

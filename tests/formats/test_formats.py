@@ -9,6 +9,7 @@ import pytest
 
 import ldata
 from ldata.sampling.randomness import derive_key, permute
+from ldata.store.files import digest_of
 from tests.support import BYTE_BPE, contents
 
 VERSION_1 = Path(__file__).parent / "version_1"
@@ -39,6 +40,33 @@ def test_a_version_1_store_and_checkpoint_give_the_batches_they_gave(tmp_path):
     module.load_state_dict(recorded["checkpoint_state"])
     for batch, expected in zip(recorded_batches(module), recorded["batches"], strict=True):
         assert [{key: row[key] for key in expected[0]} for row in batch] == expected
+
+
+MORE_RECIPES = {
+    "bert_corpus": ["data.max_length=12"],
+    "retromae": ["data.max_seq_length=12"],
+    "instruct": ["data/collator=packed", "data.max_length=80", "data.collator.chunk_size=160"],
+}
+
+
+def more_recipes_module(folder, name):
+    settings = [f"data.source.path={folder}/data/{'instruct' if name == 'instruct' else 'corpus'}.jsonl"]
+    settings += [f"data.cache_dir={folder}/cache", "data/split=count", "data.split.validation=1", "data.split.test=1"]
+    return ldata.from_config(name, [*settings, "data.sampler.batch_size=2", *MORE_RECIPES[name]])
+
+
+def batch_digests(module):
+    places = [(0, "train"), (7, "train"), (0, "validation"), (0, "test")]
+    return [digest_of(contents(module.batch_at(0, epoch=epoch, split=split))) for epoch, split in places]
+
+
+@pytest.mark.parametrize("name", MORE_RECIPES)
+def test_so_do_those_of_the_other_recipes(tmp_path, name):
+    module = more_recipes_module(shutil.copytree(VERSION_1 / "more_recipes", tmp_path / "copy"), name)
+    module.encode = lambda records: pytest.fail("the stored data was prepared again")
+    recorded = json.loads((VERSION_1 / "more_recipes" / "recorded.json").read_text())[name]
+    module.load_state_dict(recorded["checkpoint_state"])
+    assert batch_digests(module) == recorded["batches"]
 
 
 def test_the_order_of_a_large_task_is_the_one_that_checkpoints_count_on():

@@ -3,7 +3,9 @@
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
+from itertools import count, groupby
 from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
@@ -47,6 +49,7 @@ class ChatTemplate:
         turns = list(turns) if self._knows_tools else tools_as_text(turns, conversation.tools)
         if turns[0].role == "system" and turns[1].role == "user" and not self._knows_system:
             turns[:2] = [Turn("user", f"{turns[0].content}\n\n{turns[1].content}")]
+        turns = _with_call_ids(turns) if self._knows_results else _results_as_requests(turns)
         messages = self._protected([self._message(turn) for turn in turns])
         options = self._protected({**conversation.template_options, "tools": list(tools) or None})
         try:
@@ -55,7 +58,8 @@ class ChatTemplate:
             starts = [self._start(text, messages, index, options) for index in answers]
         except (TemplateError, TypeError) as error:
             raise BadRow(
-                f"the chat template refuses the conversation ({first_line(error)}). Correct the order of its turns.",
+                f"the chat template refuses the conversation ({first_line(error)}). Change the row to suit it, "
+                "or use another data.chat_template.",
                 "refused_by_template",
             ) from None
         limits = [*starts[1:], len(text)]
@@ -68,12 +72,12 @@ class ChatTemplate:
     def end_of_turn(self) -> str:
         """What closes an answer, as marked text: all up to its first special token."""
         after = self._apply([_ASK, _REPLY | {"content": _PROBE}]).partition(_PROBE)[2]
-        if not (end := (self._tokenizer.up_to_special_token(after) or after).strip()):
+        if not (end := self._tokenizer.up_to_special_token(after)):
             raise UserError(
-                f"The chat template of {self._tokenizer} puts nothing after an answer, so the model could not learn to "
-                "stop. Set data.chat_template to one that does, or data.template=alpaca."
+                f"The chat template closes an answer with no special token of {self._tokenizer}, so the model could "
+                "not learn to stop. Close it with {{ eos_token }} in data.chat_template, or use data.template=alpaca."
             )
-        return end
+        return end.strip()
 
     def _start(self, text: str, messages: list[Message], index: int, options: Mapping[str, Any]) -> int:
         if index and text.startswith(prompt := self._apply(messages[:index], add_generation_prompt=True, **options)):
@@ -98,8 +102,7 @@ class ChatTemplate:
     def _message(self, turn: Turn) -> Message:
         if turn.calls and self._knows_calls:
             return {"role": turn.role, "content": turn.content, "tool_calls": list(turn.calls), **turn.extras}
-        role = "user" if turn.role == "tool" and not self._knows_results else turn.role
-        return {"role": role, "content": turn.as_text, **turn.extras}
+        return {"role": turn.role, "content": turn.as_text, **turn.extras}
 
     def _protected(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -139,6 +142,29 @@ class ChatTemplate:
     def _knows_results(self) -> bool:
         result = {"role": "tool", "content": _PROBE, "tool_call_id": "call00001", "name": "a"}
         return self._shows_probe([_ASK, _calling("a") if self._knows_calls else _REPLY, result, _REPLY])
+
+
+def _results_as_requests(turns: Sequence[Turn]) -> list[Turn]:
+    """Each run of tool results as one user turn, since many templates want roles to alternate."""
+    changed: list[Turn] = []
+    for is_result, group in groupby(turns, lambda turn: turn.role == "tool"):
+        run = list(group)
+        changed += [Turn("user", "\n".join(turn.content for turn in run))] if is_result else run
+    return changed
+
+
+def _with_call_ids(turns: Sequence[Turn]) -> list[Turn]:
+    """Some templates need an id of nine characters on each call and on its result. Results answer calls in order."""
+    changed, numbers = [], count(1)
+    unanswered: list[str] = []
+    for turn in turns:
+        if turn.calls:
+            turn = replace(turn, calls=[{"id": f"call{next(numbers):05d}"} | call for call in turn.calls])
+            unanswered = [call["id"] for call in turn.calls]
+        elif turn.role == "tool" and unanswered:
+            turn = replace(turn, extras={"tool_call_id": unanswered.pop(0), **turn.extras})
+        changed.append(turn)
+    return changed
 
 
 def _calling(name: str) -> Message:

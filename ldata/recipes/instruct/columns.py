@@ -51,12 +51,15 @@ class Prompt(NamedTuple):
     input: Span
     request: Span
 
-    def removed(self, excess: int, least: int) -> Array:
-        """Up to `excess` positions: the input's last, then the request's while `least` tokens of the prompt stay."""
-        of_input = min(max(excess, 0), self.input[1] - self.input[0])
+    def removed(self, excess: int, limit: int, least: int) -> Array:
+        """Up to `excess` positions: the input's last, then the request's while `least` tokens of the prompt stay.
+
+        Each keeps an eighth of `limit`, since an answer to nothing would teach the model to make things up.
+        """
+        of_input = max(min(excess, self.input[1] - self.input[0] - limit // 8), 0)
         taken = np.arange(self.input[1] - of_input, self.input[1])
         left = np.setdiff1d(np.arange(*self.request), taken)
-        of_request = max(min(excess - of_input, len(left), len(self.ids) - of_input - least), 0)
+        of_request = max(min(excess - of_input, len(left) - limit // 8, len(self.ids) - of_input - least), 0)
         return np.concatenate([taken, left[len(left) - of_request :]])
 
     def cut(self, limit: int, opening: int) -> Array:
@@ -64,9 +67,8 @@ class Prompt(NamedTuple):
         if len(self.ids) <= limit:
             return self.ids
         request = self.request[1] - self.request[0]
-        ids = np.delete(
-            self.ids, self.removed(len(self.ids) - limit, len(self.ids) - request + min(request, limit // 2))
-        )
+        least = len(self.ids) - request + min(request, limit // 2)
+        ids = np.delete(self.ids, self.removed(len(self.ids) - limit, limit, least))
         return np.delete(ids, np.s_[opening : opening + max(len(ids) - limit, 0)])
 
 
@@ -162,9 +164,12 @@ def _causal_rows(renderings: Sequence[Rendered], tokenizer: Tokenizer, limits: L
         )
         length = len(ids)
         if length > limits.max_length:
-            removed = first.removed(length - limits.max_length, least=limits.max_length // 2)
+            # Room is made for the answer that the input goes with, or else the first. Later turns just fall off.
+            needed = spans[-1 if context[1] else 0][1]
+            removed = first.removed(needed - limits.max_length, limits.max_length, least=limits.max_length // 2)
             ids, trained = (np.delete(values, removed)[: limits.max_length] for values in (ids, trained))
-        yield [_Row(ids, trained, length - len(ids), last)] if trained[1:].any() else []
+        prompt = last if rendered.answers[-1].is_trained else None
+        yield [_Row(ids, trained, length - len(ids), prompt)] if trained[1:].any() else []
 
 
 def _document_rows(ids: Array, limits: Limits) -> list[_Row]:

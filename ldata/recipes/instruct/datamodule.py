@@ -22,6 +22,7 @@ from ldata.recipes.instruct.collator import (
 from ldata.recipes.instruct.columns import InstructRecord, Limits, encode_records, stored_prompt
 from ldata.recipes.instruct.records import FIELDS, Turn, parse_row
 from ldata.recipes.instruct.template import Renderer, Template
+from ldata.report.counts import warn_about_unknown_tokens
 from ldata.sampling.packing import PackPlan, Packs
 from ldata.sampling.plan import Plan
 from ldata.sampling.randomness import Randomness
@@ -175,11 +176,13 @@ class InstructDataModule(DataModule):
         return {task: ids[~np.isin(ids, later)] for task, ids in chosen.items()}, repeats
 
     def _generation_batch(self, rows: Rows) -> InstructBatch:
-        opening = len(self.tokenizer.frame[0])
+        bos = self.tokenizer.pretrained.bos_token_id
         prompts = [
             stored_prompt(*stored) for stored in zip(rows["input_ids"], rows["_prompt"], rows["_places"], strict=True)
         ]
-        cut = Ragged.from_lists([prompt.cut(self._prompt_limit, opening).tolist() for prompt in prompts], np.int64)
+        cut = Ragged.from_lists(
+            [prompt.cut(self._prompt_limit, int(prompt.ids[0] == bos)).tolist() for prompt in prompts], np.int64
+        )
         inputs = pad(cut, self.tokenizer.pad_id, side="right" if self._encoder_decoder else "left")
         references = []
         for row, own in zip(rows.ids.tolist(), rows["_references"], strict=True):
@@ -210,5 +213,6 @@ class InstructDataModule(DataModule):
         return InstructTask(name=name, max_length=self._limits.max_length, encoder_decoder=self._encoder_decoder)
 
     def _check_plans(self, plans: Mapping[str, Plan]) -> None:
+        warn_about_unknown_tokens(self._store, self.tokenizer)
         if unscored := [task.name for task, ids in self._examples[0].items() if not len(ids)]:
             warn(f"The test rows of {', '.join(unscored)} have no answer to generate, and are not scored.")

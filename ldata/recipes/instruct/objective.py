@@ -89,7 +89,8 @@ class InstructObjective(LanguageModelObjective):
             {*self._stop_ids, *_as_list(self.model.generation_config.eos_token_id)}
         )
         self._save_model(self.model, Path(folder))
-        data.tokenizer.with_chat_template(data._renderer.template.chat_template).save_pretrained(folder)
+        used = data._renderer.template.chat_template or data.tokenizer.pretrained.chat_template
+        data.tokenizer.with_chat_template(used if data._renderer.uses_chat else None).save_pretrained(folder)
         write_settings(
             Path(folder), self._recipe, {"template": asdict(data._renderer.template), "max_length": self._max_length}
         )

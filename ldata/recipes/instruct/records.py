@@ -13,6 +13,7 @@ from ldata.sources.inputs import Row
 _CHATS = ("messages", "conversations")
 _ANSWERS = ("output", "outputs", "completion", "answer", "response", "summary")
 _QUESTIONS = ("instruction", "question", "dialogue", "prompt")  # the first that a row has
+_CONTEXTS = ("question", "input", "context", "dialogue", "text")  # all that a row has, beside its instruction
 FIELDS = (*_CHATS, *_QUESTIONS, *_ANSWERS, "input", "context", "system", "history", "tools", "text", "id", "label")
 
 _ROLES = {
@@ -72,10 +73,16 @@ class Conversation:
 
 def parse_row(row: Row, columns: Sequence[str]) -> Conversation | str:
     """A conversation, or the text of a plain document. `columns` are those that a format string names directly."""
-    if row.get("label") is False:
+    # A label of 0 is a verdict only in the shapes of preference data. In others it may well be a class.
+    label = str(row.get("label")).lower()
+    if label == "false" or (label == "0" and not row.keys().isdisjoint((*_CHATS, "completion"))):
         raise UnwantedRow("the row is marked as a bad answer.", "label_false")
     present = {name for name, value in row.items() if value is not None}
-    system = [Turn("system", text)] if (text := fields.optional_text(row, "system")) else []
+    system = (
+        [Turn("system", text)]
+        if (text := fields.optional_text(row, "system") or fields.optional_text(row, "system_prompt"))
+        else []
+    )
     if chat := next((name for name in _CHATS if name in present), None):
         return _chat(row, system, _turns(row, chat), chat)
     if isinstance(row.get("prompt"), list) and "instruction" not in present:
@@ -84,7 +91,7 @@ def parse_row(row: Row, columns: Sequence[str]) -> Conversation | str:
 
     answer = _first(_ANSWERS, present) or _first(_ANSWERS, row)
     question = _first(_QUESTIONS, present) or _first((*_QUESTIONS, "input"), row)
-    if "text" in row and not (answer and question) and not columns:
+    if "text" in row and answer not in present and not columns:
         return fields.string(row, "text")
     if not answer or not (question or columns):
         raise BadRow(
@@ -93,18 +100,27 @@ def parse_row(row: Row, columns: Sequence[str]) -> Conversation | str:
             "data.source.columns.instruction=COLUMN data.source.columns.output=COLUMN.",
             "unknown_shape",
         )
-    references = fields.texts(row, answer)
+    references = fields.texts(row, answer) if isinstance(row[answer], list | tuple) else [fields.text(row, answer)]
     reply = Turn("assistant", references[0])
     if columns:
+        if unused := [name for name in ("input", "context", "history") if row.get(name) and name not in columns]:
+            raise BadRow(
+                f"data.template has no place for the field {unused[0]!r}. Name it there, or use only {{instruction}}, "
+                "{input} and {system}, which take any shape.",
+                "unused_field",
+            )
         values = {name: _column(row, name) for name in columns}
         turns = [*system, Turn("user", "\n\n".join(values.values())), reply]
         return Conversation("instruction", turns, references=references, columns=values)
     assert question is not None
-    request, context = fields.text(row, question), ""
+    request = fields.text(row, question)
+    # Alpaca's own files hold the whole row once more as `text`.
+    repeats_row = "input" in row or str(row.get("text")).rstrip().endswith(references[0].strip())
+    given = [name for name in _CONTEXTS if name != question and not (name == "text" and repeats_row)]
+    contexts = list(filter(None, (fields.optional_text(row, name) for name in given)))
     if question == "dialogue":
-        request, context = "Summarize this dialogue.", request
-    elif question != "input":
-        context = fields.optional_text(row, "input") or fields.optional_text(row, "context") or ""
+        request, contexts = "Summarize this dialogue.", [request, *contexts]
+    context = "\n\n".join(text for text in contexts if text.strip() not in request or question != "prompt")
     turns = [*system, *_history(row), Turn("user", request), reply]
     is_formatted = question == "prompt" and len(turns) == 2 and not context
     return Conversation("completion" if is_formatted else "instruction", turns, context, references, _tools(row))
@@ -186,7 +202,9 @@ def _call(call: dict[str, Any], place: str) -> dict[str, Any]:
     function = call.get("function") or call
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRow(f"a tool call in {place} has no name. Give it a name and arguments.", "invalid_tool_call")
-    [arguments] = _objects(function.get("arguments"), f"the arguments in {place}")[:1] or [{}]
+    [arguments] = _objects(function.get("arguments") or function.get("parameters"), f"the arguments in {place}")[
+        :1
+    ] or [{}]
     identity = {"id": call["id"]} if call.get("id") else {}
     return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 

@@ -17,6 +17,7 @@ _PREAMBLE = (
 )
 _ALPACA = "### Instruction:\n{instruction}\n\n### Response:\n"
 _ALPACA_WITH_INPUT = "### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n"
+_CUE = 64  # characters at the end of a formatted prompt that stay, such as "TL;DR:"
 _WORTH_CUTTING = 32  # characters; a shorter text might also be found in the template's own words
 
 
@@ -34,6 +35,8 @@ class Template:
         for name in ("chat_template", "system_prompt"):
             if not isinstance(getattr(self, name), str | None):
                 raise UserError(f"data.{name} is no string. Quote it, as 'data.{name}=\"...\"'.")
+        if self.chat_template is not None and "{" not in self.chat_template:
+            raise UserError(f"data.chat_template is {self.chat_template!r}. Set it to the Jinja text itself.")
         if self.chat_template is not None and self.template not in ("auto", "chat"):
             raise UserError(f"data.chat_template is not used under data.template={self.template!r}. Remove one.")
         if self.template not in _NAMED and not self.fields:
@@ -109,6 +112,7 @@ class Renderer:
                 previous, request = span[1], ""
             elif turn.role != "system":
                 request = max(conversation.columns.values(), key=len) if conversation.columns else turn.content
+                request = request[: -_CUE if conversation.shape == "completion" else None]
         context = self._find(text, conversation.input or conversation.columns.get("input", ""), 0, spans[-1][0])
         return Rendered(text, answers, context, form == "chat" or self._starts_with_bos(text))
 
@@ -138,7 +142,7 @@ class Renderer:
     def stop_ids(self) -> list[int]:
         """The tokens with which a trained model ends an answer."""
         endings = [self.eos]
-        if self.uses_chat and self._tokenizer.up_to_special_token(self._chat.end_of_turn):
+        if self.uses_chat:
             endings.append(self._chat.end_of_turn)
         return sorted({int(ids[-1]) for ids in self._tokenizer.encode(endings)})
 

@@ -9,7 +9,16 @@ import torch
 
 import ldata
 from ldata.training import length_groups
-from tests.support import embed_rows, epoch_of, quiet_trainer, unpadded, write_embed_mix, write_rows
+from tests.support import (
+    embed_rows,
+    epoch_of,
+    loss_and_gradients,
+    own_terms,
+    quiet_trainer,
+    unpadded,
+    write_embed_mix,
+    write_rows,
+)
 
 
 def naive_losses(objective, batch):
@@ -35,17 +44,8 @@ def naive_losses(objective, batch):
     return results
 
 
-def gradients(objective, terms):
-    objective.zero_grad()
-    total = 0.0
-    for term in terms:
-        term.backward()
-        total += term.item()
-    return total, {name: weight.grad.clone() for name, weight in objective.named_parameters() if weight.requires_grad}
-
-
 def own_gradients(objective, batch):
-    return gradients(objective, (term for term, _ in objective.loss_terms(batch)))
+    return loss_and_gradients(objective, own_terms(objective, batch))
 
 
 @pytest.fixture
@@ -81,7 +81,9 @@ def test_loss_and_gradient_equal_the_naive_ones_for_every_task_type(make, monkey
     data, objective = make(architecture, **options)
     assert objective.temperature == options.get("temperature", 1)
     for batch in epoch_of(data):
-        expected = gradients(objective, [torch.stack([loss for loss, _ in naive_losses(objective, batch)]).mean()])
+        expected = loss_and_gradients(
+            objective, [torch.stack([loss for loss, _ in naive_losses(objective, batch)]).mean()]
+        )
         torch.testing.assert_close(own_gradients(objective, batch), expected, rtol=1e-3, atol=5e-5)
 
 

@@ -156,6 +156,9 @@ def test_an_encoder_decoder_gets_a_row_for_each_answer():
         ({"instruction": "Q", "context": "C", "response": "A"}, {}, WITH_INPUT.format("Q", "C") + "A"),
         ({"instruction": "Q", "prompt": "unused", "output": "A"}, {}, BARE.format("Q") + "A"),
         ({"dialogue": "D", "summary": "A"}, {}, WITH_INPUT.format("Summarize this dialogue.", "D") + "A"),
+        ({"input": "Q", "context": "C", "output": "A"}, {}, WITH_INPUT.format("Q", "C") + "A"),
+        ({"instruction": "I", "question": "Q", "text": "T", "answer": "A"}, {}, WITH_INPUT.format("I", "Q\n\nT") + "A"),
+        ({"instruction": "Q", "input": "", "output": "A", "text": "Q A", "label": 0}, {}, BARE.format("Q") + "A"),
         ({"prompt": "Q\n", "completion": "A"}, {}, "Q\nA"),
         ({"prompt": "Q", "completion": "A"}, {"template": "alpaca"}, BARE.format("Q") + "A"),
         (
@@ -231,7 +234,7 @@ def words(word, count):
 @pytest.mark.parametrize("template", ["chat", "alpaca"])
 @pytest.mark.parametrize(
     ("sizes", "whole"),
-    [((9, 200, 50), {"ask", "say"}), ((200, 20, 50), {"say"}), ((9, 20, 200), {"ask"}), ((200, 0, 200), set())],
+    [((9, 200, 40), {"ask", "say"}), ((200, 20, 40), {"say"}), ((9, 20, 200), {"ask"}), ((200, 0, 200), set())],
 )
 def test_the_input_is_cut_first_then_a_long_instruction_then_the_answer(template, sizes, whole):
     sizes = dict(zip(("ask", "given", "say"), sizes, strict=True))
@@ -239,13 +242,39 @@ def test_the_input_is_cut_first_then_a_long_instruction_then_the_answer(template
     [(text, [answer])], options = read([row], template=template, max_length=128), {"template": template}
     assert len(ids_of([row], max_length=128, **options)[0]) == 128
     assert {word for word, size in sizes.items() if size and text.count(word) - text.count(f"t{word}") == size} == whole
-    assert ("given" in text) == (sizes["given"] == 200)
+    assert text.count("given") >= min(sizes["given"], 16)
     assert text.count("ask") > 8
-    assert answer.count("say") >= 50
+    assert answer.count("say") >= 40
     assert answer.endswith("<|im_end|>") == ("say" in whole)
     assert text.partition("say")[0].endswith(("<|im_end|>\n<|im_start|>assistant\n", "\n\n### Response:\n"))
     report = instruct_module([row], max_length=128, **options).report()
     assert (report["rows_truncated"], report["tokens_lost"]) == (1, len(ids_of([row], **options)[0]) - 128)
+
+
+def test_a_question_is_not_cut_for_later_turns_and_a_prompt_keeps_its_cue():
+    row = chat_row(words("ask", 30), "yes", words("more", 300), "no", system=words("rule", 70))
+    [(text, answers)] = read([row], max_length=128)
+    assert (text.count("ask"), answers) == (30, ["yes<|im_end|>"])
+    [(text, _)] = read([{"prompt": words("news", 300) + "\nTL;DR:", "completion": " short"}], GPT2, max_length=64)
+    assert text.endswith("news\nTL;DR: short<|endoftext|>")
+
+
+def test_parallel_calls_suit_templates_that_want_alternating_roles_or_ids():
+    asked, _, result, answer = MESSAGES_CALL["messages"]
+    calls = {"role": "assistant", "tool_calls": [{"name": "f", "parameters": {"x": 1}}] * 2}
+    rows = [{"messages": [asked, calls, result, result, answer]}]
+    [(text, answers)] = read(rows, chat_template=KNOWS_TWO_ROLES)
+    assert ("user:\n3\n3<|im_end|>" in text, answers[0].count('"arguments": {"x": 1}')) == (True, 2)
+    with_ids = KNOWS_TOOLS.replace("<call ", "<{{ call.id }} ").replace(
+        "{{ m.content }}", "{{ m.tool_call_id }}{{ m.content }}"
+    )
+    [(text, _)] = read(rows, chat_template=with_ids)
+    assert [text.count(f"call0000{number}") for number in (1, 2)] == [2, 2]
+
+
+def test_text_that_the_tokenizer_does_not_know_warns():
+    with pytest.warns(ldata.DataWarning, match="unknown to the tokenizer"):
+        instruct_module([{"prompt": "今天", "completion": "下雨"}], SENTENCEPIECE).setup()
 
 
 def test_an_encoder_decoders_input_keeps_its_ending():
@@ -259,13 +288,14 @@ def test_rows_without_a_label_or_marked_false_are_dropped_and_counted():
     rows = [
         chat_row("a", "b", label=True),
         chat_row("c", "d", label=False),
+        chat_row("c", "d", label=0),
         chat_row("e", "f", system=words("long", 99)),
     ]
-    with pytest.warns(ldata.DataWarning, match=r"1 for no_label \(first: the given rows, row 3\)"):
+    with pytest.warns(ldata.DataWarning, match=r"1 for no_label \(first: the given rows, row 4\)"):
         report = instruct_module(rows, max_length=64).report()
-    assert (report["rows"]["train"], report["rows_dropped"]) == (1, {"label_false": 1, "no_label": 1})
+    assert (report["rows"]["train"], report["rows_dropped"]) == (1, {"label_false": 2, "no_label": 1})
     with pytest.raises(ldata.UserError, match=r"no_label. Raise data.max_length"):
-        instruct_module(rows[2:], max_length=64).setup()
+        instruct_module(rows[3:], max_length=64).setup()
 
 
 def test_a_document_is_divided_alone_and_keeps_its_remainder():
@@ -303,6 +333,15 @@ def test_a_document_is_divided_alone_and_keeps_its_remainder():
         ({"instruction": "a", "output": "b", "history": ["c"]}, CHAT, {}, "pairs of strings"),
         ({"instruction": "a", "output": "b"}, CHAT, {"template": "{title}"}, "field 'title' is missing"),
         ({"instruction": "a", "output": "b"}, CHAT, {"template": "alpacca"}, "Set it to auto, alpaca, chat"),
+        ({"text": "a", "summary": "b"}, CHAT, {}, "no known shape"),
+        (
+            {"question": "a", "context": "b", "answer": "c"},
+            CHAT,
+            {"template": "{question}"},
+            "no place for the field 'context'",
+        ),
+        (chat_row("a", "b"), GPT2, {"chat_template": TEMPLATES["has generation tags"]}, "no special token.*eos_token"),
+        (chat_row("a", "b"), CHAT, {"chat_template": "my.jinja"}, "the Jinja text itself"),
         ({"text": "a"}, SENTENCEPIECE, {}, "Use a causal model"),
         (
             {"instruction": "a", "output": "b"},
