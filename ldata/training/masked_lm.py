@@ -21,7 +21,8 @@ from ldata.training.token_objective import TokenObjective, last_positions
 
 
 class MaskedObjective(TokenObjective):
-    """
+    """Trains a masked LM on the chunks of a corpus.
+
     Args:
         name: A Hub id or folder.
         from_scratch: Takes only the architecture from `name`, and starts from random weights.

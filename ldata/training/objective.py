@@ -62,6 +62,7 @@ class Objective(LightningModule, ABC):
         self.gradient_checkpointing = gradient_checkpointing
         self._weights_dtype = lora.frozen_dtype if lora else "float32"
         self._adapter: Adapter | None = None
+        self._frozen_digest: str | None = None
         self.predictions: list[dict[str, Any]] = []
         self.lr = lr
         self.optimizer = optimizer or AdamW()
@@ -103,13 +104,17 @@ class Objective(LightningModule, ABC):
             "model.dropout": self.dropout,
             **resume.settings_of("optimizer", self.optimizer),
             **resume.settings_of("model.lora", self.lora),
-            "model.name (frozen weights)": self._frozen_digest(),
+            "model.name (frozen weights)": self._frozen_digest,
         }
 
     def _adapt(self, model: Any, new_tokens: Sequence[int] = ()) -> None:
         """Applies `lora` and `gradient_checkpointing` to the recipe's Hugging Face model, in place."""
         if self.lora:
             self._adapter = Adapter(model, self.lora, new_tokens)
+            # Now, before a trainer changes their precision.
+            self._frozen_digest = digest_of([weight.flatten()[-16:].tolist() for weight in self._frozen().values()])[
+                :16
+            ]
         if self.gradient_checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise UserError(
@@ -127,9 +132,6 @@ class Objective(LightningModule, ABC):
         """Under LoRA, the weights that checkpoints leave out, since `model.name` has them."""
         weights = self.named_parameters(remove_duplicate=False) if self.lora else ()
         return {name: weight.data for name, weight in weights if not weight.requires_grad}
-
-    def _frozen_digest(self) -> str:
-        return digest_of([weight.flatten()[-16:].tolist() for weight in self._frozen().values()])[:16]
 
     def _count_rows(self, batch: Batch) -> Tensor:
         return (batch["row_ids"] >= 0).sum()

@@ -7,6 +7,9 @@ from ldata import evaluate
 from tests.support import final_weights, metrics_of
 
 LORA = ["model/lora=default", "model.lora.rank=2", "model.lora.dropout=0.1"]
+EACH = pytest.mark.parametrize(
+    "trained_recipe", ["embed_same_task", "bert_corpus", "retromae", "instruct, packed"], indirect=True
+)
 
 
 @pytest.fixture
@@ -22,6 +25,7 @@ def run(command, trained_recipe, tmp_path, tiny_model):
     return run
 
 
+@EACH
 def test_lora_saves_only_what_it_trains_resumes_exactly_and_exports_what_it_learnt(run, tmp_path):
     whole = run("whole", *LORA, "trainer.max_steps=3")
     run("resumed", *LORA, "trainer.max_steps=2")
@@ -38,6 +42,7 @@ def test_lora_saves_only_what_it_trains_resumes_exactly_and_exports_what_it_lear
     assert merged[name] != pytest.approx(run("untrained", main=evaluate.main)[name], abs=1e-3)
 
 
+@EACH
 def test_gradient_checkpointing_changes_no_weight_dropout_included(run, tmp_path):
     settings = ["trainer.max_steps=2", "optimizer=sgd", "model.dropout=0.1", "model.micro_batch_tokens=10000"]
     run("kept", *settings)
@@ -47,6 +52,7 @@ def test_gradient_checkpointing_changes_no_weight_dropout_included(run, tmp_path
     )
 
 
+@EACH
 def test_bfloat16_is_near_float32(run):
     settings = [*LORA, "trainer.max_steps=1", "model.gradient_checkpointing=true"]
     half = run("half", *settings, "trainer.precision=bf16-mixed", "model.lora.frozen_dtype=bfloat16")

@@ -1,6 +1,7 @@
 """Promises 2 to 4 with real processes: two ranks compute what one does, and take over from it."""
 
 import json
+import math
 
 import pytest
 import torch
@@ -21,9 +22,14 @@ def settings(trained_recipe, tmp_path, tiny_model):
     ]
 
 
+def comparable_metrics(run):
+    """Perplexity on the scale of a loss: at 60,000, float32 has no fourth decimal."""
+    return {name: math.log(value) if "perplexity" in name else value for name, value in metrics_of(run).items()}
+
+
 def assert_same_run(one, other):
     torch.testing.assert_close(final_weights(one), final_weights(other), rtol=0, atol=1e-5)
-    assert metrics_of(one) == pytest.approx(metrics_of(other), abs=1e-4)
+    assert comparable_metrics(one) == pytest.approx(comparable_metrics(other), abs=1e-4)
     assert metrics_of(other)["val/rows"] == 11
     assert metrics_of(other)["test/rows"] == 1
     predictions = [[json.loads(file.read_text()) for file in run.glob("predictions.jsonl")] for run in (one, other)]
@@ -36,8 +42,7 @@ def test_two_ranks_equal_one_also_in_micro_batches(command, trained_recipe, sett
     trained, untrained = final_weights(tmp_path / "one"), final_weights(tmp_path / "untrained")
     assert max((trained[name] - untrained[name]).abs().max() for name in trained) > 1e-2
 
-    run_python("-m", "ldata.train", *settings, *TWO_RANKS, f"output_dir={tmp_path}/two")
-    assert_same_run(tmp_path / "one", tmp_path / "two")
+    # Two ranks without micro-batches are in the next test.
     in_parts = [*trained_recipe.in_parts, "data.num_workers=1"]
     run_python("-m", "ldata.train", *settings, *TWO_RANKS, *in_parts, f"output_dir={tmp_path}/parts")
     assert_same_run(tmp_path / "one", tmp_path / "parts")
@@ -62,8 +67,14 @@ def test_local_negatives_give_a_lower_loss(command, settings, tmp_path):
     assert metrics_of(tmp_path / "two")["val/loss"] < metrics_of(tmp_path / "one")["val/loss"] - 0.1
 
 
+@pytest.mark.parametrize("trained_recipe", ["embed_same_task"], indirect=True)
 def test_a_mistake_under_ddp_is_reported_once(trained_recipe, settings, tmp_path):
     arguments = [*settings, *TWO_RANKS, f"output_dir={tmp_path}/out", trained_recipe.too_long]
     errors = run_python("-m", "ldata.train", *arguments, status=2).stderr
     assert errors.count(f"error: {trained_recipe.too_long}") == 1
     assert "Traceback" not in errors
+
+
+def test_a_length_beyond_the_models_positions_is_refused(command, trained_recipe, settings):
+    status, output = command(*settings, trained_recipe.too_long)
+    assert (status, f"error: {trained_recipe.too_long} is beyond" in output) == (2, True)

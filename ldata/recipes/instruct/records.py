@@ -78,11 +78,8 @@ def parse_row(row: Row, columns: Sequence[str]) -> Conversation | str:
     if label == "false" or (label == "0" and not row.keys().isdisjoint((*_CHATS, "completion"))):
         raise UnwantedRow("the row is marked as a bad answer.", "label_false")
     present = {name for name, value in row.items() if value is not None}
-    system = (
-        [Turn("system", text)]
-        if (text := fields.optional_text(row, "system") or fields.optional_text(row, "system_prompt"))
-        else []
-    )
+    system_text = fields.optional_text(row, "system") or fields.optional_text(row, "system_prompt")
+    system = [Turn("system", system_text)] if system_text else []
     if chat := next((name for name in _CHATS if name in present), None):
         return _chat(row, system, _turns(row, chat), chat)
     if isinstance(row.get("prompt"), list) and "instruction" not in present:

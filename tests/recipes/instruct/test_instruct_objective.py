@@ -215,6 +215,19 @@ def test_the_adapter_and_the_merged_export_give_the_trained_logits(make, tiny_mo
         torch.testing.assert_close(model(input_ids=ids).logits, trained, rtol=0, atol=1e-4)
 
 
+def test_an_adapter_does_not_resume_on_other_frozen_weights(make, tmp_path):
+    module, objective = make(lora=ldata.LoRA())
+    objective.half()  # as a trainer may
+    assert objective.run_settings() == make(lora=ldata.LoRA())[1].run_settings()
+    other = make()[1]
+    other.model.model.norm.weight.data += 1
+    other.export(tmp_path)
+    now = ldata.InstructObjective(tmp_path, module, dropout=0, lora=ldata.LoRA()).run_settings()
+    assert [key for key, value in objective.run_settings().items() if now[key] != value] == [
+        "model.name (frozen weights)"
+    ]
+
+
 @pytest.mark.parametrize(
     ("architecture", "overrides", "message"),
     [
