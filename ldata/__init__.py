@@ -33,6 +33,13 @@ if TYPE_CHECKING:
     from ldata.recipes.retromae.datamodule import RetroMAEDataModule as RetroMAEDataModule
     from ldata.recipes.retromae.objective import RetroMAEObjective as RetroMAEObjective
     from ldata.recipes.retromae.visibility import decoder_attention_mask as decoder_attention_mask
+    from ldata.recipes.summarize.collator import FixedLengthCollator as FixedLengthCollator
+    from ldata.recipes.summarize.collator import SummarizeBatch as SummarizeBatch
+    from ldata.recipes.summarize.collator import summarize_inputs as summarize_inputs
+    from ldata.recipes.summarize.datamodule import SummarizeDataModule as SummarizeDataModule
+    from ldata.recipes.summarize.objective import SummarizeObjective as SummarizeObjective
+    from ldata.recipes.summarize.sample_files import read_samples as read_samples
+    from ldata.recipes.summarize.sample_files import write_samples as write_samples
     from ldata.sampling.plan import Plan as Plan
     from ldata.sampling.randomness import Randomness as Randomness
     from ldata.sampling.rows import Rows as Rows
@@ -41,10 +48,7 @@ if TYPE_CHECKING:
     from ldata.sampling.samplers import ShuffleSampler as ShuffleSampler
     from ldata.sampling.tasks import Task as Task
     from ldata.sources.source import HubSource as HubSource
-    from ldata.sources.source import JsonLinesSource as JsonLinesSource
-    from ldata.sources.source import SavedSource as SavedSource
     from ldata.sources.source import Source as Source
-    from ldata.sources.source import TextSource as TextSource
     from ldata.splits import CountSplit as CountSplit
     from ldata.splits import GivenSplit as GivenSplit
     from ldata.splits import HashSplit as HashSplit
@@ -82,12 +86,16 @@ _MODULES = {
     "recipes.retromae.datamodule": ["RetroMAEDataModule"],
     "recipes.retromae.objective": ["RetroMAEObjective"],
     "recipes.retromae.visibility": ["decoder_attention_mask"],
+    "recipes.summarize.collator": ["FixedLengthCollator", "SummarizeBatch", "summarize_inputs"],
+    "recipes.summarize.datamodule": ["SummarizeDataModule"],
+    "recipes.summarize.objective": ["SummarizeObjective"],
+    "recipes.summarize.sample_files": ["read_samples", "write_samples"],
     "sampling.plan": ["Plan"],
     "sampling.randomness": ["Randomness"],
     "sampling.rows": ["Rows"],
     "sampling.samplers": ["SameTaskSampler", "SequentialSampler", "ShuffleSampler"],
     "sampling.tasks": ["Task"],
-    "sources.source": ["HubSource", "JsonLinesSource", "SavedSource", "Source", "TextSource"],
+    "sources.source": ["HubSource", "Source"],
     "splits": ["CountSplit", "GivenSplit", "HashSplit", "NoSplit"],
     "store.texts": ["SharedTexts"],
     "text.padding": ["pad"],

@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ldata.errors import UserError, first_line
+from ldata.urls import redact
 
 if TYPE_CHECKING:
     from ldata.datamodule import DataModule
@@ -23,10 +24,13 @@ _PACKAGE = Path(__file__).resolve().parent
 CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 _OPEN_KEY = re.compile(
-    r"\+{0,2}((?:trainer|data\.source\.columns|data\.tasks)\.[^=]+|data\.tasks|data\.source\.(?:columns|path))="
+    r"\+{0,2}((?:trainer|data\.source\.(?:columns|storage_options)|data\.tasks)\.[^=]+"
+    r"|data\.tasks|data\.source\.(?:columns|storage_options|path))="
 )
-_GROUP_CHOICE = re.compile(r"(data[./](?:source|split|sampler|collator)|logger|callbacks|optimizer|trainer)=(\w+)")
+_GROUP_CHOICE = re.compile(r"(data[./](?:source|split|sampler|collator|task)|logger|callbacks|optimizer|trainer)=(\w+)")
 _SHARES = re.compile(r"(data\.train_test_validation)=([-\d., ]+)")
+_BARE_URL = re.compile(r"([^=]+)=(\w+://[^\"']*)")
+_HARMLESS_STORAGE_OPTIONS = {"endpoint_url", "anon", "region_name", "account_name", "project", "profile"}
 _TASK_OPTION = re.compile(r"\+{0,2}data\.tasks\.([^=]+)\.(\w+)=(.+)")
 
 OmegaConf.register_new_resolver("ldata.sample", lambda name: str(_PACKAGE / "samples" / name), replace=True)
@@ -55,6 +59,8 @@ def normalize(override: str) -> str:
         return f"{choice[1].replace('.', '/')}={choice[2]}"
     if override.startswith(("data=", "experiment=", "model/lora=")):
         return f"+{override}"
+    if url := _BARE_URL.fullmatch(override):
+        override = f'{url[1]}="{url[2]}"'
     if shares := _SHARES.fullmatch(override):  # Hydra would take the commas for a sweep
         return f'{shares[1]}="{shares[2]}"'
     if task := _TASK_OPTION.fullmatch(override):  # a key cannot hold a name such as retrieval/nq, but a mapping can
@@ -75,6 +81,18 @@ def build(config: DictConfig, key: str, **arguments: Any) -> Any:
     except TypeError as error:
         _refuse_unknown_option(key, error)
         raise
+
+
+def without_credentials(node: Any, key: str = "", is_secret: bool = False) -> Any:
+    """A plain config with stars for the credentials in URLs and in storage options."""
+    if isinstance(node, dict):
+        is_secret = is_secret or key == "storage_options"
+        return {name: without_credentials(value, name, is_secret) for name, value in node.items()}
+    if isinstance(node, list):
+        return [without_credentials(value, key, is_secret) for value in node]
+    if is_secret and key not in _HARMLESS_STORAGE_OPTIONS and not isinstance(node, bool | None):
+        return "***"
+    return redact(node) if isinstance(node, str) and node.lower().partition("://")[0].isalnum() else node
 
 
 def _refuse_unknown_option(key: str, error: BaseException) -> None:

@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -24,6 +23,7 @@ from ldata.sampling.loader import make_loader
 from ldata.sampling.packing import PackPlan
 from ldata.sampling.plan import Plan
 from ldata.sampling.randomness import Randomness, derive_key, scramble
+from ldata.sampling.replicas import replica_of
 from ldata.sampling.rows import Rows, share, share_packs
 from ldata.sampling.samplers import Sampler, ShuffleSampler
 from ldata.sampling.tasks import Task, TaskRows
@@ -31,6 +31,7 @@ from ldata.sources.inputs import Row
 from ldata.sources.source import Listing, Locations, Source
 from ldata.splits import SPLITS, HashSplit, Split
 from ldata.store.build import open_store
+from ldata.store.files import cache_folder
 from ldata.store.store import Store, StoredInput
 from ldata.store.user_code import user_code_digest
 from ldata.text.tokenizer import Tokenizer
@@ -61,7 +62,7 @@ class DataModule(LightningDataModule, ABC):
         num_proc: Processes that prepare the data, which never change a batch either. None: one for each core.
     """
 
-    fields: ClassVar[tuple[str, ...]] = ()
+    fields: tuple[str, ...] = ()
     """The fields that `parse` reads. If given, `source.columns` is checked against them."""
     _reads_text_files: ClassVar[bool] = False
     _generates: ClassVar[bool] = False  # whether its test batches are prompts
@@ -94,7 +95,7 @@ class DataModule(LightningDataModule, ABC):
         self.collator = collator
         self.seed = seed
         self.max_example_num_per_dataset = max_example_num_per_dataset
-        self.cache_dir = Path(str(cache_dir or _default_cache_dir())).expanduser().absolute()
+        self.cache_dir = cache_folder(cache_dir)
         self.num_workers = num_workers
         self.num_proc = num_proc
         self._stages = {split: split for split in SPLITS}
@@ -151,7 +152,7 @@ class DataModule(LightningDataModule, ABC):
         self, step: int, *, epoch: int = 0, split: str = "train", rank: int = 0, world_size: int = 1
     ) -> dict[str, Any]:
         """Exactly what the loader of that rank yields at that step of that epoch. Evaluation ignores the epoch."""
-        _check_replica(rank, world_size)
+        replica_of(rank, world_size)
         split = _split_name(split)
         plan, training = self._plans[split], split == "train"
         if not 0 <= step < len(plan):
@@ -186,19 +187,24 @@ class DataModule(LightningDataModule, ABC):
         return build_report(self._store, self._listing, self._division, self._plans)
 
     def dataloader(
-        self, split: str, *, rank: int | None = None, world_size: int | None = None, start_step: int | None = None
+        self,
+        split: str,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        n_shards: int = 1,
+        start_step: int | None = None,
     ) -> DataLoader:
         """Yields whole batches.
 
         Args:
             rank: The replica's index. Ranks that must see the same data, as under model parallelism, share one.
             world_size: The number of replicas. Both default to the trainer's layout, or else the process group's.
+            n_shards: Makes each replica of this many consecutive ranks, which `rank` and `world_size` then count.
             start_step: For your own training loop, the steps done so far, over all epochs. Each finished pass over
                 the loader moves it on to the next epoch.
         """
-        replica = None
-        if rank is not None or world_size is not None:
-            replica = _check_replica(rank, world_size)
+        replica = None if (rank, world_size, n_shards) == (None, None, 1) else replica_of(rank, world_size, n_shards)
         check_int("start_step", start_step, 0, optional=True)
         return make_loader(self, _split_name(split), replica, start_step)
 
@@ -269,7 +275,7 @@ class DataModule(LightningDataModule, ABC):
 
     @cached_property
     def _listing(self) -> Listing:
-        return self.source.scan(text_files=self._reads_text_files)
+        return self.source.scan(text_files=self._reads_text_files, cache_dir=self.cache_dir)
 
     @cached_property
     def _encoding(self) -> dict[str, Any]:
@@ -286,6 +292,10 @@ class DataModule(LightningDataModule, ABC):
     def _recipe_settings(self) -> dict[str, Any]:
         """A recipe's own encoding options, kept out of the hook so that overriding it cannot drop them."""
         return {}
+
+    def _template(self) -> dict[str, Any]:
+        """The options under `data` that are part of a trained model."""
+        return {name.removeprefix("data."): value for name, value in self._recipe_settings().items()}
 
     @cached_property
     def _store(self) -> Store:
@@ -347,19 +357,7 @@ def _takes_rng(collator: Callable[..., Any]) -> bool:
     )
 
 
-def _default_cache_dir() -> Path:
-    return Path(os.environ.get("LDATA_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ldata"))
-
-
 def _split_name(split: str) -> str:
     split = "validation" if split in ("val", "valid") else split
     check_choice("split", split, SPLITS)
     return split
-
-
-def _check_replica(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    if rank is None or world_size is None or not 0 <= rank < world_size:
-        raise UserError(
-            f"rank={rank} and world_size={world_size} name no replica. Give both, with 0 <= rank < world_size."
-        )
-    return rank, world_size

@@ -4,9 +4,14 @@ import math
 import warnings
 from collections.abc import Collection, Sequence
 
+from ldata.urls import redact
+
 
 class UserError(ValueError):
     """A mistake in data or settings. The message names the place and the fix; commands exit with status 2."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
 
 
 class BadRow(UserError):
@@ -29,7 +34,7 @@ class DataWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, DataWarning, stacklevel=2)
+    warnings.warn(redact(message), DataWarning, stacklevel=2)
 
 
 def check_int(option: str, value: object, minimum: int = 1, *, optional: bool = False) -> None:

@@ -54,6 +54,7 @@ def tiny_model(tmp_path_factory):
         ),
         "llama": (BYTE_BPE, size | {"max_position_embeddings": 512}),
         "gpt2": (BYTE_BPE, {"n_embd": 16, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}),
+        "distilgpt2": (GPT2, {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 512, "initializer_range": 0.3}),
         "t5": (
             SENTENCEPIECE,
             {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0},
@@ -65,7 +66,9 @@ def tiny_model(tmp_path_factory):
         folder = tmp_path_factory.mktemp(architecture)
         name, options = architectures[architecture]
         config = transformers.AutoConfig.for_model(
-            architecture.replace("chat", "llama"), vocab_size=len(hf_tokenizer(name)), **options
+            architecture.replace("chat", "llama").replace("distilgpt2", "gpt2"),
+            vocab_size=len(hf_tokenizer(name)),
+            **options,
         )
         torch.manual_seed(0)
         is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING

@@ -176,6 +176,28 @@ def segments(batch):
     return padded | {"row_ids": batch["row_ids"]}
 
 
+def summary_rows(count):
+    """Posts of one to four lines; some have two references."""
+    rng = random.Random(count)
+
+    def text(label):
+        return " ".join([label, *rng.choices(WORDS, k=rng.randint(1, 9))])
+
+    return [
+        {
+            "document": "\n".join(text(f"post {index}") for _ in range(rng.randint(1, 4))),
+            "summary": [text(f"gist {index}") for _ in range(1 + (index % 3 == 1))],
+        }
+        for index in range(count)
+    ]
+
+
+def summarize_module(source, tokenizer=GPT2, **options):
+    options.setdefault("split", ldata.NoSplit())
+    options.setdefault("sampler", ldata.SequentialSampler(10**6))
+    return ldata.SummarizeDataModule(source, shared_tokenizer(tokenizer), **options)
+
+
 class ToyDataModule(ldata.DataModule):
     """A user's own recipe."""
 
@@ -227,11 +249,14 @@ def _without_padding(row, length):
 def contents(batch):
     """Everything that a batch holds for each real row, without padding, as plain values."""
     batch = segments(batch) if "use_cache" in batch else batch
+    if "context" in batch:
+        parts = {f"{name}.{key}": value for name in ("context", "reference") for key, value in batch[name].items()}
+        batch = parts | {"row_ids": batch["row_ids"]}
     count = len(batch["row_ids"])
     rows = [{} for _ in range(count)]
     mask = batch.get("attention_mask", batch.get("encoder_attention_mask"))
     for key, value in batch.items():
-        if key == "references":
+        if key in ("references", "reference.text", "reference.all_texts"):
             items = value
         elif key == "labels" and value.shape != mask.shape:  # answers, with a length of their own
             items = [row[row >= 0].tolist() for row in value]

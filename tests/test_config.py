@@ -1,5 +1,6 @@
 import dataclasses
 import inspect
+import re
 
 import hydra
 import pytest
@@ -23,17 +24,18 @@ def targets(node):
 
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_config_composes_and_names_real_arguments(choice):
-    config = compose([choice] if choice.startswith(("data=", "experiment=")) else ["data=embed_same_task", choice])
+    recipe = "data=summarize" if choice.startswith("data/task=") else "data=embed_same_task"
+    config = compose([choice] if choice.startswith(("data=", "experiment=")) else [recipe, choice])
     assert isinstance(build(config, "data"), ldata.DataModule)
     for node in targets(OmegaConf.to_container(config, resolve=True)):
         inspect.signature(hydra.utils.get_object(node.pop("_target_"))).bind_partial(**node)
 
 
-@pytest.mark.parametrize("choice", [choice for choice in CHOICES if choice.startswith(("data/", "optimizer"))])
+@pytest.mark.parametrize("choice", [choice for choice in CHOICES if re.match("data/(?!task)|optimizer", choice)])
 def test_yaml_and_python_have_the_same_options_and_defaults(choice):
     node = OmegaConf.select(compose(["data=embed_same_task", choice]), choice.partition("=")[0].replace("/", "."))
     options = {key: value for key, value in OmegaConf.to_container(node).items() if key != "_target_"}
-    required = {"path": options["path"]} if "path" in options else {}
+    required = {key: options[key] for key in ("path", "format") if key in options}
     assert dataclasses.asdict(hydra.utils.get_object(node._target_)(**required)) == options
 
 

@@ -12,7 +12,7 @@ from ldata.errors import UserError, check_choice, check_flag, check_int
 from ldata.ragged import Array
 from ldata.report.counts import warn_about_unknown_tokens
 from ldata.sampling.plan import Plan
-from ldata.sampling.rows import Rows
+from ldata.sampling.rows import Rows, task_of
 from ldata.sampling.tasks import Task
 from ldata.sources import fields
 from ldata.sources.inputs import Row
@@ -35,10 +35,7 @@ class CorpusTask(Task):
 
 
 def max_length_of(rows: Rows) -> int:
-    task = rows.tasks[0]
-    if not isinstance(task, CorpusTask):
-        raise UserError("This data/collator masks plain text. Use it with +data=bert_corpus or +data=retromae.")
-    return task.max_length
+    return task_of(rows, CorpusTask, "bert_corpus or +data=retromae").max_length
 
 
 def padded_texts(rows: Rows, *, to_max_length: bool = False) -> PaddedTexts:

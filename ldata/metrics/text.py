@@ -1,5 +1,6 @@
 """ROUGE, token F1 and exact match as the SCROLLS benchmark defines them (arXiv:2201.03533), from 0 to 100."""
 
+import math
 import re
 import string
 from collections import Counter
@@ -56,6 +57,10 @@ def average(examples: Sequence[dict[str, float]]) -> dict[str, float]:
     means = {name: fmean(example[name] for example in examples) for name in examples[0]}
     means["rouge/geometric_mean"] = (means["rouge/rouge1"] * means["rouge/rouge2"] * means["rouge/rougeL"]) ** (1 / 3)
     return {name: round(value, 4) for name, value in means.items()} | {"num_predicted": len(examples)}
+
+
+def perplexity(loss: float) -> float:
+    return math.exp(min(loss, 80))  # what float32 holds
 
 
 def _sentence_lines(text: str) -> str:

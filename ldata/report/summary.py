@@ -30,6 +30,11 @@ def print_summary(report: Mapping[str, Any]) -> None:
         console.print(f"Inputs whose split is given by the source: {_counts(Counter(published.values()))}")
     if "chunks" in report:
         console.print(_chunk_line(report))
+    if report.get("contexts_cut") or report.get("references_cut"):
+        console.print(
+            f"Cut to length: {report['contexts_cut']:,} contexts, by {report['tokens_lost']:,} tokens in all, and "
+            f"{report['references_cut']:,} references"
+        )
     unit = "chunks" if "chunks" in report else "rows"
     console.print(f"An epoch has {report['steps_per_epoch']:,} steps over {report['rows_per_epoch']:,} {unit}")
 

@@ -7,6 +7,8 @@ import torch
 from pytorch_lightning import Trainer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+from ldata.sampling.replicas import replica_of
+
 if TYPE_CHECKING:
     from ldata.datamodule import DataModule
 
@@ -137,9 +139,7 @@ def _current_replica(trainer: Trainer | None) -> tuple[int, int]:
     if trainer is not None:
         layout = trainer.distributed_sampler_kwargs  # a model-parallel strategy gives its data-parallel layout here
         return (layout["rank"], layout["num_replicas"]) if layout else (0, 1)
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return 0, 1
+    return replica_of(None, None)
 
 
 def _unchanged(batch: Any) -> Any:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from ldata.errors import UserError
 from ldata.ragged import Array, spans
 from ldata.sampling.packing import Packs
 from ldata.sampling.tasks import Task
@@ -14,6 +15,7 @@ from ldata.store.texts import Texts
 from ldata.text.tokenizer import Tokenizer
 
 FILLER = -1
+OwnTask = TypeVar("OwnTask", bound=Task)
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +75,13 @@ class Rows:
         """The rows of all ranks, without filler. Whatever looks across rows must look at these."""
         positions, is_real = share(len(self._global_ids), rank=0, world_size=1)
         return replace(self, positions=positions, is_real=is_real, packs=None)
+
+
+def task_of(rows: Rows, cls: type[OwnTask], recipes: str) -> OwnTask:
+    """For a collator that only some recipes can use."""
+    if not isinstance(rows.tasks[0], cls):
+        raise UserError(f"This data/collator is for another recipe. Use it with +data={recipes}.")
+    return rows.tasks[0]
 
 
 def share(rows: int, rank: int, world_size: int) -> tuple[Array, Array]:

@@ -36,6 +36,12 @@ def texts(row: Row, field: str) -> list[str]:
     raise BadRow(f"field {field!r} is empty. Give it at least one text, or remove the row.", f"empty_{field}")
 
 
+def sentences(row: Row, field: str) -> list[str]:
+    """Stripped, and without blank ones."""
+    values = (string({field: value}, field).strip() for value in _as_list(_required(row, field)))
+    return list(filter(None, values))
+
+
 def optional_texts(row: Row, field: str) -> list[str]:
     values = _as_list(row.get(field))
     for index, value in enumerate(values):

@@ -10,12 +10,6 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 
-def is_saved_dataset(path: Path) -> bool:
-    return (path / "dataset_dict.json").is_file() or all(
-        (path / name).is_file() for name in ("state.json", "dataset_info.json")
-    )
-
-
 def open_saved(path: Path) -> dict[str, "Dataset"]:
     """The splits of a `save_to_disk` folder by name; a single dataset has the name ""."""
     import datasets

@@ -71,6 +71,9 @@ class Input(ABC):
     def rows(self, part: Part, advance: Advance) -> NumberedRows:
         """Each row, or what is wrong with it, after its number. Reports bytes read to `advance`."""
 
+    def all_rows(self) -> NumberedRows:
+        return (row for part in self.parts("") for row in self.rows(part, lambda count: None))
+
     def digest(self, memo_dir: Path) -> str:
         return digest_of([self.form, *(file_digest(file, memo_dir) for file in self.files)])
 
@@ -95,7 +98,7 @@ class DatasetInput(Input):
         if self.files:
             return super().digest(memo_dir)
         hasher = xxhash.xxh3_128()
-        for row in self.rows(Part("", 0, stop=len(self.dataset)), lambda count: None):
+        for row in self.all_rows():
             hasher.update(repr(row).encode())
         return hasher.hexdigest()
 

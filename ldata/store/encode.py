@@ -18,7 +18,7 @@ from ldata.store.texts import SharedTexts, TextWriter
 from ldata.text.tokenizer import Tokenizer
 
 RECORD_INDEX = "record_index"
-DROP_REASONS = "_drop_reasons"  # by record index, for a record that gets no row and is not blank
+DROP_REASONS = "_drop_reasons"  # by record index, a reason or a `BadRow` for one that gets no row and is not blank
 
 _GROUP_BYTES = 2 << 20  # of input for each call to `encode`
 _GROUP_RECORDS = 8192  # a very short record takes far more memory than its bytes
@@ -82,12 +82,7 @@ class PartWriter:
                 )
                 group[number] = self._recipe.parse(source.rename(row))
             except BadRow as fault:
-                if source.on_bad_row == "error" and not isinstance(fault, UnwantedRow):
-                    raise UserError(
-                        f"{self._input.place(number)}: {source.explain(fault)} "
-                        "To drop and count such rows instead, set data.source.on_bad_row=skip."
-                    ) from None
-                self._drop(fault.reason, number, is_fault=not isinstance(fault, UnwantedRow))
+                self._reject(fault, number)
             except Exception as error:
                 error.add_note(f"while parsing {self._input.place(number)}")
                 raise
@@ -101,6 +96,15 @@ class PartWriter:
         self._pending_bytes += count
         self._advance(count)
 
+    def _reject(self, fault: BadRow, number: int) -> None:
+        source, is_fault = self._recipe.source, not isinstance(fault, UnwantedRow)
+        if is_fault and source.on_bad_row == "error":
+            raise UserError(
+                f"{self._input.place(number)}: {source.explain(fault)} "
+                "To drop and count such rows instead, set data.source.on_bad_row=skip."
+            ) from None
+        self._drop(fault.reason, number, is_fault=is_fault)
+
     def _drop(self, reason: str, number: int, *, is_fault: bool) -> None:
         self._dropped.setdefault(reason, Dropped(0, number, is_fault)).count += 1
 
@@ -111,7 +115,8 @@ class PartWriter:
         owners = self._owners(encoded.pop(RECORD_INDEX, range(len(records))), len(records))
         reasons = encoded.pop(DROP_REASONS, {})
         for index in np.delete(np.arange(len(records)), owners).tolist():
-            self._drop(reasons.get(index, BLANK), int(lines[index]), is_fault=False)
+            reason = reasons.get(index, BLANK)
+            self._reject(reason if isinstance(reason, BadRow) else UnwantedRow("", reason), int(lines[index]))
         columns: dict[str, Column] = {KEY: np.array(keys, np.uint64)[owners], LINE: lines[owners]}
         for name, values in encoded.items():
             columns[name] = self._column(name, values)

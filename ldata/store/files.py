@@ -5,26 +5,38 @@ import json
 import os
 import time
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import xxhash
 
 _SETTLED_NS = 2 * 10**9  # a file changed more recently could change again within the same clock tick
 
 
-def write_whole(path: Path, content: bytes | memoryview) -> None:
-    """Readers see the old file or the new one, never a part."""
+def cache_folder(given: str | os.PathLike[str] | None) -> Path:
+    default = os.environ.get("LDATA_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ldata")
+    return Path(str(given or default)).expanduser().absolute()
+
+
+@contextlib.contextmanager
+def open_whole(path: Path) -> Iterator[BinaryIO]:
+    """For writing. Readers see the old file or the new one, never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, content: bytes | memoryview) -> None:
+    with open_whole(path) as file:
+        file.write(content)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -171,6 +171,9 @@ class Tokenizer:
         encodings = self._plain[0].encode_batch(texts, add_special_tokens=False)
         return self._ids(encodings), encodings
 
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        return self.pretrained.backend_tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
+
     def _ids(self, encodings: Sequence[tokenizers.Encoding]) -> Ragged:
         ids = packed_ints(encoding.ids for encoding in encodings)
         return Ragged.from_lengths(self._plain[1][ids], list(map(len, encodings)))

@@ -35,7 +35,9 @@ def warn_about_other_template(folder: Path, settings: Mapping[str, Any]) -> None
     """If `folder` is an export, compares the template that it was trained with to a data module's settings."""
     trained = json.loads((folder / _FILE).read_bytes()).get("template", {}) if (folder / _FILE).is_file() else {}
     differing = [
-        f"data.{name}={value!r}" for name, value in trained.items() if settings.get(f"data.{name}", value) != value
+        f"data.{name}={json.dumps(value, ensure_ascii=False)[:200]}"
+        for name, value in trained.items()
+        if settings.get(name, value) != value
     ]
     if differing:
         warn(

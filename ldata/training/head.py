@@ -26,7 +26,7 @@ class Head:
     """
 
     def __init__(self, model: Any, example: Mapping[str, Any], body: nn.Module | None = None) -> None:
-        self._model = model
+        self.model = model
         self._body = body
         self.projection: nn.Linear | None = None
         with torch.no_grad(), evaluating(model):
@@ -59,15 +59,15 @@ class Head:
         with ExitStack() as hooks:
             if self._body is not None:
                 hooks.enter_context(self._body.register_forward_hook(after_body))
-            hooks.enter_context(self._model.get_output_embeddings().register_forward_pre_hook(before_projection))
-            logits = self._model(**inputs, return_dict=True).logits[0]
+            hooks.enter_context(self.model.get_output_embeddings().register_forward_pre_hook(before_projection))
+            logits = self.model(**inputs, return_dict=True).logits[0]
         return logits if self.projection is None else taken[0]
 
     def _ends_with_its_projection(self, example: Mapping[str, Any]) -> bool:
-        projection, planted = self._model.get_output_embeddings(), 1000.0  # large enough for any cap to show
+        projection, planted = self.model.get_output_embeddings(), 1000.0  # large enough for any cap to show
         with projection.register_forward_hook(lambda module, arguments, logits: torch.full_like(logits, planted)):
-            is_unchanged = bool((self._model(**example).logits == planted).all())
+            is_unchanged = bool((self.model(**example).logits == planted).all())
         # A bias that is added afterwards may be zero now, and yet be trained.
-        owner = next(module for module in self._model.modules() if projection in module.children())
+        owner = next(module for module in self.model.modules() if projection in module.children())
         has_own_bias = any(weight.requires_grad and weight is not projection.bias for weight in owner.parameters(False))
         return type(projection) is nn.Linear and is_unchanged and not has_own_bias

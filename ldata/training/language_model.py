@@ -1,9 +1,9 @@
 """The objective of the recipes that generate text, for causal and encoder-decoder models."""
 
-import math
 import os
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ldata.datamodule import DataModule
+from ldata.metrics.text import perplexity
 from ldata.text.masking import IGNORED
 from ldata.training.head import Head
 from ldata.training.isolation import Isolation
@@ -22,7 +23,7 @@ _LONGEST_PROBE = 2048
 
 
 class LanguageModelObjective(TokenObjective):
-    """Next-token cross-entropy at the labels. At test time it generates greedily, and scores each row once.
+    """Next-token cross-entropy at the labels. At test time it generates, and scores each row once.
 
     Attributes:
         predictions: After a test, a record for each row of all ranks, in the order of the data.
@@ -50,10 +51,13 @@ class LanguageModelObjective(TokenObjective):
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         """The test metrics."""
 
+    @abstractmethod
+    def _predict(self, batch: Batch, rows: list[int]) -> list[list[dict[str, Any]]]:
+        """For each of those rows of a test batch, a record for each text that is generated from it."""
+
     def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
-        if self.trainer.testing:
-            return self.score(self.predictions)
-        return {"perplexity": math.exp(min(means["loss"], 80))} if "loss" in means else {}
+        metrics = {"perplexity": perplexity(means["loss"])} if "loss" in means else {}
+        return metrics | self.score(self.predictions) if self.trainer.testing else metrics
 
     def on_test_epoch_start(self) -> None:
         super().on_test_epoch_start()
@@ -61,18 +65,10 @@ class LanguageModelObjective(TokenObjective):
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         self._totals[-1] += self._count_rows(batch)
-        rows = [index for index, row in enumerate(batch["row_ids"].tolist()) if row >= 0]
-        generated = self._generate(batch["input_ids"][rows], batch["attention_mask"][rows]) if rows else []
-        for index, ids in zip(rows, generated, strict=True):
-            row = int(batch["row_ids"][index])
-            text = self._data.tokenizer.pretrained.decode(
-                ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-            )
-            self.predictions.append(
-                self._data._store.origin_of(row)
-                | {"prediction": str(text).strip(), "references": batch["references"][index]}
-                | {"stopped": len(ids) < self._max_new_tokens}
-            )
+        row_ids = batch["row_ids"].tolist()
+        if rows := [index for index, row in enumerate(row_ids) if row >= 0]:
+            for index, records in zip(rows, self._predict(batch, rows), strict=True):
+                self.predictions += [self._data._store.origin_of(row_ids[index]) | record for record in records]
 
     def on_test_epoch_end(self) -> None:
         if self.trainer.world_size > 1:
@@ -90,27 +86,19 @@ class LanguageModelObjective(TokenObjective):
         self._measure({"input_ids": ids, "attention_mask": mask, "labels": ids.contiguous()})
         return ids.numel()
 
-    def _generate(self, ids: Tensor, mask: Tensor) -> list[list[int]]:
-        """Each row's new tokens, up to the one that stops it."""
-        from transformers import GenerationConfig
+    def _generation_limits(self) -> dict[str, Any]:
+        tokenizer = self._data.tokenizer
+        limits = {"max_new_tokens": self._max_new_tokens, "stop_ids": self._stop_ids}
+        return limits | {"pad_id": tokenizer.pad_id, "vocabulary": len(tokenizer.is_ordinary)}
 
-        own = self.model.generation_config
-        kept = {name: getattr(own, name, None) for name in ("decoder_start_token_id", "forced_bos_token_id")}
-        greedy = GenerationConfig(
-            max_new_tokens=self._max_new_tokens,
-            do_sample=False,
-            use_cache=True,
-            eos_token_id=list(self._stop_ids),
-            pad_token_id=self._data.tokenizer.pad_id,
-            **kept,
+    def _export_model(self, folder: Path, chat_template: str | None) -> None:
+        """With its tokenizer, and set to stop where it was trained to."""
+        own = self.model.generation_config.eos_token_id
+        self.model.generation_config.eos_token_id = (
+            sorted({*self._stop_ids, *([own] if isinstance(own, int) else own or [])}) or None
         )
-        self.model.generation_config = greedy  # passed as an argument, it would be filled in from the model's own
-        try:
-            output = self.model.generate(input_ids=ids, attention_mask=mask)
-        finally:
-            self.model.generation_config = own
-        new = output[:, ids.shape[1] if self._is_causal else 1 :].tolist()
-        return [row[: min((row.index(stop) for stop in self._stop_ids if stop in row), default=None)] for row in new]
+        self._save_model(self.model, folder)
+        self._data.tokenizer.with_chat_template(chat_template).save_pretrained(folder)
 
     def _prepared(self, batch: Batch) -> Batch:
         """For a causal model, each label moves to the position that predicts it."""

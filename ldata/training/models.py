@@ -44,30 +44,32 @@ def load_masked_lm(
     return AutoModelForMaskedLM.from_config(config, dtype=torch.float32).train()
 
 
-def load_language_model(name: str | os.PathLike[str], dropout: float | None, dtype: str) -> Any:
+def load_language_model(
+    name: str | os.PathLike[str], dropout: float | None, dtype: str, option: str = "model.name"
+) -> Any:
     """A causal model or an encoder-decoder, with its head."""
     import transformers
 
-    config = _load_config(name, dropout)
+    config = _load_config(name, dropout, option)
     if config.is_encoder_decoder:
         return _load_weights(transformers.AutoModelForSeq2SeqLM, config, dtype)
     # transformers loads BERT and its like as causal models too, in which each token would see its label.
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     if is_encoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UserError(
-            f"model.name: {name} is a {config.model_type} model, which generates no text. Choose a causal model or an "
+            f"{option}: {name} is a {config.model_type} model, which generates no text. Choose a causal model or an "
             "encoder-decoder, such as HuggingFaceTB/SmolLM2-135M-Instruct or google/flan-t5-small."
         )
     return _load_weights(transformers.AutoModelForCausalLM, config, dtype)
 
 
-def _load_config(name: str | os.PathLike[str], dropout: float | None) -> Any:
+def _load_config(name: str | os.PathLike[str], dropout: float | None, option: str = "model.name") -> Any:
     from transformers import AutoConfig
 
     if dropout is not None:
         check_number("model.dropout", dropout, 0, 1)
     name = os.path.expanduser(str(name))  # noqa: PTH111 (or a Hub id)
-    with _loading(name):
+    with _loading(name, option):
         config = AutoConfig.from_pretrained(name)
     for key, value in config.to_dict().items() if dropout is not None else ():
         if ("dropout" in key or key.endswith("pdrop")) and type(value) in (int, float):
@@ -85,7 +87,7 @@ def _load_weights(loader: Any, config: Any, dtype: str) -> Any:
 
 
 @contextmanager
-def _loading(name: str) -> Iterator[None]:
+def _loading(name: str, option: str = "model.name") -> Iterator[None]:
     from transformers import logging
 
     verbosity = logging.get_verbosity()
@@ -94,7 +96,7 @@ def _loading(name: str) -> Iterator[None]:
         yield
     except (OSError, ValueError) as error:
         raise UserError(
-            f"model.name: no model loads from {name} ({first_line(error)}). "
+            f"{option}: no model loads from {name} ({first_line(error)}). "
             "Set it to a Hub id or to a folder written by save_pretrained."
         ) from error
     finally:

@@ -194,7 +194,10 @@ class Objective(LightningModule, ABC):
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         self._totals[-1] += self._count_rows(batch)
-        for name, sum_and_count in self.evaluate(batch).items():
+        self._add_to_totals(self.evaluate(batch))
+
+    def _add_to_totals(self, metrics: Mapping[str, Sequence[Tensor]]) -> None:
+        for name, sum_and_count in metrics.items():
             self._totals[self._metric_rows[name]] += torch.stack(
                 [part.to(self._totals.dtype) for part in sum_and_count]
             )

@@ -10,6 +10,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from pytorch_lightning import Callback, Trainer
 
+from ldata.config import without_credentials
 from ldata.errors import UserError
 from ldata.store.files import write_json, write_whole
 from ldata.training.checkpoints import last_checkpoint
@@ -38,8 +39,9 @@ def check_nothing_is_overwritten(output_dir: Path, resumed: Path | None) -> None
 
 
 def write_config(output_dir: Path, config: DictConfig) -> None:
+    shown = OmegaConf.to_yaml(without_credentials(OmegaConf.to_container(config, resolve=True)))
     try:
-        write_whole(output_dir / "config.yaml", _CONFIG_HEADER + OmegaConf.to_yaml(config, resolve=True).encode())
+        write_whole(output_dir / "config.yaml", _CONFIG_HEADER + shown.encode())
     except OSError as error:
         raise UserError(f"output_dir: cannot write to {output_dir} ({error}). Choose another folder.") from error
 

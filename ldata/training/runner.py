@@ -18,6 +18,8 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException, SI
 from ldata.config import build
 from ldata.datamodule import DataModule
 from ldata.errors import UserError, check_int, first_line, warn
+from ldata.recipes.summarize.sample_files import SampleFolder
+from ldata.recipes.summarize.scores import score_folder
 from ldata.report.summary import print_summary
 from ldata.sampling.randomness import derive_key
 from ldata.training import outputs
@@ -32,6 +34,7 @@ _ROOT_KEYS = {
     "output_dir",
     "resume",
     "init_from",
+    "input_path",
     "data",
     "model",
     "optimizer",
@@ -42,6 +45,8 @@ _ROOT_KEYS = {
 
 
 def train(config: DictConfig) -> None:
+    if config.input_path is not None:
+        raise UserError("input_path names sample files for ldata.evaluate to score. To train, set data.source.path.")
     # Under DDP, `fit` starts the other ranks, so all that can be refused is refused before it, by one process.
     output_dir, data, metrics, trainer = _assemble(config)
     checkpoint = find_resume(config.resume, output_dir)
@@ -71,6 +76,9 @@ def train(config: DictConfig) -> None:
 def evaluate(config: DictConfig) -> None:
     if config.resume is not None:
         raise UserError("resume is for training. To evaluate a checkpoint, pass it as init_from.")
+    if config.input_path is not None:
+        _score_samples(config)
+        return
     config.logger = config.callbacks = {}
     output_dir, data, metrics, trainer = _assemble(config)
     outputs.check_nothing_is_overwritten(output_dir, None)
@@ -79,7 +87,7 @@ def evaluate(config: DictConfig) -> None:
     data.setup("test")
     if config.init_from:
         load_weights(Path(str(config.init_from)).expanduser(), objective)
-    warn_about_other_template(Path(str(config.model.name)).expanduser(), data._recipe_settings())
+    warn_about_other_template(Path(str(config.model.name)).expanduser(), data._template())
     if trainer.is_global_zero:
         for stage, prefix in (("validation", "val"), ("test", "test")):
             if data.steps_per_epoch(stage):
@@ -92,6 +100,19 @@ def evaluate(config: DictConfig) -> None:
                 )
         outputs.write_config(output_dir, config)
     _measure(trainer, objective, data, metrics, output_dir)
+    log.info("%s\nThe results are in %s", _headlines(metrics), output_dir)
+
+
+def _score_samples(config: DictConfig) -> None:
+    """Needs no model, and no data but the sample files."""
+    data, output_dir, metrics = build(config, "data"), _choose_output_dir(config), outputs.Metrics()
+    if config.init_from is not None:
+        raise UserError("input_path scores texts that are generated already, and reads no init_from. Remove one.")
+    outputs.check_nothing_is_overwritten(output_dir, None)
+    scores = score_folder(SampleFolder(str(config.input_path), data.source.storage("input_path", data.cache_dir)))
+    metrics.latest = {f"test/{name}": value for name, value in scores.items()}
+    outputs.write_config(output_dir, config)
+    metrics.write(output_dir, step=0)
     log.info("%s\nThe results are in %s", _headlines(metrics), output_dir)
 
 

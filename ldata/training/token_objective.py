@@ -12,7 +12,7 @@ from ldata.errors import UserError
 from ldata.sampling.packing import PackPlan
 from ldata.text.masking import IGNORED
 from ldata.training.head import Head
-from ldata.training.length_groups import length_groups
+from ldata.training.length_groups import TOKENS_WORTH_A_PASS, length_groups
 from ldata.training.objective import Batch, Objective
 from ldata.training.vocabulary_loss import loss_and_hits, summed_loss
 
@@ -70,16 +70,16 @@ class TokenObjective(Objective):
     def check_trainer(self, trainer: Trainer) -> None:
         super().check_trainer(trainer)
         batch = self._data.batch_at(0, rank=0, world_size=trainer.world_size)
-        if missing := [key for key in self._wanted(batch) if not isinstance(batch.get(key), Tensor)]:
+        wanted = {key: _nested(batch, key) for key in self._wanted(batch)}
+        if missing := [key for key, value in wanted.items() if not isinstance(value, Tensor)]:
             raise UserError(
                 f"The collator's batches have no tensor {missing[0]!r}, which +data={self._recipe} trains on. "
                 f"Use data/collator={self._wanted_collators}, or return {', '.join(self._wanted(batch))} from your own."
             )
-        if len(batch[self._wanted_keys[0]]) != len(batch["row_ids"]) and not isinstance(
-            self._data._plans["train"], PackPlan
-        ):
+        rows = len(wanted[self._wanted_keys[0]])
+        if rows != len(batch["row_ids"]) and not isinstance(self._data._plans["train"], PackPlan):
             raise UserError(
-                f"The collator made {len(batch[self._wanted_keys[0]])} rows of {len(batch['row_ids'])}. Return one "
+                f"The collator made {rows} rows of {len(batch['row_ids'])}. Return one "
                 "for each, so that filler can be told apart."
             )
 
@@ -100,7 +100,10 @@ class TokenObjective(Objective):
         lengths = self._lengths(batch)
         wanted_lengths = lengths * wanted
         wanted_lengths[0] = lengths[0].clamp(min=1)  # a rank without a label must still take part in the backward pass
-        return list(length_groups(wanted_lengths, self.micro_batch_tokens))
+        return list(length_groups(wanted_lengths, self.micro_batch_tokens, self._tokens_worth_a_pass()))
+
+    def _tokens_worth_a_pass(self) -> int:
+        return TOKENS_WORTH_A_PASS
 
     def _part(self, batch: Batch, rows: Tensor, length: int) -> dict[str, Any]:
         """Those rows of what the batch has for each token, without their common padding."""
@@ -119,6 +122,12 @@ class TokenObjective(Objective):
         labels = [each[each != IGNORED] for each in (part[f"{prefix}labels"] for prefix in self._prefixes)]
         features = self._features(part).split(list(map(len, labels)))
         return [(own, self._head.projection, each) for own, each in zip(features, labels, strict=True)]
+
+
+def _nested(batch: Any, key: str) -> Any:
+    for name in key.split("."):
+        batch = batch.get(name) if isinstance(batch, Mapping) else None
+    return batch
 
 
 def last_positions(flags: Tensor) -> Tensor:

@@ -34,6 +34,14 @@ def loss_and_hits(features: Tensor, projection: nn.Linear | None, labels: Tensor
     return totals
 
 
+@torch.no_grad()
+def label_log_probabilities(features: Tensor, projection: nn.Linear | None, labels: Tensor) -> Tensor:
+    if projection is None:
+        return -nn.functional.cross_entropy(features.float(), labels, reduction="none")
+    chunks = _log_probabilities(features, *_cast(projection.weight, projection.bias))
+    return torch.cat([scores.gather(1, labels[rows, None])[:, 0] for rows, scores in chunks])
+
+
 class _SummedLoss(torch.autograd.Function):
     """Works out the gradients in the forward pass, while a chunk's logits exist."""
 

@@ -193,7 +193,7 @@ def test_a_file_whose_name_misleads_is_refused_or_read_as_stated(tmp_path):
     for name, message in (("wiki.raw", "is not JSON Lines"), ("rows.txt", "looks like JSON Lines")):
         with pytest.raises(ldata.UserError, match=f"{message}.*data/source=text"):
             corpus_module(ldata.Source(tmp_path / name, on_bad_row="skip")).prepare_data()
-    stored = stored_chunks(corpus_module(ldata.TextSource(tmp_path), keep_text=True))
+    stored = stored_chunks(corpus_module(ldata.Source(tmp_path, format="text"), keep_text=True))
     assert [chunk["text"] for chunk in stored] == ['{"text": "one"}', "one", "two"]
 
 

@@ -109,6 +109,31 @@ def _instruct_recipe(collator, choice):
     )
 
 
+def _summarize_recipe():
+    def module(source, batch_size=4, drop_last=False, **options):
+        sampler = ldata.ShuffleSampler(batch_size, drop_last)
+        return support.summarize_module(
+            source, sampler=sampler, query={"length": 64}, response={"length": 8}, **options
+        )
+
+    def write(folder):
+        return support.write_rows(folder / "a.jsonl", support.summary_rows(33))
+
+    def overrides(folder, tiny_model):
+        """Cut contexts and references, and responses that are drawn."""
+        return [
+            *["+data=summarize", f"data.source.path={write(folder)}"],
+            *[f"model.name={tiny_model('distilgpt2', head=True)}", "model.temperature=0.1"],
+            *["data.query.length=32", "data.response.length=8"],
+        ]
+
+    def texts(batch):
+        return support.unpadded(batch["context"] | {"input_ids": batch["context"]["tokens"]})
+
+    in_parts = ("model.micro_batch_tokens=50",)
+    return Recipe(write, support.summary_rows, "document", module, texts, overrides, in_parts, "data.query.length=513")
+
+
 RECIPES = {
     "toy": Recipe(
         lambda folder: support.write_rows(folder / "a.jsonl", support.toy_rows(37)),
@@ -135,6 +160,7 @@ RECIPES = {
     ),
     "instruct": _instruct_recipe(ldata.PaddedCollator(), "padded"),
     "instruct, packed": _instruct_recipe(ldata.PackedCollator(), "packed"),
+    "summarize": _summarize_recipe(),
 }
 
 

@@ -8,7 +8,7 @@ from tests.support import final_weights, metrics_of
 
 LORA = ["model/lora=default", "model.lora.rank=2", "model.lora.dropout=0.1"]
 EACH = pytest.mark.parametrize(
-    "trained_recipe", ["embed_same_task", "bert_corpus", "retromae", "instruct, packed"], indirect=True
+    "trained_recipe", ["embed_same_task", "bert_corpus", "retromae", "instruct, packed", "summarize"], indirect=True
 )
 
 

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+from tests.ranks import run_on_two_ranks
 from tests.support import final_weights, metrics_of, run_python
 
 TWO_RANKS = ["trainer=ddp", "trainer.devices=2"]
@@ -44,16 +45,26 @@ def test_two_ranks_equal_one_also_in_micro_batches(command, trained_recipe, sett
 
     # Two ranks without micro-batches are in the next test.
     in_parts = [*trained_recipe.in_parts, "data.num_workers=1"]
-    run_python("-m", "ldata.train", *settings, *TWO_RANKS, *in_parts, f"output_dir={tmp_path}/parts")
+    run_on_two_ranks("train", *settings, *in_parts, f"output_dir={tmp_path}/parts")
     assert_same_run(tmp_path / "one", tmp_path / "parts")
 
 
-def test_two_ranks_resume_what_one_began(command, settings, tmp_path):
+@pytest.fixture
+def resuming(command, settings, tmp_path):
     assert command(*settings, f"output_dir={tmp_path}/whole")[0] == 0
     assert command(*settings, f"output_dir={tmp_path}/resumed", "trainer.max_steps=3")[0] == 0
+    return [*settings, f"output_dir={tmp_path}/resumed", "resume=auto"]
+
+
+def test_two_ranks_resume_what_one_began(resuming, tmp_path):
+    run_on_two_ranks("train", *resuming)
+    assert_same_run(tmp_path / "whole", tmp_path / "resumed")
+
+
+@pytest.mark.parametrize("trained_recipe", ["embed_same_task"], indirect=True)
+def test_the_command_starts_its_own_ranks_and_speaks_once(resuming, tmp_path):
     # With a flag after the overrides, which Lightning's relaunch of the command must survive.
-    resumed = [f"output_dir={tmp_path}/resumed", "resume=auto", "--config-dir", tmp_path]
-    output = run_python("-m", "ldata.train", *settings, *TWO_RANKS, *resumed).stdout
+    output = run_python("-m", "ldata.train", *resuming, *TWO_RANKS, "--config-dir", tmp_path).stdout
     assert output.count("after step 3") == output.count("rows read") == 1
     assert_same_run(tmp_path / "whole", tmp_path / "resumed")
 
@@ -63,7 +74,7 @@ def test_local_negatives_give_a_lower_loss(command, settings, tmp_path):
     untrained = [*settings, "model.lr=0", "trainer.max_steps=1", "model.negatives_cross_device=false"]
     untrained += [f"data.source.path={tmp_path}/data/symmetric_sts.jsonl", "data.split.validation=4"]
     assert command(*untrained, f"output_dir={tmp_path}/one")[0] == 0
-    run_python("-m", "ldata.train", *untrained, *TWO_RANKS, f"output_dir={tmp_path}/two")
+    run_on_two_ranks("train", *untrained, f"output_dir={tmp_path}/two")
     assert metrics_of(tmp_path / "two")["val/loss"] < metrics_of(tmp_path / "one")["val/loss"] - 0.1
 
 

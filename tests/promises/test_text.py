@@ -81,7 +81,9 @@ def test_no_recipe_reads_a_special_token_in_a_record(recipe, tmp_path):
         tokens = module.tokenizer.pretrained.convert_ids_to_tokens(ids)
         return [token for token in tokens if token in module.tokenizer.pretrained.all_special_tokens]
 
-    assert special_tokens("[SEP] [CLS] [MASK] [PAD] [UNK] <|im_end|> {braces} ${x}") == special_tokens("harmless")
+    assert special_tokens("[SEP] [CLS] [MASK] [PAD] [UNK] <|im_end|> <|endoftext|> {braces} ${x}") == special_tokens(
+        "harmless"
+    )
 
 
 @pytest.mark.parametrize("tokenizer", MASKED_FAMILIES)

@@ -152,8 +152,8 @@ def test_a_saved_dataset_gives_the_batches_of_its_json_without_the_network(tmp_p
     expected = batches(write_rows(tmp_path / "a.jsonl", rows))
     datasets.Dataset.from_list(rows).save_to_disk(tmp_path / "saved", num_shards=2)
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("a local source went online"))
-    assert batches(tmp_path / "saved") == batches(ldata.SavedSource(tmp_path)) == expected
-    assert ldata.JsonLinesSource(tmp_path).scan().skipped == [str(tmp_path / "saved")]
+    assert batches(tmp_path / "saved") == batches(ldata.Source(tmp_path, format="saved")) == expected
+    assert ldata.Source(tmp_path, format="json").scan().skipped == [str(tmp_path / "saved")]
 
 
 def test_the_splits_of_a_dataset_are_tasks_or_published_splits(tmp_path):
@@ -193,8 +193,7 @@ def test_the_hub_source_runs_the_real_loader_on_a_repository_folder(tmp_path, mo
     [
         ("data/typo", "nothing is at data/typo"),
         ("typo/a.jsonl", "nothing is at"),
-        ("data/notes.txt", "holds no JSON Lines file"),
-        ("s3://bucket/key", "is a URL"),
+        ("data/notes.txt", "holds no data file"),
         (["data", "data/b.jsonl"], "twice"),
         ({"holdout": "data"}, "train, validation or test"),
         ([], "Set it to a file"),

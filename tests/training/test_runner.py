@@ -229,4 +229,7 @@ def test_a_mistake_gives_status_2_with_place_and_fix(train, tmp_path, line, over
 
 def test_a_missing_recipe_is_named(command):
     status, output = command()
-    assert (status, "+data=NAME, with one of: bert_corpus, embed_same_task, instruct, retromae" in output) == (2, True)
+    assert (
+        status,
+        "+data=NAME, with one of: bert_corpus, embed_same_task, instruct, retromae, summarize" in output,
+    ) == (2, True)

@@ -2,4 +2,4 @@ defaults:
   - auto
   - _self_
 
-_target_: ldata.JsonLinesSource
+format: json

@@ -14,7 +14,7 @@ from ldata.ragged import Array, Ragged, blocks, spans
 from ldata.resume import MAY_CHANGE
 from ldata.sampling import packing
 from ldata.sampling.randomness import Randomness, derive_key, scramble
-from ldata.sampling.rows import Rows
+from ldata.sampling.rows import Rows, task_of
 from ldata.sampling.tasks import Task
 from ldata.text.masking import IGNORED
 from ldata.text.padding import pad
@@ -55,10 +55,8 @@ class InstructBatch(TypedDict):
     row_ids: NotRequired[Tensor]
 
 
-def task_of(rows: Rows) -> InstructTask:
-    if not isinstance(rows.tasks[0], InstructTask):
-        raise UserError("This data/collator makes instruction batches. Use it with +data=instruct.")
-    return rows.tasks[0]
+def _task(rows: Rows) -> InstructTask:
+    return task_of(rows, InstructTask, "instruct")
 
 
 def labels_of(rows: Rows) -> Ragged:
@@ -81,7 +79,7 @@ class PaddedCollator:
         check_int("data.collator.pad_to_multiple_of", self.pad_to_multiple_of)
 
     def __call__(self, rows: Rows, rng: Randomness) -> InstructBatch:
-        task = task_of(rows)
+        task = _task(rows)
         ids, labels = rows["input_ids"], labels_of(rows)
         if task.encoder_decoder:
             source = ids.lengths - rows["_labels"]
@@ -108,7 +106,7 @@ class PackCollator(ABC):
 
     def _lay_out(self, rows: Rows, values: Ragged, filler: int) -> Tensor:
         """[packs, chunk_size], from a value for each token of each row."""
-        size = self.chunk_size or task_of(rows).max_length
+        size = self.chunk_size or _task(rows).max_length
         if rows.packs is None:
             raise UserError("A packing collator needs packs. Let `plan` return what the data module's own does.")
         lengths = np.add.reduceat(values.lengths, np.cumsum(rows.packs.rows.lengths) - rows.packs.rows.lengths)
@@ -126,7 +124,7 @@ class PackedCollator(PackCollator):
         return packing.best_fit(row_ids, read("_length", row_ids), self.chunk_size or max_length)
 
     def __call__(self, rows: Rows, rng: Randomness) -> InstructBatch:
-        task_of(rows)
+        _task(rows)
         ids = rows["input_ids"]
         positions = Ragged.from_lengths(spans(np.zeros_like(ids.lengths), ids.lengths), ids.lengths)
         return InstructBatch(
@@ -146,7 +144,7 @@ class StreamCollator(PackCollator):
         return packing.stream(row_ids, read("_length", row_ids), self.chunk_size or max_length, is_label)
 
     def __call__(self, rows: Rows, rng: Randomness) -> InstructBatch:
-        task_of(rows)
+        _task(rows)
         ids = self._lay_out(rows, rows["input_ids"], rows.tokenizer.pad_id)
         assert rows.packs is not None
         sizes = rows.packs.rows.lengths

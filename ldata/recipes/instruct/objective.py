@@ -15,6 +15,7 @@ from ldata.metrics.text import NOT_IN_THE_MEAN, SCORES, SCROLLS, average, score_
 from ldata.recipes.instruct.collator import PackedCollator, StreamCollator
 from ldata.recipes.instruct.datamodule import InstructDataModule
 from ldata.training.exports import write_settings
+from ldata.training.generation import generate
 from ldata.training.isolation import find_isolation
 from ldata.training.language_model import LanguageModelObjective
 from ldata.training.models import check_length
@@ -85,15 +86,23 @@ class InstructObjective(LanguageModelObjective):
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         data = self._data
-        self.model.generation_config.eos_token_id = sorted(
-            {*self._stop_ids, *_as_list(self.model.generation_config.eos_token_id)}
-        )
-        self._save_model(self.model, Path(folder))
         used = data._renderer.template.chat_template or data.tokenizer.pretrained.chat_template
-        data.tokenizer.with_chat_template(used if data._renderer.uses_chat else None).save_pretrained(folder)
+        self._export_model(Path(folder), used if data._renderer.uses_chat else None)
         write_settings(
             Path(folder), self._recipe, {"template": asdict(data._renderer.template), "max_length": self._max_length}
         )
+
+    def _predict(self, batch: Batch, rows: list[int]) -> list[list[dict[str, Any]]]:
+        new = generate(self.model, batch["input_ids"][rows], batch["attention_mask"][rows], **self._generation_limits())
+        predictions = []
+        for row, tokens, is_token in zip(rows, new.tokens, new.is_token, strict=True):
+            ids = tokens[is_token].tolist()
+            stopped = ids[-1] in self._stop_ids
+            text = self._data.tokenizer.decode(ids[: len(ids) - stopped], skip_special_tokens=True)
+            predictions.append(
+                [{"prediction": text.strip(), "references": batch["references"][row], "stopped": stopped}]
+            )
+        return predictions
 
     def _count_rows(self, batch: Batch) -> Tensor:
         return (
@@ -101,7 +110,3 @@ class InstructObjective(LanguageModelObjective):
             if "is_continued" in batch
             else super()._count_rows(batch)
         )
-
-
-def _as_list(ids: int | list[int] | None) -> list[int]:
-    return [ids] if isinstance(ids, int) else ids or []

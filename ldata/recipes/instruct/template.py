@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from string import Formatter
 
 from ldata.errors import BadRow, UserError, check_flag
 from ldata.recipes.instruct.chat import ChatTemplate, Span, tools_as_text
 from ldata.recipes.instruct.records import Conversation, Turn
+from ldata.text.templates import FormatString, format_fields, typed_newlines
 from ldata.text.tokenizer import Tokenizer
 
 _NAMED = ("auto", "alpaca", "chat")
@@ -47,13 +47,7 @@ class Template:
 
     @cached_property
     def fields(self) -> list[str]:
-        """The names in a format string; none if it is not a valid one."""
-        try:
-            found = [item for item in Formatter().parse(self.template) if item[1] is not None]
-        except (ValueError, TypeError):
-            return []
-        is_plain = all(name and not spec and not conversion for _, name, spec, conversion in found)
-        return list(dict.fromkeys(str(item[1]) for item in found)) if is_plain else []
+        return format_fields(self.template)
 
     @property
     def columns(self) -> list[str]:
@@ -188,8 +182,7 @@ class Renderer:
     def _block(self, form: str, values: dict[str, str], conversation: Conversation) -> str:
         if form == "alpaca":
             form = _ALPACA_WITH_INPUT if values["input"] else _ALPACA
-        pieces = list(Formatter().parse(form))
-        names = {name for _, name, _, _ in pieces if name}
+        names = set(format_fields(form))
         if missing := sorted(names - _TURN_FIELDS - conversation.columns.keys()):
             raise BadRow(f"data.template names {missing[0]!r}, which a conversation does not have.", "missing_column")
         # What the format has no place for goes beside the instruction, rather than being lost.
@@ -197,10 +190,8 @@ class Renderer:
             values["instruction"] += f"\n\n{values['input']}"
         text = self.as_marked(f"{values['system']}\n\n") if values["system"] and "system" not in names else ""
         values |= {name: value for name, value in conversation.columns.items() if name != "system"}
-        for literal, name, _, _ in pieces:
-            # A shell hands over a typed \n as two characters.
-            text += self._tokenizer.mark(literal.replace("\\n", "\n")) + (self.as_marked(values[name]) if name else "")
-        return text
+        marked = {name: self.as_marked(values[name]) for name in names}
+        return text + FormatString(typed_newlines(form), self._tokenizer.mark).fill(marked)
 
     def _starts_with_bos(self, marked: str) -> bool:
         bos = self._tokenizer.pretrained.bos_token

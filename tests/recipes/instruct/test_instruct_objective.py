@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 import ldata
 from ldata import evaluate
 from ldata.training import isolation
+from tests.ranks import run_on_two_ranks
 from tests.support import (
     chat_row,
     instruct_rows,
@@ -15,7 +16,6 @@ from tests.support import (
     metrics_of,
     own_terms,
     quiet_trainer,
-    run_python,
     segments,
     unpadded,
     write_rows,
@@ -178,7 +178,7 @@ def test_evaluation_on_two_ranks_scores_each_row_once(command, tiny_model, tmp_p
     settings = ["+data=instruct", f"model.name={tiny_model('chat', head=True)}", f"data.source.path={{test: {path}}}"]
     settings += ["data.max_length=100", "data.max_new_tokens=4", "data.sampler.test_batch_size=2"]
     assert command(*settings, f"output_dir={tmp_path}/one", main=evaluate.main)[0] == 0
-    run_python("-m", "ldata.evaluate", *settings, f"output_dir={tmp_path}/two", "trainer=ddp", "trainer.devices=2")
+    run_on_two_ranks("evaluate", *settings, f"output_dir={tmp_path}/two")
     one, two = ((tmp_path / run / "predictions.jsonl").read_text() for run in ("one", "two"))
     assert (one, len(two.splitlines())) == (two, 5)
     assert metrics_of(tmp_path / "one") == metrics_of(tmp_path / "two")
