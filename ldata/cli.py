@@ -2,22 +2,19 @@
 
 import logging
 import os
-import re
 import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
 from typing import Any
 
 import hydra
 from hydra._internal.utils import get_args_parser
 from omegaconf import DictConfig
 
-from ldata.config import CONFIG_DIR, config_errors, normalize
+from ldata.config import CONFIG_DIR, config_errors, hide_credentials, normalize
 from ldata.errors import DataWarning, UserError
-from ldata.urls import redact
 
 # Lightning's advice that does not apply to ldata's loaders, or that its user can do nothing about.
 _NOISE = (
@@ -28,10 +25,6 @@ _NOISE = (
     ".*isinstance.treespec, LeafSpec",
     "Checkpoint directory .* exists and is not empty",
 )
-_LOCATION = re.compile(r"[^=]*(path|dir|padding_examples|endpoint_url)(\.\w+)?=")
-_URL = re.compile(
-    r"""\w+://(?:(?![\]}]*$|,\s*(?:\w+:|["'])|[\]}],)[^\s"'])+"""
-)  # up to where a list or mapping goes on
 
 
 def run(command: Callable[[DictConfig], None]) -> None:
@@ -46,21 +39,8 @@ def run(command: Callable[[DictConfig], None]) -> None:
 
     with _exit_on_mistake(overrides):
         # Lightning appends overrides when it starts other ranks, and Hydra rejects overrides on both sides of a flag.
-        sys.argv[1:] = [*flags, *(normalize(_hide_urls(override)) for override in overrides)]
+        sys.argv[1:] = [*flags, *(normalize(hide_credentials(override)) for override in overrides)]
         hydra.main(str(CONFIG_DIR), "train", version_base="1.3")(start)()
-
-
-def _hide_urls(override: str) -> str:
-    """Moves a URL with credentials to the environment, since Hydra prints and saves the overrides that it is given."""
-
-    def hidden(url: re.Match[str]) -> str:
-        if redact(url[0]) == url[0] or "${" in url[0]:
-            return url[0]
-        name = next(name for number in count() if (name := f"LDATA_URL_{number}") not in os.environ)
-        os.environ[name] = url[0]
-        return f"${{oc.env:{name}}}"
-
-    return _URL.sub(hidden, override) if _LOCATION.match(override) else override
 
 
 @contextmanager

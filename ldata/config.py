@@ -1,9 +1,11 @@
 """From Hydra configs to objects."""
 
 import difflib
+import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ldata.errors import UserError, first_line
-from ldata.urls import redact
+from ldata.urls import Url, redact_location
 
 if TYPE_CHECKING:
     from ldata.datamodule import DataModule
@@ -29,8 +31,9 @@ _OPEN_KEY = re.compile(
 )
 _GROUP_CHOICE = re.compile(r"(data[./](?:source|split|sampler|collator|task)|logger|callbacks|optimizer|trainer)=(\w+)")
 _SHARES = re.compile(r"(data\.train_test_validation)=([-\d., ]+)")
-_BARE_URL = re.compile(r"([^=]+)=(\w+://[^\"']*)")
 _HARMLESS_STORAGE_OPTIONS = {"endpoint_url", "anon", "region_name", "account_name", "project", "profile"}
+_NO_SECRET = re.compile(r"true|false|null|[\d.]{1,6}|\$?\{.*\}", re.IGNORECASE)
+_URL_IN_A_LIST = re.compile(r"""(?<=["'])\w+://[^"']+|\w+://(?:(?![\]}]*$|[\]}]*,\s*(?:\w+:|["']))[^"'])+""")
 _TASK_OPTION = re.compile(r"\+{0,2}data\.tasks\.([^=]+)\.(\w+)=(.+)")
 
 OmegaConf.register_new_resolver("ldata.sample", lambda name: str(_PACKAGE / "samples" / name), replace=True)
@@ -59,8 +62,9 @@ def normalize(override: str) -> str:
         return f"{choice[1].replace('.', '/')}={choice[2]}"
     if override.startswith(("data=", "experiment=", "model/lora=")):
         return f"+{override}"
-    if url := _BARE_URL.fullmatch(override):
-        override = f'{url[1]}="{url[2]}"'
+    key, _, value = override.partition("=")
+    if Url.parse(value) and '"' not in value:
+        override = f'{key}="{value}"'
     if shares := _SHARES.fullmatch(override):  # Hydra would take the commas for a sweep
         return f'{shares[1]}="{shares[2]}"'
     if task := _TASK_OPTION.fullmatch(override):  # a key cannot hold a name such as retrieval/nq, but a mapping can
@@ -83,6 +87,27 @@ def build(config: DictConfig, key: str, **arguments: Any) -> Any:
         raise
 
 
+def hide_credentials(override: str) -> str:
+    """Moves them to the environment, since Hydra prints and saves the overrides that it is given."""
+
+    def hidden(secret: str) -> str:
+        name = next(name for number in count() if (name := f"LDATA_HIDDEN_{number}") not in os.environ)
+        os.environ[name] = secret
+        return f"${{oc.env:{name}}}"
+
+    def checked(location: str) -> str:
+        url = Url.parse(location)
+        return hidden(location) if url and (url.user or url.query) and "${" not in location else location
+
+    key, equals, value = override.partition("=")
+    bare = value[1:-1] if len(value) > 1 and value[0] == value[-1] in "'\"" else value
+    if "storage_options." in key and key.rpartition(".")[2] not in _HARMLESS_STORAGE_OPTIONS:
+        return override if _NO_SECRET.fullmatch(value) else f"{key}={hidden(bare)}"
+    if value.startswith(("[", "{")) and key.endswith("path"):
+        return f"{key}={_URL_IN_A_LIST.sub(lambda url: checked(url[0]), value)}"
+    return override if (shown := checked(bare)) == bare else f"{key}{equals}{shown}"
+
+
 def without_credentials(node: Any, key: str = "", is_secret: bool = False) -> Any:
     """A plain config with stars for the credentials in URLs and in storage options."""
     if isinstance(node, dict):
@@ -92,7 +117,7 @@ def without_credentials(node: Any, key: str = "", is_secret: bool = False) -> An
         return [without_credentials(value, key, is_secret) for value in node]
     if is_secret and key not in _HARMLESS_STORAGE_OPTIONS and not isinstance(node, bool | None):
         return "***"
-    return redact(node) if isinstance(node, str) and node.lower().partition("://")[0].isalnum() else node
+    return redact_location(node) if isinstance(node, str) else node
 
 
 def _refuse_unknown_option(key: str, error: BaseException) -> None:

@@ -4,7 +4,7 @@ import inspect
 import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -27,7 +27,7 @@ from ldata.sampling.replicas import replica_of
 from ldata.sampling.rows import Rows, share, share_packs
 from ldata.sampling.samplers import Sampler, ShuffleSampler
 from ldata.sampling.tasks import Task, TaskRows
-from ldata.sources.inputs import Row
+from ldata.sources.inputs import Input, Row
 from ldata.sources.source import Listing, Locations, Source
 from ldata.splits import SPLITS, HashSplit, Split
 from ldata.store.build import open_store
@@ -64,7 +64,7 @@ class DataModule(LightningDataModule, ABC):
 
     fields: tuple[str, ...] = ()
     """The fields that `parse` reads. If given, `source.columns` is checked against them."""
-    _reads_text_files: ClassVar[bool] = False
+    _reads_text_files = False
     _generates: ClassVar[bool] = False  # whether its test batches are prompts
 
     def __init__(
@@ -101,14 +101,18 @@ class DataModule(LightningDataModule, ABC):
         self._stages = {split: split for split in SPLITS}
         self._only_evaluates = False
         self._state_was_loaded = False
-        for field in self.source.columns if self.fields else ():
-            if field not in self.fields:
+        for field, column in self.source.columns.items() if self.fields else ():
+            if field not in self.fields and column is not None:
                 raise UserError(f"data.source.columns.{field} is no field. Choose from: {', '.join(self.fields)}.")
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"trainer": None}  # a spawned process needs no trainer, nor the model that hangs from it
 
     # Hooks
+
+    def unpack(self, row: Row) -> Iterable[Row]:
+        """The rows that a raw row holds, such as one for each of its questions. Each is parsed and counted alone."""
+        return (row,)
 
     @abstractmethod
     def parse(self, row: Row) -> Any:
@@ -275,11 +279,34 @@ class DataModule(LightningDataModule, ABC):
 
     @cached_property
     def _listing(self) -> Listing:
-        return self.source.scan(text_files=self._reads_text_files, cache_dir=self.cache_dir)
+        known, text_files = self._known_columns(), self._reads_text_files
+        return self.source.scan(known=known, text_files=text_files, adapt=self._adapt, cache_dir=self.cache_dir)
+
+    def _known_columns(self) -> Collection[str]:
+        """The names that `parse` looks for. They are found whatever a column's letter case and spacing."""
+        return self.fields
+
+    def _adapt(self, inputs: list[Input]) -> list[Input]:
+        """A recipe replaces the inputs whose rows cannot be read one by one."""
+        return inputs
+
+    @property
+    def _reads_as_shipped(self) -> bool:
+        return all(getattr(hook, "__module__", "").startswith("ldata.") for hook in (self.unpack, self.parse))
+
+    def _describe(self, row: Row) -> str:
+        if not self._reads_as_shipped:
+            return f"what {type(self).__name__} makes of them"
+        mapped = [f"{field} from {column}" for field, column in self.source.columns.items() if column and field in row]
+        return self._shape(row) + f" ({', '.join(mapped)})" * bool(mapped)
+
+    def _shape(self, row: Row) -> str:
+        """What a recipe takes a sound row to be, for the summary."""
+        return ""
 
     @cached_property
     def _encoding(self) -> dict[str, Any]:
-        hooks = ("parse", "split_key", "encode")
+        hooks = ("unpack", "parse", "split_key", "encode")
         return {
             "recipe": next(cls.__name__ for cls in type(self).__mro__ if _is_own_encoder(cls)),
             "code of parse, split_key and encode": user_code_digest(self, hooks),

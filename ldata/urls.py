@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass, field
 
-_SCHEME = r"[A-Za-z][A-Za-z0-9+.-]+"
-# A secret key may hold a slash, but what follows a host's colon is a port.
-_USER = r"(?:(?P<user>[^/\s?]*|[^/\s?:]*:(?!\d+(?:[/?\s]|$))[^@\s]*)@)?"
-_WHOLE = re.compile(rf"(?P<scheme>{_SCHEME})://{_USER}(?P<place>[^?]*)(?:\?(?P<query>.*))?", re.DOTALL)
-_IN_TEXT = re.compile(rf"(?P<scheme>{_SCHEME})://{_USER}(?P<place>[^?\s'\"]*)(?:\?(?P<query>[^\s'\"]*=[^\s'\"]*))?")
+_SCHEME = r"(?P<scheme>(?P<has_no_port>s3a?|gc?s|az|abfss?)|[a-z][a-z0-9+.-]+)://"
+# A secret key may hold a slash, but on a server what follows the host's colon is a port.
+_USER = r"(?:(?P<user>[^/\s?]*|[^/\s?:]*:(?(has_no_port)|(?!\d+(?:[/?\s]|$)))[^@\s]*)@)?"
+_WHOLE = re.compile(rf"{_SCHEME}{_USER}(?P<place>[^?\n]*)(?:\?(?P<query>\S*))?", re.IGNORECASE)
+_IN_TEXT = re.compile(rf"""{_SCHEME}{_USER}(?P<place>[^?\s'"]*)(?:\?(?P<query>[^\s'"]+))?""", re.IGNORECASE)
 _NAMES_A_CONTAINER = ("abfs", "abfss", "az")  # as in abfs://container@account
 
 
@@ -35,12 +35,16 @@ class Url:
     def __str__(self) -> str:
         return f"{self.scheme}://{self.place}"
 
+    @property
+    def redacted(self) -> str:
+        """With stars for its user, password and query."""
+        return f"{self.scheme}://{'***@' * bool(self.user)}{self.place}{'?***' * bool(self.query)}"
+
 
 def redact(text: str) -> str:
-    """With stars for the user, password and query of each URL in it."""
+    """For a message, in which each URL ends at a space or a quote."""
+    return _IN_TEXT.sub(lambda match: Url._of(match).redacted, text) if "://" in text else text
 
-    def hidden(match: re.Match[str]) -> str:
-        url = Url._of(match)
-        return f"{match['scheme']}://{'***@' * bool(url.user)}{url.place}{'?***' * bool(url.query)}"
 
-    return _IN_TEXT.sub(hidden, text) if "://" in text else text
+def redact_location(location: str) -> str:
+    return url.redacted if (url := Url.parse(location)) else location

@@ -25,6 +25,9 @@ max_class_neg: 1000
 max_example_num_per_dataset: null
 tasks: {}  # NAME: {batch_size, train_group_size, no_in_batch_neg, max_example_num_per_dataset}
 
+positive_score: null  # the least score of a pair that matches; null: 0.8 of a scale that ends at 1 or at 5
+labels_as: auto  # for rows of text and label: classification or clustering
+
 use_prompts: true
 use_special_tokens: true
 query_instruction_for_retrieval: null  # for rows without a prompt

@@ -21,7 +21,7 @@ num_proc: null  # processes that prepare the data; null: one for each core
 
 max_seq_length: 512
 long_texts: chunk  # or truncate
-chinese_words: jieba  # or characters
+chinese_words: jieba  # or characters, or spaces
 keep_text: false  # true: store each chunk's text too, for a collator of your own
 max_example_num_per_dataset: null
 

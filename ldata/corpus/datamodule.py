@@ -2,19 +2,21 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import chain, compress
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ldata.corpus.columns import Chunking, encode_documents
 from ldata.datamodule import DataModule
-from ldata.errors import UserError, check_choice, check_flag, check_int
+from ldata.errors import BadRow, UserError, check_choice, check_flag, check_int
 from ldata.ragged import Array
 from ldata.report.counts import warn_about_unknown_tokens
 from ldata.sampling.plan import Plan
 from ldata.sampling.rows import Rows, task_of
 from ldata.sampling.tasks import Task
 from ldata.sources import fields
+from ldata.sources.columns import choose, unknown_shape
 from ldata.sources.inputs import Row
 from ldata.sources.source import Locations, Source
 from ldata.splits import SPLITS, HashSplit, Split
@@ -25,6 +27,8 @@ from ldata.text.words import CHINESE_WORDS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
+
+_TEXTS = (("text",), ("content", "raw_content", "document", "body", "article"), ("context", "sentence"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +53,8 @@ class CorpusDataModule(DataModule):
     Args:
         max_length: The most tokens in a chunk, special tokens included.
         long_texts: "chunk" cuts a longer document at sentence ends and loses nothing; "truncate" drops its tail.
-        chinese_words: "jieba" segments Chinese; "characters" takes each character for a word.
+        chinese_words: "jieba" segments Chinese; "characters" takes each character for a word; "spaces" goes by
+            those of a text that is segmented already.
         keep_text: Also stores each chunk's characters, as the column `text`, for a collator of your own.
         train_test_validation: The shares of the hash split as three numbers in that order, such as "950,49,1".
         train_datasets_field: The split that the training loader reads; likewise the next two.
@@ -90,7 +95,11 @@ class CorpusDataModule(DataModule):
         self._stages = dict(zip(SPLITS, chosen.values(), strict=True))
 
     def parse(self, row: Row) -> str:
-        return fields.string(row, "text")
+        if column := choose(row, "text", *_TEXTS):
+            return fields.joined(row, column)
+        if "input_ids" in row:
+            return self._decoded(row)
+        raise unknown_shape(row, "a text", {"text": None})
 
     def split_key(self, record: str) -> str:
         return record.strip()
@@ -102,6 +111,28 @@ class CorpusDataModule(DataModule):
         """Here `rows` counts documents. `chunks`, `tokens` and `rows_per_epoch` count what batches are made of."""
         sentences_cut = sum(self._sum("_cuts_sentence", split) for split in SPLITS)
         return super().report() | self._count_chunks() | {"sentences_cut": sentences_cut}
+
+    def _decoded(self, row: Row) -> str:
+        """Words and sentences are found in text, so a tokenised row is turned back into one that gives its ids."""
+        ids = fields.token_ids(row, "input_ids", len(self.tokenizer.is_ordinary))
+        ids = list(compress(ids, fields.flags(row, "attention_mask", len(ids))))
+        opening, closing = (side.tolist() for side in self.tokenizer.frame)
+        while ids and ids[-1] in (*closing, self.tokenizer.pad_id):
+            ids.pop()
+        ids = ids[len(opening) :] if ids[: len(opening)] == opening else ids
+        if (text := self.tokenizer.text_of(ids)) is None:
+            raise BadRow(
+                f"field 'input_ids' holds ids that {self.tokenizer} gives for no text. Use the tokenizer that made "
+                "them, or give the text itself.",
+                "invalid_input_ids",
+            )
+        return text
+
+    def _known_columns(self) -> Collection[str]:
+        return (*self.fields, *chain(*_TEXTS), "input_ids")
+
+    def _shape(self, row: Row) -> str:
+        return f"documents in {choose(row, 'text', *_TEXTS) or 'input_ids'}"
 
     def _check_tokenizer(self) -> None:
         self.tokenizer.warn_if_too_long(self._length_option, self._chunking.max_length)

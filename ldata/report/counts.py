@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from ldata.ragged import spans
 from ldata.sampling.division import Division
 from ldata.sampling.packing import PackPlan
 from ldata.sampling.plan import Plan, PoolPlan
+from ldata.sources.columns import plain_name
 from ldata.sources.source import Listing
 from ldata.store.store import Store
 from ldata.text.tokenizer import Tokenizer
@@ -41,6 +43,18 @@ def build_report(store: Store, listing: Listing, division: Division, plans: Mapp
         "steps_per_epoch": len(plan),
         "overlap": division.overlap,
         "published_splits": {item.origin: item.split for item in listing.inputs if item.split},
+        "inputs": [
+            {
+                "path": stored.input.origin,
+                "task": stored.input.task,
+                "split": stored.input.split,
+                "format": stored.input.description,
+                "shapes": stored.manifest.shapes,
+                "records": stored.manifest.rows_read - stored.manifest.unpacked,
+            }
+            for stored in store.inputs
+        ],
+        "rejected_rows": store.rejected and str(store.rejected),
         "files_skipped": listing.skipped,
         "store": str(store.folder),
         "tasks": {
@@ -56,15 +70,27 @@ def build_report(store: Store, listing: Listing, division: Division, plans: Mapp
 def warn_about_inputs(store: Store, listing: Listing) -> None:
     if listing.skipped:
         warn(f"Passed over files that are not data of a kind that the source reads: {some(listing.skipped)}.")
-    if empty := [stored.input.origin for stored in store.inputs if not stored.manifest.rows_read]:
+    filled = {stored.input.origin for stored in store.inputs if stored.manifest.rows_read}
+    if empty := list(dict.fromkeys(item.origin for item in listing.inputs if item.origin not in filled)):
         warn(f"These inputs hold no rows: {some(empty)}.")
+    first_of: dict[tuple[str, str | None], str] = {}
+    if twins := [
+        f"{first} and {item.origin}"
+        for item in listing.inputs
+        if item.files and (first := first_of.setdefault((item.full_name, item.split), item.origin)) != item.origin
+    ]:
+        warn(f"These files differ only in their endings, and each is read: {some(twins)}. Leave out any copy.")
+    unsplit = (stored for stored in store.inputs if not stored.input.split)
+    named = ((stored, name) for stored in unsplit for name in stored.manifest.columns if plain_name(name) == "split")
+    for stored, name in islice(named, 1):
+        warn(f"{stored.input.origin} has a column {name!r}. To go by it, set data.source.split_column=split.")
     firsts = {
         reason: stored.input.place(entry.first)
         for stored in reversed(store.inputs)
         for reason, entry in stored.manifest.dropped.items()
     }
     if dropped := [f"{count} for {reason} (first: {firsts[reason]})" for reason, count in _dropped(store).items()]:
-        warn(f"Dropped rows: {', '.join(dropped)}.")
+        warn(f"Dropped rows: {', '.join(dropped)}." + f" They are listed in {store.rejected}." * bool(store.rejected))
 
 
 def warn_about_unknown_tokens(store: Store, tokenizer: Tokenizer) -> None:

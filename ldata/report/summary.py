@@ -1,14 +1,16 @@
 """The few lines about the data that are printed before step 0."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-_TASKS_SHOWN = 30
+from ldata.errors import some
+
+_TASKS_SHOWN, _SHAPES_SHOWN = 30, 4
 _COLUMNS = {
     "type": "type",
     "batch_size": "batch",
@@ -26,8 +28,8 @@ def print_summary(report: Mapping[str, Any]) -> None:
     rows, dropped = report["rows"], report["rows_dropped"]
     reasons = f" ({_counts(dropped)})" if dropped else ""
     console.print(f"{report['rows_read']:,} rows read: {_counts(rows)}, {sum(dropped.values()):,} dropped{reasons}")
-    if published := report["published_splits"]:
-        console.print(f"Inputs whose split is given by the source: {_counts(Counter(published.values()))}")
+    for line in _input_lines(report["inputs"]):
+        console.print(line)
     if "chunks" in report:
         console.print(_chunk_line(report))
     if report.get("contexts_cut") or report.get("references_cut"):
@@ -50,6 +52,21 @@ def print_summary(report: Mapping[str, Any]) -> None:
     if len(tasks) > _TASKS_SHOWN:
         console.print(f"... and {len(tasks) - _TASKS_SHOWN:,} more tasks")
     console.print(f"Prepared data: {report['store']}")
+
+
+def _input_lines(inputs: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """What the inputs were taken to be: a line for each kind, and for each published split."""
+    kinds, splits = defaultdict(list), defaultdict(list)
+    for item in inputs:
+        if item["records"]:
+            shapes = f", as {'; '.join(item['shapes'][:_SHAPES_SHOWN])}" if item["shapes"] else ""
+            kinds[item["format"] + shapes].append(item["path"])
+            splits[item["split"]].append(item["path"])
+    for kind, paths in list(kinds.items())[:_TASKS_SHOWN]:
+        yield f"Read {some(list(dict.fromkeys(paths)), 1)}: {kind}"
+    for split, paths in splits.items():
+        if split:
+            yield f"The source gives the {split} split: {some(paths, 2)}"
 
 
 def _chunk_line(report: Mapping[str, Any]) -> str:

@@ -1,57 +1,181 @@
 """Tells what kind of data each file holds, and opens it as an input."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
 from ldata.errors import UserError
 from ldata.sources import hf_datasets
-from ldata.sources.inputs import DatasetInput, Input
-from ldata.sources.json_array import JsonArrayInput
-from ldata.sources.lines import JSON_SUFFIXES, JsonLinesInput, TextInput, holds_json_array
+from ldata.sources.arrow import ArrowInput, DatasetInput, ParquetInput
+from ldata.sources.columns import plain_name
+from ldata.sources.inputs import Input
+from ldata.sources.json_documents import WRAPPERS, JsonDocumentInput, SquadInput
+from ldata.sources.json_rows import parse_json
+from ldata.sources.lines import JsonLinesInput, TextLinesInput
 from ldata.sources.names import split_named
+from ldata.sources.reading import Reading
 from ldata.sources.storage import File, Storage
+from ldata.sources.streams import COMPRESSED_SUFFIXES, TextFile
+from ldata.sources.tables import TableInput
+from ldata.sources.text_files import ParagraphsInput, WholeFilesInput
 
-FORMATS = ("json", "text", "saved")
-_BY_SUFFIX = dict.fromkeys(JSON_SUFFIXES, "json") | {".txt": "text"}
-_NOT_A_CORPUS = re.compile(r"readme|licen[cs]e|notice|copying", re.IGNORECASE)
+FORMATS = ("json", "csv", "text", "parquet", "arrow", "saved")
+SUFFIXES = {
+    **dict.fromkeys((".jsonl", ".jsonlines", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
+    **dict.fromkeys((".txt", ".story"), "text"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
+}
+
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|copying|changelog|requirements)(\.\w+)?|~\$.*", re.IGNORECASE)
+_JSON_OBJECT = re.compile(rb'\s*\{\s*"[^"]*"\s*:')
+_WRAPPER = re.compile(rf'"({"|".join(WRAPPERS)})"\s*:\s*\['.encode())
+_SQUAD = (re.compile(rb'"paragraphs"\s*:\s*\[\s*\{'), re.compile(rb'"qas"\s*:\s*\['))
 
 
-def open_files(
-    files: Sequence[File], storage: Storage, stated: str | None, *, reads_text: bool
-) -> tuple[list[Input], list[str]]:
-    """The inputs among the files, and the origins of the rest, which are not fetched."""
-    saved = _saved_datasets(files)
-    chosen: dict[PurePosixPath, tuple[str, list[File]]] = {}
-    skipped: dict[str, None] = {}
-    for file in files:
-        folder = next((parent for parent in reversed(file.name.parents) if parent in saved), None)
-        form = "saved" if folder else _form(file, stated)
-        if form and stated in (None, form) and (reads_text or form != "text"):
-            chosen.setdefault(folder or file.name, (form, []))[1].append(file)
+@dataclass(frozen=True)
+class Opener:
+    """
+    Args:
+        stated: The one format to read, if the user chose one.
+        known: The column names that the recipe reads, as `plain_name` gives them.
+        reads_text: Whether the recipe can use rows that are only a text. To others, text files are strays.
+    """
+
+    storage: Storage
+    reading: Reading
+    stated: str | None
+    known: frozenset[str]
+    reads_text: bool
+
+    def open(self, files: Sequence[File]) -> tuple[list[Input], list[str]]:
+        """The inputs among the files, and the origins of the rest. What a name rules out is not fetched."""
+        saved = _saved_datasets(files)
+        groups: dict[tuple[str, PurePosixPath], list[File]] = defaultdict(list)
+        skipped: dict[str, None] = {}
+        for file in files:
+            folder = (
+                next((parent for parent in reversed(file.name.parents) if parent in saved), None) if saved else None
+            )
+            if folder and self.stated in (None, "saved"):
+                groups["saved", folder].append(file)
+            elif folder or not (form := self._form(file)):
+                skipped[saved[folder].origin if folder else file.origin] = None
+            elif form == "text" and (self.reading.text_rows == "file" or _suffix(file) == ".story"):
+                groups["files", _stem(file) if split_named(_stem(file).name) else file.name.parent].append(file)
+            else:
+                groups[form, file.name].append(file)
+        self.storage.fetch([file for group in groups.values() for file in group])
+
+        inputs: list[Input] = []
+        for (form, name), group in groups.items():
+            try:
+                if form == "saved":
+                    inputs += self.datasets(saved[name].origin, str(name), hf_datasets.open_saved(saved[name].path))
+                elif item := self._whole_files(name, group) if form == "files" else self._input(group[0], form):
+                    inputs.append(item)
+                else:
+                    skipped[group[0].origin] = None
+            except OSError as error:
+                fault = f"{group[0].origin} cannot be read ({error.strerror})"
+                raise UserError(f"{self.storage.option}: {fault}. Make it readable, or leave it out.") from error
+        return inputs, sorted(skipped)
+
+    def datasets(self, origin: str, name: str, parts: Mapping[str, Any]) -> Iterator[Input]:
+        for part, dataset in sorted(parts.items()):
+            alone = not part or (len(parts) == 1 and split_named(part))
+            yield DatasetInput(
+                origin=f"{origin}/{part}" if part else origin,
+                full_name=name if alone else f"{name}/{part}",
+                files=hf_datasets.files_of(dataset),
+                reading=self.reading,
+                dataset=dataset,
+            )
+
+    def _form(self, file: File) -> str | None:
+        """By name; "unknown" for a file that the user named, whose content must then tell."""
+        by_name = SUFFIXES.get(_suffix(file))
+        if file.is_named:
+            form = self.stated or by_name or "unknown"
+        elif _ABOUT_THE_DATA.fullmatch(file.name.name):
+            return None
+        elif self.stated and self.stated != "text" and by_name not in (self.stated, "text"):
+            form = self.stated if not _suffix(file) else ""
         else:
-            skipped[saved[folder].origin if folder else file.origin] = None
-    storage.fetch([file for _, own in chosen.values() for file in own])
+            form = self.stated or by_name or ""
+        if form == "text" and not self.reads_text:
+            return "unknown" if file.is_named and not self.stated else None
+        return None if form in ("", "saved") else form
 
-    inputs: list[Input] = []
-    for name, (form, [file, *_]) in chosen.items():
-        if form == "saved":
-            inputs += dataset_inputs(saved[name].origin, str(name), hf_datasets.open_saved(saved[name].path))
-        else:
-            inputs.append(_open(file, form, is_stated=stated is not None))
-    return inputs, list(skipped)
+    def _input(self, file: File, form: str) -> Input | None:
+        """None for a stray."""
+        where: dict[str, Any] = {"origin": file.origin, "full_name": str(_stem(file)), "files": (file.path,)}
+        where["reading"] = self.reading
+        if form == "unknown":
+            form = self._form_by_content(file)
+        if form in ("parquet", "arrow"):
+            return (ParquetInput if form == "parquet" else ArrowInput)(**where)
+        if form == "csv":
+            return TableInput(**where, likely_delimiter="," if _suffix(file) == ".csv" else "\t", known=self.known)
+        head = TextFile(file.path, file.origin, self.reading).head()
+        if form == "text":
+            if not self.stated and _JSON_OBJECT.match(head):
+                raise UserError(
+                    f"{file.origin} looks like JSON Lines. Name it .jsonl, or read it as plain text with "
+                    "data/source=text."
+                )
+            return (TextLinesInput if self.reading.text_rows == "line" else ParagraphsInput)(**where)
+        if not file.is_named and _suffix(file) == ".json" and self._is_about_the_data(head):
+            return None
+        if not _is_document(head, _suffix(file)):
+            return JsonLinesInput(**where)
+        return (SquadInput if all(key.search(head) for key in _SQUAD) else JsonDocumentInput)(**where)
 
-
-def dataset_inputs(origin: str, name: str, parts: Mapping[str, Any]) -> Iterator[Input]:
-    for part, dataset in sorted(parts.items()):
-        alone = not part or (len(parts) == 1 and split_named(part))
-        yield DatasetInput(
-            origin=f"{origin}/{part}" if part else origin,
-            full_name=name if alone else f"{name}/{part}",
-            files=hf_datasets.files_of(dataset),
-            dataset=dataset,
+    def _form_by_content(self, file: File) -> str:
+        with file.path.open("rb") as raw:
+            magic = raw.read(6)
+        if magic.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+            return "parquet" if magic.startswith(b"PAR1") else "arrow"
+        if re.match(rb'\s*(\{\s*["}]|\[\s*[\[{"\]]|\Z)', TextFile(file.path, file.origin, self.reading).head()):
+            return "json"
+        choices = "csv, or for a corpus data/source=text" if self.reads_text else "csv if it is a table"
+        raise UserError(
+            f"{file.origin} is not JSON Lines, and its name does not say what else it is. "
+            f"Set data.source.format={choices}."
         )
+
+    def _is_about_the_data(self, head: bytes) -> bool:
+        """Such as a config or a list of labels: one small JSON value in which the recipe knows no column."""
+        value = _parsed(head)
+        if isinstance(value, dict):
+            holds_rows = any(isinstance(value.get(key), list) for key in WRAPPERS)
+            return bool(self.known) and not holds_rows and self.known.isdisjoint(map(plain_name, value))
+        return isinstance(value, list) and bool(value) and not any(isinstance(item, dict | list) for item in value)
+
+    def _whole_files(self, name: PurePosixPath, files: Sequence[File]) -> Input:
+        return WholeFilesInput(
+            origin=files[0].origin if len(files) == 1 else files[0].origin.rpartition("/")[0] or ".",
+            full_name=str(name),
+            files=tuple(file.path for file in files),
+            reading=self.reading,
+            origins=tuple(file.origin for file in files),
+        )
+
+
+def _uncompressed(file: File) -> PurePosixPath:
+    return file.name.with_suffix("") if file.name.suffix.lower() in COMPRESSED_SUFFIXES else file.name
+
+
+def _suffix(file: File) -> str:
+    return _uncompressed(file).suffix.lower()
+
+
+def _stem(file: File) -> PurePosixPath:
+    return _uncompressed(file).with_suffix("") if _suffix(file) in SUFFIXES else _uncompressed(file)
 
 
 def _saved_datasets(files: Sequence[File]) -> dict[PurePosixPath, File]:
@@ -65,21 +189,22 @@ def _saved_datasets(files: Sequence[File]) -> dict[PurePosixPath, File]:
     }
 
 
-def _form(file: File, stated: str | None) -> str | None:
-    form = "text" if stated == "text" else _BY_SUFFIX.get(file.name.suffix.lower(), "json" if file.is_named else None)
-    return None if form == "text" and _NOT_A_CORPUS.fullmatch(file.name.stem) else form
+def _is_document(head: bytes, suffix: str) -> bool:
+    """Rather than JSON Lines, whose first line may itself be broken."""
+    first, second, *_ = [*filter(bytes.strip, head.split(b"\n", 64)), b"", b""]
+    first = first.strip()
+    if first.startswith(b"["):
+        is_one_of_many = second.strip() or (suffix != ".json" and first.startswith(b'["'))
+        return not (is_one_of_many and _parsed(first) is not None)
+    if first == b"{":
+        return True
+    if not first.startswith(b"{") or suffix not in (".json", ""):
+        return False
+    return bool(_WRAPPER.search(first)) if not second else not second.startswith(b"{") and _parsed(first) is None
 
 
-def _open(file: File, form: str, *, is_stated: bool) -> Input:
-    suffix = file.name.suffix.lower()
-    name = file.name.with_suffix("") if suffix in _BY_SUFFIX else file.name
-    where: dict[str, Any] = {"origin": file.origin, "full_name": str(name), "files": (file.path,)}
-    if form == "text":
-        return TextInput(**where, is_stated=is_stated)
+def _parsed(content: bytes) -> Any:
     try:
-        is_array = suffix == ".json" and holds_json_array(file.path)
-    except OSError as error:
-        raise UserError(
-            f"data.source.path: {file.origin} cannot be read ({error.strerror}). Make it readable."
-        ) from error
-    return (JsonArrayInput if is_array else JsonLinesInput)(**where)
+        return parse_json(content)
+    except (ValueError, RecursionError):
+        return None

@@ -2,24 +2,30 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import xxhash
 
 from ldata.errors import BadRow, UserError
+from ldata.sources.columns import ColumnMap
+from ldata.sources.fields import Row as Row
+from ldata.sources.reading import Reading
+from ldata.sources.streams import TextFile, compression_of
 from ldata.store.files import digest_of, file_digest
 
-if TYPE_CHECKING:
-    from datasets import Dataset
-
-Row = dict[str, Any]
 NumberedRows = Iterator[tuple[int, Row | BadRow]]
 Advance = Callable[[int], object]
 
 PART_BYTES = 32 << 20
+_ROWS_PEEKED = 100
+
+
+def _unreported(count: int) -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Part:
         digest: Equal for parts with the same rows under the same numbers.
         start, stop: Its place, in bytes or rows, as its input counts.
         first: The number of its first row, counted from 1.
+        content: Its bytes, where they cannot be read again without all before them.
     """
 
     digest: str
@@ -37,6 +44,7 @@ class Part:
     start: int = 0
     stop: int = 0
     first: int = 1
+    content: bytes | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,22 +54,39 @@ class Input(ABC):
         origin: Where it is, for messages.
         full_name: Its absolute path without a suffix, or its Hub id; then the dataset's split, if it is one.
         files: The files whose bytes decide its rows.
+        stated_split: The split that the user put it in, if any.
         task: The task that its rows belong to. A source sets this and `split` once it has seen all its inputs.
-        split: The split that its publisher put it in, if any.
+        split: The split that it is published as, if any.
     """
 
     unit: ClassVar[str]
     form: ClassVar[str]  # the same bytes give other rows in another form
+    container: ClassVar[str]
 
     origin: str
     full_name: str
     files: tuple[Path, ...]
+    reading: Reading = field(default_factory=Reading)
+    stated_split: str | None = None
     task: str = ""
     split: str | None = None
 
     @property
     def size(self) -> int:
         return sum(file.stat().st_size for file in self.files)
+
+    @property
+    def is_compressed(self) -> bool:
+        """Whether more than `size` will be read."""
+        return bool(self.files and compression_of(self.files[0]))
+
+    @property
+    def description(self) -> str:
+        return self.container
+
+    @property
+    def text_file(self) -> TextFile:
+        return TextFile(self.files[0], self.origin, self.reading)
 
     def parts(self, digest: str) -> Iterator[Part]:
         """At least one, each of about `PART_BYTES` where the form allows it. `digest` is the input's own."""
@@ -71,52 +96,50 @@ class Input(ABC):
     def rows(self, part: Part, advance: Advance) -> NumberedRows:
         """Each row, or what is wrong with it, after its number. Reports bytes read to `advance`."""
 
-    def all_rows(self) -> NumberedRows:
-        return (row for part in self.parts("") for row in self.rows(part, lambda count: None))
+    def mapped_rows(self, part: Part, advance: Advance, columns: ColumnMap) -> NumberedRows:
+        return _mapped(self.rows(part, advance), columns)
+
+    def all_rows(self, columns: ColumnMap | None = None, advance: Advance = _unreported) -> NumberedRows:
+        for part in self.parts(""):
+            yield from self.mapped_rows(part, advance, columns) if columns else self.rows(part, advance)
+
+    def first_row(self, columns: ColumnMap) -> Row:
+        """The first sound one, at little cost; empty if there is none near the start."""
+        rows = islice(_mapped(self._first_rows(), columns), _ROWS_PEEKED)
+        return next((row for _, row in rows if isinstance(row, dict)), {})
+
+    def class_names(self, column: str) -> Sequence[str]:
+        """The names that a column's numbers stand for, where the data says so."""
+        return ()
 
     def digest(self, memo_dir: Path) -> str:
-        return digest_of([self.form, *(file_digest(file, memo_dir) for file in self.files)])
+        return digest_of([*self._how_it_is_read(), *(file_digest([file], memo_dir) for file in self.files)])
+
+    def locate(self, number: int) -> tuple[str, int]:
+        """The file of a row, and its number there."""
+        return self.origin, number
 
     def place(self, number: int) -> str:
-        return f"{self.origin}, {self.unit} {number}"
+        origin, number = self.locate(number)
+        return f"{origin}, {self.unit} {number}"
 
     def changed_error(self) -> UserError:
         return UserError(f"{self.origin} changed while it was being read. Run again once it is complete.")
 
+    def _first_rows(self) -> NumberedRows:
+        return self.all_rows()
 
-@dataclass(frozen=True, kw_only=True)
-class DatasetInput(Input):
-    unit = form = "row"
+    def _how_it_is_read(self) -> list[Any]:
+        return [self.form, *sorted(self.reading.stated().items())]
 
-    dataset: "Dataset"
 
-    @property
-    def size(self) -> int:
-        return self.dataset.data.nbytes
-
-    def digest(self, memo_dir: Path) -> str:
-        if self.files:
-            return super().digest(memo_dir)
-        hasher = xxhash.xxh3_128()
-        for row in self.all_rows():
-            hasher.update(repr(row).encode())
-        return hasher.hexdigest()
-
-    def parts(self, digest: str) -> Iterator[Part]:
-        count = len(self.dataset)
-        row_size = max(self.size // max(count, 1), 1)
-        each = max(PART_BYTES // row_size, 1)
-        for start in range(0, max(count, 1), each):
-            stop = min(start + each, count)
-            yield Part(digest_of([digest, start, stop]), (stop - start) * row_size, start, stop, start + 1)
-
-    def rows(self, part: Part, advance: Advance) -> NumberedRows:
-        # As Arrow, so that image and audio columns that no recipe reads are not decoded.
-        tables = self.dataset.with_format("arrow")
-        for start in range(part.start, part.stop, 256):
-            for number, row in enumerate(tables[start : min(start + 256, part.stop)].to_pylist(), start + 1):
-                advance(part.size // (part.stop - part.start))
-                yield number, row
+def _mapped(rows: NumberedRows, columns: ColumnMap) -> NumberedRows:
+    for number, row in rows:
+        try:
+            mapped = row if isinstance(row, BadRow) else columns.apply(row)
+        except BadRow as fault:
+            mapped = fault
+        yield number, mapped
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +147,7 @@ class RowsInput(Input):
     """Rows that the user holds in memory."""
 
     unit = form = "row"
+    container = "rows in memory"
 
     items: Sequence[Any]
 

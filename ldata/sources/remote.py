@@ -9,6 +9,7 @@ import json
 import os
 import re
 import time
+import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,10 +26,12 @@ from ldata.urls import Url
 Result = TypeVar("Result")
 
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "abfss": "azure"}
+_SCHEMES = (*_EXTRAS, "http", "https")
 # What each back end says of an object's version, the most telling first.
 _VERSIONS = ("ETag", "etag", "generation", "blob_id", "Content-MD5", "Last-Modified", "mtime", "created")
 _SIGNATURE = re.compile(
-    r"x-(amz|goog)-.*|sig|signature|expires|(access_)?token|awsaccesskeyid|policy|key-pair-id|s[eptvr]|spr|sk\w+", re.I
+    r"x-(amz|goog)-.*|sig|signature|expires|(access_)?token|awsaccesskeyid|policy|key-pair-id|s[eptvr]|spr|sk(oid|tid|[tesv])",
+    re.I,
 )
 _FIRST_PAUSE = 0.5  # seconds, doubled for each further retry
 _DEEPEST_INDEX = 12  # an index page may link to itself
@@ -40,11 +43,18 @@ class Remote:
     def __init__(self, url: Url, option: str, cache: Path, options: Mapping[str, Any], retries: int) -> None:
         self.url = url
         self.option = option
+        # As in fsspec, those under a scheme's name are for it alone.
+        options = {name: value for name, value in options.items() if name not in _SCHEMES} | dict(
+            options.get(url.scheme) or {}
+        )
         self._options = options
         self._retries = retries
         self._is_http = url.scheme in ("http", "https")
         # Two servers may have a bucket of one name, and a query may choose the object. A new signature does neither.
-        endpoint = [options.get("endpoint_url"), options.get("client_kwargs", {}).get("endpoint_url")]
+        endpoint = [
+            options.get("endpoint_url"),
+            isinstance(client := options.get("client_kwargs"), Mapping) and client.get("endpoint_url"),
+        ]
         endpoint += [options.get("account_name"), os.environ.get("AWS_ENDPOINT_URL")]
         query = [pair for pair in parse_qsl(url.query, keep_blank_values=True) if not _SIGNATURE.fullmatch(pair[0])]
         self.cache = cache / digest_of([url.scheme, endpoint, query])
@@ -56,7 +66,10 @@ class Remote:
     def check_writable(self) -> None:
         if self._is_http:
             raise UserError(f"{self.option}: {self.url} can only be read. Choose a folder or a bucket.")
-        _ = self.filesystem
+        probe = f"{self._root}/.{uuid.uuid4().hex}.tmp"
+        self.retrying(str(self.url), lambda: self.filesystem.pipe_file(probe, b""))
+        with contextlib.suppress(OSError):  # a bucket may allow writing alone
+            self.filesystem.rm_file(probe)
 
     def put(self, draft: Path, name: str) -> None:
         self.retrying(f"{self.url}/{name}", lambda: self.filesystem.put_file(str(draft), f"{self._root}/{name}"))
@@ -81,6 +94,11 @@ class Remote:
                 raise
             except Exception as error:  # each back end has errors of its own
                 status, fault = getattr(error, "status", None), self._without_secrets(first_line(error))
+                if isinstance(error, TypeError | AttributeError) and self._options:
+                    raise UserError(
+                        f"{self.option}: {origin} does not open with data.source.storage_options ({fault}). Correct "
+                        "them, or give one to a single back end, as in data.source.storage_options.s3.NAME=VALUE."
+                    ) from None
                 if isinstance(error, FileNotFoundError) or status in (404, 410):
                     raise UserError(f"{self.option}: nothing is at {origin}. Correct the URL.") from None
                 if isinstance(error, PermissionError) or status in (401, 403) or "Credentials" in type(error).__name__:
@@ -108,7 +126,7 @@ class Remote:
         try:
             options = cls._get_kwargs_from_urls(str(self.url)) | self._own_options() | dict(self._options)
             return cls(**options, skip_instance_cache=True)
-        except (ValueError, TypeError, OSError) as error:
+        except (ValueError, TypeError, AttributeError, OSError) as error:
             fault = self._without_secrets(first_line(error))
             raise UserError(
                 f"{self.option}: {self.url} does not open ({fault}). Check data.source.storage_options."
@@ -136,7 +154,7 @@ class Remote:
     @property
     def _root(self) -> str:
         if self._is_http:
-            return f"{self.url}?{self.url.query}" if self.url.query else str(self.url)
+            return f"{self.url}?{self.url.query}".replace(" ", "%20") if self.url.query else str(self.url)
         return self.filesystem._strip_protocol(str(self.url)).rstrip("/")
 
     def _find(self, depth: int | None) -> list["RemoteObject"]:
@@ -148,20 +166,23 @@ class Remote:
             if not (is_absent and glob.has_magic(self.url.place)):
                 raise
             matches = self.filesystem.glob(root, detail=True, maxdepth=limit)
-        is_index = self._is_http and matches.get(root, {}).get("mimetype") == "text/html" and not self.url.query
+        named = root in matches and matches[root]["type"] == "file"
+        is_index = named and matches[root].get("mimetype") == "text/html" and not self.url.query
         is_index = is_index and (root.endswith("/") or not PurePosixPath(self.url.place.partition("/")[2]).suffix)
-        if root in matches and matches[root]["type"] == "file" and not is_index:
-            return [RemoteObject(self, root, matches[root], is_named=True)]
+        is_marker = named and not self._is_http and not matches[root]["size"]  # an empty object may stand for a folder
+        if not matches:
+            raise FileNotFoundError
 
         found: dict[str, Any] = {}
         for match, info in matches.items():
-            if is_index or info["type"] == "directory":
-                inner = self.filesystem.find(f"{match.rstrip('/')}/", maxdepth=limit, detail=True)
-                found |= {key: inner[key] for key in inner if "/." not in key[len(match.rstrip("/")) :]}
-            elif not match.rpartition("/")[2].startswith("."):
+            if is_index or is_marker or info["type"] == "directory":
+                found |= self.filesystem.find(f"{match.rstrip('/')}/", maxdepth=limit, detail=True)
+            else:
                 found[match] = info
-        if not matches:
-            raise FileNotFoundError
+        if named and not is_index and not found.keys() - {root}:
+            return [RemoteObject(self, root, matches[root], is_named=True)]
+        given = len(root.rstrip("/") if root in matches else re.split(r"[*?\[]", root)[0].rpartition("/")[0])
+        found = {key: info for key, info in found.items() if key != root and "/." not in key[given:]}
         if self._is_http:  # an index page says nothing of versions, and has links that sort it
             found = {key: self.info(key) for key in found if not re.search(r"[?#]|/$", key)}
         return [RemoteObject(self, key, info) for key, info in found.items() if not key.endswith("/")]

@@ -1,19 +1,21 @@
 """Parses, encodes and writes one part of an input."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import xxhash
 
 from ldata.errors import BadRow, UnwantedRow, UserError
 from ldata.ragged import Array, Ragged
+from ldata.sources.columns import ColumnMap
 from ldata.sources.inputs import Advance, Input, Part, Row
 from ldata.sources.source import Source
-from ldata.store.manifest import BLANK, Dropped, Manifest
+from ldata.store.manifest import BLANK, Manifest, shard_folder
+from ldata.store.rejections import FAULTS_SHOWN, Faults, Rejections
 from ldata.store.shards import Column, ShardWriter
-from ldata.store.store import KEY, LINE
+from ldata.store.store import ITEM, KEY, LINE, split_keys
 from ldata.store.texts import SharedTexts, TextWriter
 from ldata.text.tokenizer import Tokenizer
 
@@ -22,7 +24,8 @@ DROP_REASONS = "_drop_reasons"  # by record index, a reason or a `BadRow` for on
 
 _GROUP_BYTES = 2 << 20  # of input for each call to `encode`
 _GROUP_RECORDS = 8192  # a very short record takes far more memory than its bytes
-_NAMED_COLUMNS = 1000  # beyond that, keys are data rather than column names
+_ROWS_SEARCHED = 20_000  # after a bad row, for more of them
+_SHAPES_TOLD = 100
 
 
 class Recipe(Protocol):
@@ -30,94 +33,161 @@ class Recipe(Protocol):
     tokenizer: Tokenizer
     num_proc: int | None
 
+    def unpack(self, row: Row) -> Iterable[Row]: ...
     def parse(self, row: Row) -> Any: ...
     def split_key(self, record: Any) -> str: ...
     def encode(self, records: Sequence[Any]) -> Mapping[str, Any]: ...
+    def _known_columns(self) -> Collection[str]: ...
+    def _describe(self, row: Row) -> str: ...
+
+
+class _Parsed(NamedTuple):
+    """A record, or what is wrong with its row. `item` is the row's place among those unpacked from one line."""
+
+    number: int
+    item: int
+    row: Row | None
+    record: Any
+
+
+def find_faults(inputs: Iterable[Input], recipe: Recipe) -> Iterator[tuple[str, str]]:
+    """The places and messages of the bad rows at the start of those inputs."""
+    columns = ColumnMap(recipe.source.columns, recipe._known_columns())
+    parsed = ((item, each) for item in inputs for each in _parse(item, item.all_rows(columns), recipe))
+    for _, (item, each) in zip(range(_ROWS_SEARCHED), parsed, strict=False):
+        if _is_fault(each.record):
+            yield item.place(each.number), str(each.record)
+
+
+def _parse(item: Input, rows: Iterable[tuple[int, Row | BadRow]], recipe: Recipe) -> Iterator[_Parsed]:
+    def attempt(hook: Any, row: Row, number: int) -> Any:
+        try:
+            return hook(row)
+        except BadRow as fault:
+            return fault
+        except Exception as error:
+            error.add_note(f"while parsing {item.place(number)}")
+            raise
+
+    def unpack(row: Row) -> list[Row] | BadRow:
+        return list(recipe.unpack(row)) or UnwantedRow("it holds no rows.", "nothing_to_unpack")
+
+    for number, row in rows:
+        inner = row if isinstance(row, BadRow) else attempt(unpack, row, number)
+        if isinstance(inner, BadRow):
+            yield _Parsed(number, 0, None, inner)
+            continue
+        for index, each in enumerate(inner):
+            yield _Parsed(number, index, each, attempt(recipe.parse, each, number))
+
+
+def _is_fault(record: Any) -> bool:
+    return isinstance(record, BadRow) and not isinstance(record, UnwantedRow)
 
 
 class PartWriter:
     """Holds no more than a shard of the part in memory."""
 
-    def __init__(self, item: Input, part: Part, recipe: Recipe, texts: TextWriter, advance: Advance) -> None:
+    def __init__(
+        self, store: Path, item: Input, part: Part, recipe: Recipe, texts: TextWriter, advance: Advance
+    ) -> None:
+        self._store = store
         self._input = item
         self._part = part
         self._recipe = recipe
         self._texts = texts
         self._advance = advance
         self._pending_bytes = 0
-        self._rows_read = 0
-        self._dropped: dict[str, Dropped] = {}
+        self._rows_read = self._unpacked = 0
+        self._rejections = Rejections(store, part.digest)
+        self._faults: list[tuple[int, str]] = []
         self._text_columns: set[str] = set()
-        self._columns: set[str] = set()
+        self._columns = ColumnMap(recipe.source.columns, recipe._known_columns())
+        self._shapes: dict[tuple[str, ...], str] = {}
 
-    def write(self, folder: Path) -> Manifest:
-        writer, shards = ShardWriter(folder), []
-        for group in self._groups():
-            if len((columns := self._encode(group))[KEY]):
-                writer.add(columns)
-            if writer.is_full:
-                shards.append(writer.flush())
+    def write(self) -> Manifest:
+        """Raises `Faults` at bad rows, unless they are to be skipped."""
+        writer, shards = ShardWriter(shard_folder(self._store)), []
+        rows = self._input.mapped_rows(self._part, self._count_bytes, self._columns)
+        parsed = _parse(self._input, rows, self._recipe)
+        with self._rejections:
+            for group in self._groups(parsed):
+                if len((columns := self._encode(group))[KEY]):
+                    writer.add(columns)
+                if writer.is_full and not self._faults:
+                    shards.append(writer.flush())
+            if self._faults:
+                raise self._with_later_faults(parsed)
         if writer.rows:
             shards.append(writer.flush())
         return Manifest(
             digest=self._part.digest,
             rows_read=self._rows_read,
-            dropped=self._dropped,
-            columns=sorted(self._columns),
+            dropped=self._rejections.dropped,
+            columns=sorted(self._columns.seen),
             shards=shards,
             text_shards=self._texts.finish_part(),
             text_columns=sorted(self._text_columns),
+            unpacked=self._unpacked,
+            shapes=sorted(set(self._shapes.values()) - {""}),
+            rejected=self._rejections.lists,
         )
 
-    def _groups(self) -> Iterator[dict[int, Any]]:
-        """Records by line number."""
-        source, group = self._recipe.source, {}
-        for number, row in self._input.rows(self._part, self._count_bytes):
+    def _groups(self, parsed: Iterator[_Parsed]) -> Iterator[list[_Parsed]]:
+        """Up to the first fault."""
+        group = []
+        while not self._faults and (each := next(parsed, None)):
             self._rows_read += 1
-            try:
-                if isinstance(row, BadRow):
-                    raise row
-                self._columns |= (
-                    row.keys() & source.columns.values() if len(self._columns) > _NAMED_COLUMNS else row.keys()
-                )
-                group[number] = self._recipe.parse(source.rename(row))
-            except BadRow as fault:
-                self._reject(fault, number)
-            except Exception as error:
-                error.add_note(f"while parsing {self._input.place(number)}")
-                raise
-            if group and (self._pending_bytes >= _GROUP_BYTES or len(group) >= _GROUP_RECORDS):
+            self._unpacked += each.item > 0
+            if isinstance(each.record, BadRow):
+                self._reject(each.record, each.number)
+                continue
+            self._note_shape(each.row or {})
+            group.append(each._replace(row=None))
+            if self._pending_bytes >= _GROUP_BYTES or len(group) >= _GROUP_RECORDS:
                 yield group
-                group, self._pending_bytes = {}, 0
+                group, self._pending_bytes = [], 0
         if group:
             yield group
+
+    def _with_later_faults(self, parsed: Iterator[_Parsed]) -> Faults:
+        with contextlib.suppress(Exception):  # whatever else is wrong comes up once these are mended
+            for _, each in zip(range(_ROWS_SEARCHED), parsed, strict=False):
+                if _is_fault(each.record):
+                    self._faults.append((each.number, str(each.record)))
+                if len(self._faults) >= FAULTS_SHOWN:
+                    break
+        return Faults(*((self._input.place(number), text) for number, text in sorted(self._faults)[:FAULTS_SHOWN]))
+
+    def _note_shape(self, row: Row) -> None:
+        filled = tuple([name for name, value in row.items() if value is not None])
+        if filled not in self._shapes and len(self._shapes) < _SHAPES_TOLD:
+            self._shapes[filled] = self._recipe._describe(row)
 
     def _count_bytes(self, count: int) -> None:
         self._pending_bytes += count
         self._advance(count)
 
     def _reject(self, fault: BadRow, number: int) -> None:
-        source, is_fault = self._recipe.source, not isinstance(fault, UnwantedRow)
-        if is_fault and source.on_bad_row == "error":
-            raise UserError(
-                f"{self._input.place(number)}: {source.explain(fault)} "
-                "To drop and count such rows instead, set data.source.on_bad_row=skip."
-            ) from None
-        self._drop(fault.reason, number, is_fault=is_fault)
+        if _is_fault(fault) and self._recipe.source.on_bad_row == "error":
+            self._faults.append((number, str(fault)))
+        else:
+            self._rejections.add(number, fault, is_fault=_is_fault(fault))
 
-    def _drop(self, reason: str, number: int, *, is_fault: bool) -> None:
-        self._dropped.setdefault(reason, Dropped(0, number, is_fault)).count += 1
-
-    def _encode(self, group: Mapping[int, Any]) -> dict[str, Column]:
-        records, lines = list(group.values()), np.array(list(group), np.int64)
-        keys = [xxhash.xxh3_64_intdigest(self._recipe.split_key(record).encode()) for record in records]
+    def _encode(self, group: Sequence[_Parsed]) -> dict[str, Column]:
+        records, lines = [each.record for each in group], np.array([each.number for each in group], np.int64)
+        items = np.array([each.item for each in group], np.uint32)
+        keys = split_keys(map(self._recipe.split_key, records))
         encoded = dict(self._recipe.encode(records))
         owners = self._owners(encoded.pop(RECORD_INDEX, range(len(records))), len(records))
         reasons = encoded.pop(DROP_REASONS, {})
         for index in np.delete(np.arange(len(records)), owners).tolist():
             reason = reasons.get(index, BLANK)
-            self._reject(reason if isinstance(reason, BadRow) else UnwantedRow("", reason), int(lines[index]))
-        columns: dict[str, Column] = {KEY: np.array(keys, np.uint64)[owners], LINE: lines[owners]}
+            self._reject(
+                reason if isinstance(reason, BadRow) else UnwantedRow("it gives nothing to train on.", reason),
+                int(lines[index]),
+            )
+        columns: dict[str, Column] = {KEY: keys[owners], LINE: lines[owners], ITEM: items[owners]}
         for name, values in encoded.items():
             columns[name] = self._column(name, values)
             if len(columns[name]) != len(owners):

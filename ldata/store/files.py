@@ -5,18 +5,27 @@ import json
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import xxhash
+
+from ldata.errors import UserError
+from ldata.urls import Url
 
 _SETTLED_NS = 2 * 10**9  # a file changed more recently could change again within the same clock tick
 
 
 def cache_folder(given: str | os.PathLike[str] | None) -> Path:
     default = os.environ.get("LDATA_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ldata")
-    return Path(str(given or default)).expanduser().absolute()
+    return local_folder("data.cache_dir", given or default).absolute()
+
+
+def local_folder(option: str, given: object) -> Path:
+    if url := Url.parse(str(given)):
+        raise UserError(f"{option} is the URL {url}. Set it to a local folder.")
+    return Path(str(given)).expanduser()
 
 
 @contextlib.contextmanager
@@ -47,23 +56,25 @@ def digest_of(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-def file_digest(path: Path, memo_dir: Path) -> str:
-    """A hash of the file's bytes, remembered until the file changes.
+def file_digest(paths: Sequence[Path], memo_dir: Path) -> str:
+    """A hash of the bytes of one file or several, remembered until one of them changes.
 
     The memo goes by the inode's change time as well, which, unlike the modification time, cannot be set back.
     """
-    stat = path.stat()
-    state = [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
-    memo = memo_dir / f"{digest_of(str(path.resolve()))}.json"
+    stats = [path.stat() for path in paths]
+    state = digest_of([[stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino] for stat in stats])
+    memo = memo_dir / f"{digest_of(str(paths[0].resolve()))}.json"
     with contextlib.suppress(OSError, ValueError):
         known_state, known_digest = json.loads(memo.read_bytes())
         if known_state == state:
             return known_digest
-    settled = time.time_ns() - stat.st_ctime_ns > _SETTLED_NS
-    hasher = xxhash.xxh3_128()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            hasher.update(block)
+    settled = time.time_ns() - max(stat.st_ctime_ns for stat in stats) > _SETTLED_NS
+    # The sizes say where one file ends and the next starts.
+    hasher = xxhash.xxh3_128(b"".join(b"%d," % stat.st_size for stat in stats[1:]))
+    for path in paths:
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                hasher.update(block)
     if settled:
         with contextlib.suppress(OSError):  # a read-only cache costs only the time to hash again
             write_json(memo, [state, hasher.hexdigest()])

@@ -34,6 +34,9 @@ class Manifest(msgspec.Struct, kw_only=True):
     text_shards: list[Shard]
     text_columns: list[str]
     text_starts: list[int] = []  # for each shard, where in `text_shards` its references count from; if empty, 0
+    unpacked: int = 0  # how many more rows were read than the input has, through `DataModule.unpack`
+    shapes: list[str] = []  # what its rows were taken to be
+    rejected: list[str] = []  # the files in `parts/` that list its dropped rows
 
     @staticmethod
     def join(digest: str, parts: Sequence["Manifest"]) -> "Manifest":
@@ -45,6 +48,9 @@ class Manifest(msgspec.Struct, kw_only=True):
             shards=[shard for part in parts for shard in part.shards],
             text_shards=[],
             text_columns=sorted({name for part in parts for name in part.text_columns}),
+            unpacked=sum(part.unpacked for part in parts),
+            shapes=sorted({name for part in parts for name in part.shapes}),
+            rejected=[name for part in parts for name in part.rejected],
         )
         for part in parts:
             whole.text_starts += [len(whole.text_shards)] * len(part.shards)

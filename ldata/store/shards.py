@@ -79,8 +79,13 @@ class ShardReader:
         return Ragged(values, starts, offsets[rows + 1] - starts)
 
     def scan(self, column: str) -> Iterator[Array]:
-        """A column of numbers, shard by shard. None stays mapped, so its pages do not count as the process's memory."""
-        return (ShardReader(self._folder, [shard])._view(0, column)[0] for shard in self.shards)
+        """A column of numbers, shard by shard; zeros for a shard without it.
+
+        None stays mapped, so its pages do not count as the process's memory.
+        """
+        for shard in self.shards:
+            reader = ShardReader(self._folder, [shard])
+            yield reader._view(0, column)[0] if column in reader.columns() else np.zeros(shard.rows, np.uint8)
 
     def columns(self) -> list[str]:
         return self._batch(0).schema.names

@@ -1,12 +1,13 @@
 """Read access to prepared inputs, as one table."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from ldata.ragged import Array
 from ldata.sources.inputs import Input
@@ -14,7 +15,12 @@ from ldata.store.manifest import Manifest, shard_folder
 from ldata.store.shards import ShardReader, gather
 from ldata.store.texts import Texts, renumber
 
-KEY, LINE = "_key", "_line"
+KEY, LINE, ITEM = "_key", "_line", "_item"
+
+
+def split_keys(keys: Iterable[str]) -> Array:
+    """As the column `KEY` holds them."""
+    return np.array([xxhash.xxh3_64_intdigest(key.encode()) for key in keys], np.uint64)
 
 
 @dataclass(frozen=True)
@@ -31,8 +37,11 @@ class StoredInput:
 class Store:
     """A row's id is its position among the stored rows of all inputs, in the source's order."""
 
-    def __init__(self, folder: Path, inputs: Sequence[Input], manifests: Sequence[Manifest]) -> None:
+    def __init__(
+        self, folder: Path, inputs: Sequence[Input], manifests: Sequence[Manifest], rejected: Path | None
+    ) -> None:
         self.folder = folder
+        self.rejected = rejected
         self._input_starts = np.cumsum([0, *(manifest.rows for manifest in manifests)])
         self.inputs = list(map(StoredInput, inputs, manifests, self._input_starts.tolist()))
 
@@ -72,6 +81,8 @@ class Store:
     def starts_record(self) -> Array:
         """Whether each row is the first of its source record. A record's rows are neighbours in one shard."""
         flags = np.concatenate([np.diff(lines, prepend=0) != 0 for lines in self._reader.scan(LINE)])
+        if any(stored.manifest.unpacked for stored in self.inputs):
+            flags |= np.concatenate([np.diff(items, prepend=0) != 0 for items in self._reader.scan(ITEM)])
         flags[self._input_starts[self._input_starts < len(self)]] = True
         return flags
 
@@ -91,7 +102,8 @@ class Store:
         """Where a row came from, as JSON values."""
         ids = np.array([row_id])
         item = self.inputs[self.input_of(ids)[0]].input
-        return {"row_id": row_id, "task": item.task, "file": item.origin, "line": int(self.read(LINE, ids)[0])}
+        file, line = item.locate(int(self.read(LINE, ids)[0]))
+        return {"row_id": row_id, "task": item.task, "file": file, "line": line}
 
     def place(self, row_id: int) -> str:
         """The file and line that a row came from."""

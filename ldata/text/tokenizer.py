@@ -174,6 +174,17 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         return self.pretrained.backend_tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
 
+    def text_of(self, ids: list[int]) -> str | None:
+        """A text that `encode` turns into these ids, if there is one."""
+        backend = self.pretrained.backend_tokenizer
+        text = self.decode(ids)
+        if isinstance(backend.model, tokenizers.models.WordPiece):  # its decoder also joins punctuation to words
+            text = " ".join(str(backend.id_to_token(token)) for token in ids).replace(
+                f" {backend.model.continuing_subword_prefix}", ""
+            )
+        marked = self.mark(text)
+        return marked if self.encode([marked])[0].tolist() == ids else None
+
     def _ids(self, encodings: Sequence[tokenizers.Encoding]) -> Ragged:
         ids = packed_ints(encoding.ids for encoding in encodings)
         return Ragged.from_lengths(self._plain[1][ids], list(map(len, encodings)))

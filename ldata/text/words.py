@@ -12,7 +12,7 @@ from ldata.errors import UserError
 from ldata.ragged import Array, Ragged, packed_ints, spans
 from ldata.text.tokenizer import Tokenizer
 
-CHINESE_WORDS = ("jieba", "characters")
+CHINESE_WORDS = ("jieba", "characters", "spaces")
 
 _HAN = [(0x3400, 0x4DBF), (0x4E00, 0x9FFF), (0xF900, 0xFAFF), (0x20000, 0x323AF)]
 _WIDE_PUNCTUATION = [(0x3001, 0x303F), (0xFF01, 0xFF0F), (0xFF1A, 0xFF20), (0xFF5B, 0xFF65)]
@@ -27,6 +27,7 @@ def _one_of(ranges: Sequence[tuple[int, int]]) -> str:
 UNSPACED = _one_of(_UNSPACED)
 _ANY_UNSPACED = re.compile(UNSPACED)
 _TWO_HAN = re.compile(_one_of(_HAN) * 2)
+_SPACED_WORD = re.compile(r"\s|\S+")
 _IS_UNSPACED = np.zeros(0x110000, bool)
 for _first, _last in _UNSPACED:
     _IS_UNSPACED[_first : _last + 1] = True
@@ -59,18 +60,21 @@ def _unspaced_starts(texts: list[str], encodings: list[Encoding], chinese_words:
     begin, end = offsets.T + shifts.repeat(list(map(len, encodings)))
     # Byte-level tokens share a character, and SentencePiece's lone space mark shares the offset of the next token.
     opens = np.append(True, (begin[1:] >= end[:-1]) & (begin[1:] > begin[:-1]))
-    if chinese_words == "jieba":
+    if chinese_words != "characters":
         is_boundary = np.zeros(len(joined) + 1, bool)
-        is_boundary[packed_ints(_segment_lengths(texts)).cumsum() + 1] = True
+        is_boundary[packed_ints(_segment_lengths(texts, chinese_words)).cumsum() + 1] = True
         opens &= is_boundary[begin]
     is_unspaced = _IS_UNSPACED[np.frombuffer(joined.encode("utf-32-le"), np.uint32)]
     return (is_unspaced[:-1] | is_unspaced[1:])[begin - 1], opens
 
 
-def _segment_lengths(texts: list[str]) -> Iterator[list[int]]:
+def _segment_lengths(texts: list[str], chinese_words: str) -> Iterator[list[int]]:
     """Of each text's words, and then of the space that joins it to the next."""
     for text in texts:
-        yield [*(map(len, _segmenter()(text)) if _TWO_HAN.search(text) else [1] * len(text)), 1]
+        if chinese_words == "spaces":
+            yield [*map(len, _SPACED_WORD.findall(text)), 1]
+        else:
+            yield [*(map(len, _segmenter()(text)) if _TWO_HAN.search(text) else [1] * len(text)), 1]
 
 
 @cache

@@ -33,7 +33,7 @@ class Sampling:
 
     def choose(self, logprobs: Tensor, draws: Tensor) -> Tensor:
         """For each row, the token at which the cumulative probability passes its draw from [0, 1)."""
-        weights = (logprobs / (self.temperature or 1)).softmax(dim=1)
+        weights = ((logprobs - logprobs.amax(dim=1, keepdim=True)) / max(self.temperature or 1, 1e-30)).softmax(dim=1)
         if self.top_p not in (None, 1):
             falling, order = weights.sort(dim=1, descending=True, stable=True)
             weights = weights.scatter(1, order, falling * (falling.cumsum(dim=1) - falling < self.top_p))

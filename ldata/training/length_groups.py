@@ -5,16 +5,17 @@ from collections.abc import Iterator
 import numpy as np
 from torch import Tensor
 
-TOKENS_WORTH_A_PASS = 1024  # the padding that a further pass through the model must save; an estimate
+_TOKENS_WORTH_A_PASS = 1024  # the padding that a further pass through the model must save; an estimate
 
 
-def length_groups(
-    lengths: Tensor, max_tokens: int | None, worth: int = TOKENS_WORTH_A_PASS
-) -> Iterator[tuple[Tensor, int]]:
-    """The rows of each group and the length of its longest. Rows of length 0 are left out."""
+def length_groups(lengths: Tensor, max_tokens: int | None, worth: int | None = None) -> Iterator[tuple[Tensor, int]]:
+    """The rows of each group and the length of its longest. Rows of length 0 are left out.
+
+    `worth` is the padding that a further group must save.
+    """
     falling, order = lengths.sort(descending=True, stable=True)
     known = falling.cpu().numpy()
-    for start, stop in _similar_lengths(known[known > 0], max_tokens, worth):
+    for start, stop in _similar_lengths(known[known > 0], max_tokens, worth or _TOKENS_WORTH_A_PASS):
         yield order[start:stop], int(known[start])
 
 

@@ -22,6 +22,7 @@ from ldata.recipes.summarize.sample_files import SampleFolder
 from ldata.recipes.summarize.scores import score_folder
 from ldata.report.summary import print_summary
 from ldata.sampling.randomness import derive_key
+from ldata.store.files import local_folder
 from ldata.training import outputs
 from ldata.training.checkpoints import check_finite, check_resume, find_resume, load_weights
 from ldata.training.exports import warn_about_other_template
@@ -93,6 +94,7 @@ def evaluate(config: DictConfig) -> None:
             if data.steps_per_epoch(stage):
                 split = data._division.stages[stage]
                 rows = sum(data._division.records[split].values())
+                rows = min(rows, (stage == "test" and getattr(data, "num_queries", None)) or rows)
                 log.info(
                     "%s/* is measured on %s",
                     prefix,
@@ -109,7 +111,8 @@ def _score_samples(config: DictConfig) -> None:
     if config.init_from is not None:
         raise UserError("input_path scores texts that are generated already, and reads no init_from. Remove one.")
     outputs.check_nothing_is_overwritten(output_dir, None)
-    scores = score_folder(SampleFolder(str(config.input_path), data.source.storage("input_path", data.cache_dir)))
+    folder = SampleFolder(str(config.input_path), data.source.storage("input_path", data.cache_dir))
+    scores = score_folder(folder, getattr(data, "num_queries", None))
     metrics.latest = {f"test/{name}": value for name, value in scores.items()}
     outputs.write_config(output_dir, config)
     metrics.write(output_dir, step=0)
@@ -175,7 +178,7 @@ def _choose_output_dir(config: DictConfig) -> Path:
             sys.argv.append(f"output_dir={config.output_dir}")  # the other ranks are started with this command line
     elif _is_sweep():
         config.output_dir = f"{config.output_dir}/{HydraConfig.get().job.num}"
-    config.output_dir = str(Path(str(config.output_dir)).expanduser())
+    config.output_dir = str(local_folder("output_dir", config.output_dir))
     return Path(config.output_dir)
 
 

@@ -12,7 +12,7 @@ from ldata.errors import UserError
 from ldata.sampling.packing import PackPlan
 from ldata.text.masking import IGNORED
 from ldata.training.head import Head
-from ldata.training.length_groups import TOKENS_WORTH_A_PASS, length_groups
+from ldata.training.length_groups import length_groups
 from ldata.training.objective import Batch, Objective
 from ldata.training.vocabulary_loss import loss_and_hits, summed_loss
 
@@ -102,8 +102,9 @@ class TokenObjective(Objective):
         wanted_lengths[0] = lengths[0].clamp(min=1)  # a rank without a label must still take part in the backward pass
         return list(length_groups(wanted_lengths, self.micro_batch_tokens, self._tokens_worth_a_pass()))
 
-    def _tokens_worth_a_pass(self) -> int:
-        return TOKENS_WORTH_A_PASS
+    def _tokens_worth_a_pass(self) -> int | None:
+        """See `length_groups`."""
+        return None
 
     def _part(self, batch: Batch, rows: Tensor, length: int) -> dict[str, Any]:
         """Those rows of what the batch has for each token, without their common padding."""

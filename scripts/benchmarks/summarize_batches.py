@@ -50,7 +50,7 @@ def time_cut(data: Any, post: str) -> float:
 def main(path: str) -> None:
     use_one_thread()
     data = module(path)
-    records = [data.parse(row) for _, row in data.source.rows_at(path, "FILE", None)]
+    records = [data.parse(row) for _, row in data.source.rows_at(path, "FILE", (), None)]
     loaders = {"spaces": data.train_dataloader(), "masked": module(path, masked=True).train_dataloader()}
     baseline, times = PerBatch(records), {name: list[float]() for name in ("per_batch", *loaders)}
     for _ in range(ROUNDS):

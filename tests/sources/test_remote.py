@@ -7,9 +7,11 @@ from pathlib import Path
 import datasets
 import fsspec
 import pytest
+from omegaconf import OmegaConf
 
 import ldata
 from ldata import evaluate
+from ldata.config import compose, hide_credentials, without_credentials
 from ldata.urls import redact
 from tests.support import contents, epoch_of, summary_rows, toy_module, toy_rows
 
@@ -40,6 +42,7 @@ def test_a_folder_is_listed_whole_and_gives_the_batches_of_a_local_one(bucket, t
     assert there.report()["files_skipped"] == [f"{bucket.url}/set/picture.png"]
     assert bucket.traffic.listings >= 3 or bucket.url.startswith("http")
     assert read(source(bucket, "set/part*.jsonl")) == rows[:24]
+    assert read(source(bucket, "set/**/*.jsonl")) == read(ldata.Source(f"{tmp_path}/set/**/*.jsonl"))
     assert len([name for name in bucket.traffic.transfers if "." in name]) == len(names)
 
 
@@ -97,6 +100,45 @@ def test_a_saved_dataset_in_a_bucket(s3, tmp_path):
     assert read(source(s3, "saved")) == toy_rows(4)
 
 
+def test_an_empty_object_does_not_hide_the_folder_of_its_name(s3):
+    s3.put("set", b"")
+    s3.put("set/a.jsonl", lines(toy_rows(2)))
+    assert read(source(s3, "set/")) == toy_rows(2)
+
+
+def test_a_query_chooses_the_object_unless_it_is_a_signature(web):
+    web.put("a b.jsonl", lines(toy_rows(2)))
+    for query in ("skip=1&sig=a", "skip=1&sig=b", "skip=2&sig=b"):
+        assert read(source(web, f"a b.jsonl?{query}")) == toy_rows(2)
+    assert len(web.traffic.transfers) == 2
+
+
+def test_options_can_be_for_one_scheme_and_a_missing_bucket_is_found_before_writing(s3, web):
+    web.put("a.jsonl", lines(toy_rows(2)))
+    assert read(ldata.Source(f"{web.url}/a.jsonl", storage_options={"s3": s3.options})) == toy_rows(2)
+    with pytest.raises(ldata.UserError, match=r"storage_options\.s3\.NAME"):
+        read(ldata.Source(f"{web.url}/a.jsonl", storage_options=s3.options))
+    with pytest.raises(ldata.UserError, match="nothing is at"):
+        ldata.write_samples(f"{s3.url}x", map(pytest.fail, "x"), storage_options={"s3": s3.options})
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "expected"),
+    [
+        ("path", "http://u:SECRET@host/my file.jsonl?sig=SECRET,1", None),
+        ("path", "[s3://K:SECRET@b/a, 'http://h/a b?SECRET']", ["s3://K:SECRET@b/a", "http://h/a b?SECRET"]),
+        ("path", "{train: [http://h/a?s=SECRET], test: b}", {"train": ["http://h/a?s=SECRET"], "test": "b"}),
+        ("storage_options.account_key", "SECRET==", None),
+    ],
+)
+def test_hydra_sees_no_secret_and_the_config_has_it(monkeypatch, key, value, expected):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    hidden = hide_credentials(f"data.source.{key}={value}")
+    config = compose(["data=summarize", hidden])
+    assert OmegaConf.select(config.data.source, key) == (expected or value)
+    assert "SECRET" not in hidden + str(without_credentials(OmegaConf.to_container(config, resolve=True)))
+
+
 def test_a_web_server_is_not_written_to(web):
     with pytest.raises(ldata.UserError, match="can only be read"):
         ldata.write_samples(f"{web.url}/samples", [])
@@ -118,6 +160,8 @@ def test_a_missing_back_end_is_named(monkeypatch, web):
     [
         ("at https://me:p@ss@host:8/a@b.jsonl?sig=x&y=1 now", "at https://***@host:8/a@b.jsonl?*** now"),
         ("'s3://KEY:se/cr+et@bucket/a'", "'s3://***@bucket/a'"),
+        ("s3://KEY:12/secret@bucket/a", "s3://***@bucket/a"),
+        ("https://host/a?TOKEN", "https://host/a?***"),
         ("https://TOKEN@host/a", "https://***@host/a"),
         ("abfs://box@account/a?sig=x", "abfs://box@account/a?***"),
         *((text, text) for text in ("http://host:80/a@b", "s3://bucket/part-?.jsonl", "is it http://host? Yes=no")),

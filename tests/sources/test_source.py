@@ -1,24 +1,15 @@
-import json
 import socket
 
 import datasets
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import ldata
-from ldata.sources import json_array
 from ldata.sources.names import task_and_split
 from tests.support import contents, embed_module, embed_rows, epoch_of, toy_module, toy_rows, write_rows
 
 
 def listed(source):
     return [(item.task, item.split) for item in source.scan().inputs]
-
-
-def read(path):
-    [item] = ldata.Source(path).scan().inputs
-    return [row for part in item.parts("") for row in item.rows(part, lambda count: None)]
 
 
 def batches(source):
@@ -72,6 +63,8 @@ def test_files_lists_and_globs(folder):
         ("Test/nq", ("nq", "test")),
         ("nq_train", ("nq", "train")),
         ("valid-00001-of-00004", ("", "validation")),
+        ("c4-train.00000-of-01024", ("c4", "train")),
+        ("wiki.valid.raw", ("wiki", "validation")),
         ("contest/devices", ("contest/devices", None)),
     ],
 )
@@ -85,30 +78,6 @@ def test_splits_by_name_or_by_mapping(tmp_path):
     assert listed(ldata.Source(first)) == [("nq_test", None)]
     assert listed(ldata.Source(tmp_path, splits_from_names=False)) == [("nq_test", None), ("nq_train", None)]
     assert listed(ldata.Source({"train": second, "dev": [first]})) == [("nq", "train"), ("nq", "validation")]
-
-
-@given(
-    rows=st.lists(
-        st.dictionaries(st.text(max_size=4), st.text() | st.sampled_from(["007", "NA", "2020-01-01"])), min_size=1
-    ),
-    newline=st.sampled_from(["\n", "\r\n", "\n \n"]),
-    encoding=st.sampled_from(["utf-8", "utf-8-sig"]),
-    ascii_only=st.booleans(),
-)
-def test_rows_read_back_as_written(tmp_path, rows, newline, encoding, ascii_only):
-    text = newline.join(json.dumps(row, ensure_ascii=ascii_only) for row in rows)
-    (tmp_path / "a.jsonl").write_bytes(text.encode(encoding))
-    assert read(tmp_path / "a.jsonl") == [(1 + index * newline.count("\n"), row) for index, row in enumerate(rows)]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [('{"text": "a"}'.encode("utf-16"), "Save it as UTF-8"), (b'[\n  {"text": "a"}\n]', "JSON array")],
-)
-def test_a_file_in_another_form_is_refused_even_when_skipping(tmp_path, content, message):
-    (tmp_path / "a.jsonl").write_bytes(content)
-    with pytest.raises(ldata.UserError, match=message):
-        toy_module(ldata.Source(tmp_path, on_bad_row="skip")).prepare_data()
 
 
 def test_columns_are_mapped_and_can_swap(tmp_path):
@@ -129,10 +98,10 @@ def test_a_mapped_column_that_no_row_has_is_refused(tmp_path):
 
 def test_files_with_and_without_the_mapped_column_share_a_folder(tmp_path):
     write_rows(tmp_path / "a.jsonl", embed_rows(4))
-    write_rows(tmp_path / "b.jsonl", embed_rows(4, neg=None, negative="wrong"))
-    tasks = embed_module(ldata.Source(tmp_path, columns={"neg": "negative"})).report()["tasks"]
+    write_rows(tmp_path / "b.jsonl", embed_rows(4, neg=None, bad_negative="wrong"))
+    tasks = embed_module(ldata.Source(tmp_path, columns={"neg": "bad_negative"})).report()["tasks"]
     assert [task["rows_without_negatives"] for task in tasks.values()] == [0, 0]
-    with pytest.warns(ldata.DataWarning, match="Task b has no negatives. If its column 'negative'"):
+    with pytest.warns(ldata.DataWarning, match="Task b has no negatives. If its column 'bad_negative'"):
         embed_module(tmp_path).setup()
 
 
@@ -193,7 +162,7 @@ def test_the_hub_source_runs_the_real_loader_on_a_repository_folder(tmp_path, mo
     [
         ("data/typo", "nothing is at data/typo"),
         ("typo/a.jsonl", "nothing is at"),
-        ("data/notes.txt", "holds no data file"),
+        ("data/sub dir/*.txt", "nothing is at"),
         (["data", "data/b.jsonl"], "twice"),
         ({"holdout": "data"}, "train, validation or test"),
         ([], "Set it to a file"),
@@ -204,28 +173,3 @@ def test_wrong_paths_are_explained_without_asking_the_hub(folder, hub, monkeypat
     with pytest.raises(ldata.UserError, match=message):
         ldata.Source(path).scan()
     assert hub["calls"] == []
-
-
-ITEMS = st.dictionaries(
-    st.text(max_size=3), st.text() | st.integers() | st.none() | st.lists(st.booleans()), max_size=3
-)
-
-
-@given(rows=st.lists(ITEMS), block=st.integers(1, 40), indent=st.sampled_from([None, 2]), ascii_only=st.booleans())
-def test_a_json_array_reads_back_equal_wherever_its_blocks_end(tmp_path, monkeypatch, rows, block, indent, ascii_only):
-    monkeypatch.setattr(json_array, "_BLOCK_CHARACTERS", block)
-    (tmp_path / "a.json").write_text(json.dumps(rows, indent=indent, ensure_ascii=ascii_only), encoding="utf-8-sig")
-    assert read(tmp_path / "a.json") == list(enumerate(rows, 1))
-
-
-@pytest.mark.parametrize("rest", [b', {"text": "b"', b', {"text": b}]', b", {} {}]", b",]", b'] [{"text": "b"}]'])
-def test_a_broken_json_array_is_refused_even_when_skipping(tmp_path, rest):
-    (tmp_path / "a.json").write_bytes(b'[{"text": "a"}' + rest)
-    with pytest.raises(ldata.UserError, match=r"a.json, item 2: the array is not valid JSON"):
-        toy_module(ldata.Source(tmp_path, on_bad_row="skip")).prepare_data()
-
-
-def test_bad_items_of_a_json_array_are_counted(tmp_path):
-    (tmp_path / "a.json").write_bytes(b'[{"text": "a"}, 7, {"text": "\xe9"}, {"text": "\\ud800"}]')
-    report = toy_module(ldata.Source(tmp_path, on_bad_row="skip")).report()
-    assert report["rows_dropped"] == {"not_an_object": 1, "not_utf8": 2}

@@ -37,7 +37,7 @@ def small_parts(monkeypatch):
 def outcome(module):
     return (
         list(map(contents, epoch_of(module))),
-        module.report() | {"store": None, "texts_stored": None},
+        module.report() | {"store": None, "rejected_rows": None, "texts_stored": None},
         module.state_dict(),
     )
 

@@ -105,7 +105,7 @@ def test_many_small_shards_read_as_one(tmp_path, monkeypatch):
     folder = write_embed_mix(tmp_path / "data")
     expected = batches(embed_module(folder, BYTE_BPE))
     monkeypatch.setattr(shards, "SHARD_BYTES", 300)
-    monkeypatch.setattr(encode, "_GROUP_BYTES", 700)
+    monkeypatch.setattr(encode, "_GROUP_RECORDS", 2)
     module = embed_module(folder, BYTE_BPE, cache_dir=tmp_path / "small")
     assert batches(module) == expected
     assert len(list(store_of(module).glob("shards/*"))) > 40

@@ -1,8 +1,20 @@
 _target_: ldata.Source
 path: ???  # a file, folder, glob, URL or Hub id; a list of them; or {train: ..., validation: ..., test: ...}
-columns: {}  # FIELD: COLUMN
+columns: {}  # FIELD: COLUMN, or a path such as answers.text
 on_bad_row: error  # or skip
 splits_from_names: true
-format: null  # null: by each file's name
+split_column: null  # a column that says train, validation or test
+
+format: null  # json, csv, text, parquet, arrow or saved; null: by each file's name
+encoding: null  # null: UTF-8, or as a byte order mark says
+delimiter: null  # null: comma, semicolon or tab
+quoting: null  # null: yes, but with tabs as the file shows
+column_names: null  # for a table without a header
+text_rows: line  # or paragraph, or file
+
+max_record_mb: 64
+max_depth: 100
+max_expansion: 250  # of a compressed file
+
 storage_options: {}  # for fsspec, such as endpoint_url or anon
 retries: 3

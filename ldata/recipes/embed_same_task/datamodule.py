@@ -1,25 +1,30 @@
 """The data module of `+data=embed_same_task`."""
 
+import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ldata.datamodule import Collator, DataModule
-from ldata.errors import UserError
+from ldata.errors import UserError, check_choice, check_number
 from ldata.ragged import Array
+from ldata.recipes.embed_same_task import recognition
 from ldata.recipes.embed_same_task.checks import check_collator, check_company, count_task
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator, InContextCollator
 from ldata.recipes.embed_same_task.columns import encode_records
+from ldata.recipes.embed_same_task.labelled_texts import LABELS_AS
 from ldata.recipes.embed_same_task.records import FIELDS, EmbedRecord, parse_record
+from ldata.recipes.embed_same_task.shapes import as_query_pos_neg
 from ldata.recipes.embed_same_task.tasks import GroupSizes, TaskOptions, describe_task
 from ldata.recipes.embed_same_task.template import Renderer, Template
 from ldata.sampling.plan import Plan
 from ldata.sampling.samplers import SameTaskSampler, Sampler
 from ldata.sampling.tasks import Task
-from ldata.sources.inputs import Row
+from ldata.sources.columns import ColumnMap
+from ldata.sources.inputs import Input, Row
 from ldata.sources.source import Locations, Source
 from ldata.store.store import StoredInput
 from ldata.text.tokenizer import Tokenizer
@@ -42,6 +47,8 @@ class EmbedSameTaskDataModule(DataModule):
         max_class_neg: The most negatives for a query of a `symmetric_class` task.
         tasks: Options for single tasks by name: `batch_size`, `train_group_size`, `no_in_batch_neg`,
             `max_example_num_per_dataset`.
+        positive_score: The least score of a pair that matches; by default 0.8 of a scale that ends at 1 or at 5.
+        labels_as: What texts with labels become: "classification" or "clustering"; "auto" takes the first for names.
         use_prompts: Whether a row's `prompt` is its instruction. A query without an instruction goes in bare.
         use_special_tokens: Chooses the template with the new tokens `<instruct>`, `<query>` and `<response>`, rather
             than the one in plain words.
@@ -66,6 +73,8 @@ class EmbedSameTaskDataModule(DataModule):
         symmetric_train_group_size: int = 8,
         max_class_neg: int = 1000,
         tasks: Mapping[str, Mapping[str, Any]] | None = None,
+        positive_score: float | None = None,
+        labels_as: str = "auto",
         use_prompts: bool = True,
         use_special_tokens: bool = True,
         query_instruction_for_retrieval: str | None = None,
@@ -88,11 +97,16 @@ class EmbedSameTaskDataModule(DataModule):
         )
         self.tokenizer = self.tokenizer.with_markers(template.markers)
         self._renderer = Renderer(template, self.tokenizer)
+        if positive_score is not None:
+            check_number("data.positive_score", positive_score, -math.inf)
+        check_choice("data.labels_as", labels_as, LABELS_AS)
+        self._positive_score = positive_score
+        self._labels_as = labels_as
         self._group_sizes = GroupSizes(train_group_size, symmetric_train_group_size, max_class_neg)
         self._task_options = {str(name): TaskOptions.checked(name, entry) for name, entry in (tasks or {}).items()}
 
     def parse(self, row: Row) -> EmbedRecord:
-        return parse_record(row)
+        return parse_record(as_query_pos_neg(row, self._positive_score))
 
     def split_key(self, record: EmbedRecord) -> str:
         return " ".join(record.query.casefold().split())
@@ -109,7 +123,20 @@ class EmbedSameTaskDataModule(DataModule):
         return report
 
     def _recipe_settings(self) -> dict[str, Any]:
-        return {f"data.{name}": value for name, value in asdict(self._renderer.template).items()}
+        stated = {} if self._positive_score is None else {"data.positive_score": self._positive_score}
+        return {f"data.{name}": value for name, value in asdict(self._renderer.template).items()} | stated
+
+    def _known_columns(self) -> Collection[str]:
+        return (*self.fields, *recognition.KNOWN_COLUMNS)
+
+    def _adapt(self, inputs: list[Input]) -> list[Input]:
+        if not self._reads_as_shipped:  # a subclass gets the rows as they are
+            return inputs
+        columns = ColumnMap(self.source.columns, self._known_columns())
+        return recognition.adapt(inputs, columns, self._positive_score, self._labels_as)
+
+    def _shape(self, row: Row) -> str:
+        return recognition.describe(row)
 
     def _prompts(self) -> dict[str, str | None]:
         """For each trained task, the instruction of its first row."""

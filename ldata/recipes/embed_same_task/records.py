@@ -26,6 +26,7 @@ _BY_NAME = {task_type.name: task_type for task_type in TASK_TYPES}
 FIELDS = (
     *("query", "pos", "neg", "pos_scores", "neg_scores"),
     *("prompt", "type", "category", "batch_size", "train_group_size"),
+    *("score", "text", "label"),
 )
 
 
@@ -67,8 +68,8 @@ def parse_record(row: Row) -> EmbedRecord:
 
 
 def _task_type(row: Row) -> TaskType | None:
-    name = fields.optional_text(row, "type")
-    if name is not None and name not in _BY_NAME:
+    name = (fields.optional_text(row, "type") or "").strip().lower()
+    if name and name not in _BY_NAME:
         raise BadRow(f"field 'type' is {name!r}. Use one of: {', '.join(_BY_NAME)}.", "invalid_type")
     return _BY_NAME[name] if name else None
 

@@ -14,6 +14,7 @@ import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +43,7 @@ class InstructRecord:
     renderings: Sequence[Rendered]
     references: Sequence[str] = ()
     id: str | None = None
+    tokens: tuple[Array, Array] | None = None  # the ids and the label flags of a row that came tokenised
 
 
 class Prompt(NamedTuple):
@@ -87,9 +89,10 @@ def encode_records(
     rows: list[_Row] = []
     owners, references, examples, reasons = [], [], [], {}
     for index, record in enumerate(records):
-        for number, rendered in enumerate(record.renderings):
-            own = next(encoded)
-            reasons[index] = "no_label" if rendered.answers else "short_document" if record.key else "blank"
+        is_document = bool(record.renderings) and not record.renderings[0].answers
+        reasons[index] = "no_label" if not is_document else "short_document" if record.key else "blank"
+        each = [_tokenized_rows(*record.tokens, limits)] if record.tokens else islice(encoded, len(record.renderings))
+        for number, own in enumerate(each):
             for row in own:
                 is_example = not number and row.prompt is not None
                 rows.append(row if is_example else row._replace(prompt=None))
@@ -170,6 +173,14 @@ def _causal_rows(renderings: Sequence[Rendered], tokenizer: Tokenizer, limits: L
             ids, trained = (np.delete(values, removed)[: limits.max_length] for values in (ids, trained))
         prompt = last if rendered.answers[-1].is_trained else None
         yield [_Row(ids, trained, length - len(ids), prompt)] if trained[1:].any() else []
+
+
+def _tokenized_rows(ids: Array, trained: Array, limits: Limits) -> list[_Row]:
+    kept, trained = (
+        ids[: limits.max_length],
+        trained[: limits.max_length] & (np.arange(len(ids)) > 0)[: limits.max_length],
+    )
+    return [_Row(kept, trained, len(ids) - len(kept))] if trained.any() else []
 
 
 def _document_rows(ids: Array, limits: Limits) -> list[_Row]:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -20,7 +20,7 @@ from ldata.recipes.instruct.collator import (
     PaddedCollator,
 )
 from ldata.recipes.instruct.columns import InstructRecord, Limits, encode_records, stored_prompt
-from ldata.recipes.instruct.records import FIELDS, Turn, parse_row
+from ldata.recipes.instruct.records import FIELDS, KNOWN_COLUMNS, Turn, describe, instances, is_tokenized, parse_row
 from ldata.recipes.instruct.template import Renderer, Template
 from ldata.report.counts import warn_about_unknown_tokens
 from ldata.sampling.packing import PackPlan, Packs
@@ -29,6 +29,8 @@ from ldata.sampling.randomness import Randomness
 from ldata.sampling.rows import Rows
 from ldata.sampling.samplers import SameTaskSampler
 from ldata.sampling.tasks import Task, TaskRows
+from ldata.sources import fields
+from ldata.sources.columns import plain_name
 from ldata.sources.inputs import Row
 from ldata.sources.source import Locations, Source
 from ldata.splits import SPLITS
@@ -102,7 +104,13 @@ class InstructDataModule(DataModule):
         self._limits = Limits(max_length, min_document_length, max_document_length)
         self._stated_encoder_decoder = encoder_decoder
 
+    def unpack(self, row: Row) -> Iterable[Row]:
+        return instances(row)
+
     def parse(self, row: Row) -> InstructRecord:
+        row = self._without_mapped(row)
+        if is_tokenized(row):
+            return self._tokenized(row)
         parsed = parse_row(row, self._renderer.template.columns)
         if isinstance(parsed, str):
             if self._encoder_decoder:
@@ -150,6 +158,29 @@ class InstructDataModule(DataModule):
             fill = round(packed / (len(plan.packs) * size), 4)
             report |= {"packs": len(plan.packs), "pack_fill": fill, "tokens_in_packs_without_label": left_out}
         return report
+
+    def _without_mapped(self, row: Row) -> Row:
+        """A mapped column is in the row under its own name too, and would join the input once more."""
+        taken = {plain_name(column) for column in self.source.columns.values() if column}
+        taken -= {*self.source.columns, *self._renderer.template.columns}
+        return {name: value for name, value in row.items() if plain_name(name) not in taken} if taken else row
+
+    def _tokenized(self, row: Row) -> InstructRecord:
+        if self._encoder_decoder:
+            raise BadRow("a tokenised row has no input for an encoder-decoder. Use a causal model.", "tokenized")
+        ids = np.array(fields.token_ids(row, "input_ids", len(self.tokenizer.is_ordinary)), self.tokenizer.dtype)
+        masks = {"labels": IGNORED, "completion_mask": 0, "assistant_masks": 0}
+        trained = np.all([fields.flags(row, name, len(ids), off) for name, off in masks.items()], axis=0)
+        is_token = np.array(fields.flags(row, "attention_mask", len(ids)))
+        ids, trained = ids[is_token], trained[is_token]
+        prompt = ids[: int(trained.argmax()) or None] if len(ids) else ids
+        return InstructRecord(prompt.tobytes().hex(), [], tokens=(ids, trained))
+
+    def _known_columns(self) -> Collection[str]:
+        return (*KNOWN_COLUMNS, *self.fields, *self._renderer.template.columns)
+
+    def _shape(self, row: Row) -> str:
+        return describe(self._without_mapped(row), self._renderer.template.columns)
 
     @cached_property
     def _encoder_decoder(self) -> bool:

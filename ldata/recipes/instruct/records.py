@@ -8,13 +8,15 @@ from typing import Any
 
 from ldata.errors import BadRow, UnwantedRow
 from ldata.sources import fields
+from ldata.sources.columns import unknown_shape
 from ldata.sources.inputs import Row
 
 _CHATS = ("messages", "conversations")
-_ANSWERS = ("output", "outputs", "completion", "answer", "response", "summary")
-_QUESTIONS = ("instruction", "question", "dialogue", "prompt")  # the first that a row has
+_ANSWERS = ("output", "outputs", "completion", "answer", "response", "summary", "targets", "answers")
+_QUESTIONS = ("instruction", "question", "dialogue", "prompt", "inputs")  # the first that a row has
 _CONTEXTS = ("question", "input", "context", "dialogue", "text")  # all that a row has, beside its instruction
 FIELDS = (*_CHATS, *_QUESTIONS, *_ANSWERS, "input", "context", "system", "history", "tools", "text", "id", "label")
+KNOWN_COLUMNS = (*FIELDS, "system_prompt", "instances", "input_ids")
 
 _ROLES = {
     "system": "system",
@@ -71,33 +73,59 @@ class Conversation:
     template_options: Mapping[str, Any] = field(default_factory=dict)
 
 
+def instances(row: Row) -> Sequence[Row]:
+    """Self-Instruct keeps an instruction's inputs and outputs in a list."""
+    if fields.is_absent(row.get("instances")) or "instruction" not in row:
+        return (row,)
+    inner = fields.as_list(row["instances"])
+    if not all(isinstance(item, dict) for item in inner):
+        raise fields.wrong_type("instances", row["instances"], 'a list of {"input": ..., "output": ...}')
+    return [{name: row[name] for name in row if name not in ("instances", "id")} | item for item in inner]
+
+
+def is_tokenized(row: Row) -> bool:
+    """Text goes before ids, which may be another tokenizer's."""
+    return "input_ids" in row and all(fields.is_absent(row.get(name)) for name in (*_CHATS, *_ANSWERS, "text"))
+
+
+def describe(row: Row, columns: Sequence[str]) -> str:
+    if is_tokenized(row):
+        return "tokenised rows"
+    if isinstance(parsed := parse_row(row, columns), str):
+        return "documents in text"
+    present = [name for name, value in row.items() if value is not None]
+    chosen = (_first(names, present) for names in (_CHATS, _QUESTIONS, _ANSWERS))
+    read = (*columns, *chosen, *_CONTEXTS, "system", "system_prompt", "history", "tools")
+    return f"{parsed.shape}s in {', '.join(name for name in present if name in read)}"
+
+
 def parse_row(row: Row, columns: Sequence[str]) -> Conversation | str:
     """A conversation, or the text of a plain document. `columns` are those that a format string names directly."""
     # A label of 0 is a verdict only in the shapes of preference data. In others it may well be a class.
-    label = str(row.get("label")).lower()
+    label = str(row.get("label")).strip().lower()
     if label == "false" or (label == "0" and not row.keys().isdisjoint((*_CHATS, "completion"))):
         raise UnwantedRow("the row is marked as a bad answer.", "label_false")
-    present = {name for name, value in row.items() if value is not None}
+    present = {name for name, value in row.items() if not fields.is_absent(value)}
+    if row.get("is_impossible") is True:
+        raise UnwantedRow("the question is marked as having no answer.", "unanswerable")
     system_text = fields.optional_text(row, "system") or fields.optional_text(row, "system_prompt")
     system = [Turn("system", system_text)] if system_text else []
     if chat := next((name for name in _CHATS if name in present), None):
         return _chat(row, system, _turns(row, chat), chat)
-    if isinstance(row.get("prompt"), list) and "instruction" not in present:
+    if _holds_turns(row.get("prompt")) and "instruction" not in present:
         history = [Turn(turn.role, turn.content, turn.calls, turn.extras, False) for turn in _turns(row, "prompt")]
         return _chat(row, system, history + _turns(row, "completion"), "completion")
 
     answer = _first(_ANSWERS, present) or _first(_ANSWERS, row)
     question = _first(_QUESTIONS, present) or _first((*_QUESTIONS, "input"), row)
-    if "text" in row and answer not in present and not columns:
+    if "text" in row and answer not in present and not columns and not (answer and row[answer] == ""):
         return fields.string(row, "text")
     if not answer or not (question or columns):
-        raise BadRow(
-            f"the columns {reprlib.repr(list(row))} are no known shape. A row needs messages, conversations, text, or "
-            "an instruction (or prompt, question or input) with an output (or completion or answer). Name yours with "
-            "data.source.columns.instruction=COLUMN data.source.columns.output=COLUMN.",
-            "unknown_shape",
-        )
-    references = fields.texts(row, answer) if isinstance(row[answer], list | tuple) else [fields.text(row, answer)]
+        needs = "messages, conversations, text, or an instruction (or prompt, question or input) with an output"
+        raise unknown_shape(row, needs, {"instruction": question or next(iter(columns), None), "output": answer})
+    given = row[answer].get("text") if isinstance(row[answer], dict) and answer == "answers" else row[answer]
+    is_list = isinstance(given, list | tuple) or answer in ("answers", "outputs")
+    references = fields.texts({answer: given}, answer) if is_list else [fields.text(row, answer)]
     reply = Turn("assistant", references[0])
     if columns:
         if unused := [name for name in ("input", "context", "history") if row.get(name) and name not in columns]:
@@ -113,14 +141,19 @@ def parse_row(row: Row, columns: Sequence[str]) -> Conversation | str:
     request = fields.text(row, question)
     # Alpaca's own files hold the whole row once more as `text`.
     repeats_row = "input" in row or str(row.get("text")).rstrip().endswith(references[0].strip())
-    given = [name for name in _CONTEXTS if name != question and not (name == "text" and repeats_row)]
-    contexts = list(filter(None, (fields.optional_text(row, name) for name in given)))
+    beside = [name for name in _CONTEXTS if name != question and not (name == "text" and repeats_row)]
+    contexts = list(filter(None, (fields.optional_text(row, name) for name in beside)))
     if question == "dialogue":
         request, contexts = "Summarize this dialogue.", [request, *contexts]
     context = "\n\n".join(text for text in contexts if text.strip() not in request or question != "prompt")
     turns = [*system, *_history(row), Turn("user", request), reply]
     is_formatted = question == "prompt" and len(turns) == 2 and not context
     return Conversation("completion" if is_formatted else "instruction", turns, context, references, _tools(row))
+
+
+def _holds_turns(value: Any) -> bool:
+    turns = fields.structured(value)
+    return isinstance(value, list) or (isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns))
 
 
 def _first(names: Sequence[str], among: Any) -> str | None:
@@ -134,7 +167,7 @@ def _column(row: Row, name: str) -> str:
 
 
 def _history(row: Row) -> list[Turn]:
-    pairs = row.get("history") or []
+    pairs = [] if fields.is_absent(row.get("history")) else fields.structured(row["history"])
     if not isinstance(pairs, list | tuple) or not all(
         isinstance(pair, list | tuple) and len(pair) == 2 and all(isinstance(text, str) for text in pair)
         for pair in pairs
@@ -152,7 +185,7 @@ def _chat(row: Row, system: list[Turn], turns: list[Turn], name: str) -> Convers
         )
     if system and turns[0].role == "system" and turns[0].content != system[0].content:
         raise BadRow(f"fields 'system' and {name!r} both hold a system turn. Keep one.", "invalid_system")
-    options = row.get("chat_template_kwargs") or {}
+    options = fields.structured(row.get("chat_template_kwargs")) or {}
     if not isinstance(options, dict):
         raise fields.wrong_type("chat_template_kwargs", options, "an object")
     turns = turns if turns[0].role == "system" else system + turns
@@ -160,7 +193,7 @@ def _chat(row: Row, system: list[Turn], turns: list[Turn], name: str) -> Convers
 
 
 def _turns(row: Row, name: str) -> list[Turn]:
-    entries = row.get(name)
+    entries = fields.structured(row.get(name))
     if not isinstance(entries, list | tuple) or not all(isinstance(entry, dict) for entry in entries):
         raise fields.wrong_type(name, entries, 'a list of turns such as {"role": "user", "content": "..."}')
     return [_turn(entry, f"turn {number} of field {name!r}") for number, entry in enumerate(entries, 1)]
@@ -190,9 +223,9 @@ def _turn(entry: dict[str, Any], place: str) -> Turn:
 def _content(value: Any, place: str) -> str:
     if isinstance(value, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in value):
         return "".join(part["text"] for part in value)
-    if not isinstance(value, str):
+    if (text := fields.as_text(value)) is None:
         raise BadRow(f"{place} holds {reprlib.repr(value)}. Make its content a string.", "invalid_content")
-    return value
+    return text
 
 
 def _call(call: dict[str, Any], place: str) -> dict[str, Any]:
@@ -212,6 +245,7 @@ def _tools(row: Row) -> list[dict[str, Any]]:
 
 def _objects(value: Any, subject: str) -> list[dict[str, Any]]:
     """From an object, a list of them, or either as JSON text."""
+    value = None if fields.is_absent(value) else fields.structured(value)
     try:
         parsed = json.loads(value) if isinstance(value, str) and value.strip() else value or []
     except ValueError:

@@ -26,8 +26,6 @@ from ldata.store.encode import DROP_REASONS, RECORD_INDEX
 from ldata.text.templates import FormatString
 from ldata.text.tokenizer import Tokenizer
 
-_AFTER_AN_EXAMPLE = "\n\n=====\n\n"
-
 
 class _Row(NamedTuple):
     context: Array
@@ -71,10 +69,6 @@ class Encoder:
         if all_fields:
             columns["extra_fields"] = [_json(record.extra_fields) for record in kept]
         return columns | {RECORD_INDEX: list(rows), DROP_REASONS: faults}
-
-    def worked_examples(self, records: Sequence[SummaryRecord]) -> str:
-        context = FormatString(self._query.format_str)
-        return "".join(f"{context.fill(item.values)} {item.references[0]}{_AFTER_AN_EXAMPLE}" for item in records)
 
     def space_ids(self) -> Array:
         """A context's length of them."""

@@ -1,7 +1,7 @@
 """The data module of `+data=summarize`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -14,21 +14,23 @@ from ldata.ragged import Array
 from ldata.recipes.summarize.collator import FixedLengthCollator, Layout, SummarizeTask
 from ldata.recipes.summarize.columns import Encoder
 from ldata.recipes.summarize.news import STYLES
-from ldata.recipes.summarize.options import QueryOptions, ResponseOptions, options_from
-from ldata.recipes.summarize.records import RowReader, SummaryRecord
+from ldata.recipes.summarize.options import REFERENCE, QueryOptions, ResponseOptions, options_from
+from ldata.recipes.summarize.records import KNOWN_COLUMNS, RowReader, SummaryRecord
 from ldata.sampling.plan import Plan
 from ldata.sampling.tasks import Task, TaskRows
 from ldata.sources.inputs import Row
 from ldata.sources.source import Locations, Source
 from ldata.splits import SPLITS
 from ldata.store.files import digest_of
-from ldata.store.store import StoredInput
+from ldata.store.store import KEY, StoredInput, split_keys
+from ldata.text.templates import FormatString
 from ldata.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-_PADDING_OPTIONS = ("masked", "pad_side", "padding", "padding_examples")  # applied to batches, not to what is stored
+_PADDING_OPTIONS = ("query.masked", "query.pad_side", "query.padding")  # applied to batches, not to what is stored
+_AFTER_AN_EXAMPLE = "\n\n=====\n\n"
 
 
 class SummarizeDataModule(DataModule):
@@ -68,7 +70,8 @@ class SummarizeDataModule(DataModule):
         check_int("data.num_queries", num_queries, optional=True)
         self.all_fields = all_fields
         self.num_queries = num_queries
-        self._reader = RowReader(self._query, self._response, news)
+        self._reads_text_files = news is not None
+        self._reader = RowReader(self._query, self._response, news, self.source.columns.get(REFERENCE))
         self._encoder = Encoder(self._query, self._response, self.tokenizer)
 
     def parse(self, row: Row) -> SummaryRecord:
@@ -82,6 +85,8 @@ class SummarizeDataModule(DataModule):
         return self._encoder.encode(records, self._shortest_context, all_fields=self.all_fields)
 
     def plan(self, split: str, tasks: TaskRows) -> Plan:
+        if split != "train" and self._examples:
+            self._warn_about_leaks(split, tasks)
         if split == "test" and self.num_queries is not None:
             before = np.cumsum([0, *map(len, tasks.values())]).tolist()
             firsts = (
@@ -98,39 +103,61 @@ class SummarizeDataModule(DataModule):
             "references_cut": sum(self._sum("_references_cut", split) for split in SPLITS),
         }
 
+    def _known_columns(self) -> Collection[str]:
+        return (*KNOWN_COLUMNS, *self.fields)
+
+    def _shape(self, row: Row) -> str:
+        return self._reader.describe(row)
+
     @cached_property
-    def _padding_text(self) -> str | None:
+    def _examples(self) -> list[SummaryRecord]:
+        records, option = [], "data.query.padding_examples"
+        if location := self._query.padding_examples:
+            for place, row in self.source.rows_at(location, option, self._known_columns(), self.cache_dir):
+                try:
+                    records.append(self.parse(row))
+                except BadRow as fault:
+                    raise UserError(f"{option}: {place}: {fault}") from None
+        return records
+
+    def _padding_text(self, mark: Callable[[str], str] = str) -> str | None:
         if self._query.padding_examples is None:
-            return self._query.padding
-        records = []
-        option = "data.query.padding_examples"
-        for place, row in self.source.rows_at(self._query.padding_examples, option, self.cache_dir):
-            try:
-                records.append(self.parse(row))
-            except BadRow as fault:
-                raise UserError(f"{option}: {place}: {fault}") from None
-        return self._encoder.worked_examples(records)
+            return self._query.padding and mark(self._query.padding)
+        context = FormatString(self._query.format_str, mark)
+        return "".join(
+            f"{context.fill(item.values)} {item.references[0]}{_AFTER_AN_EXAMPLE}" for item in self._examples
+        )
+
+    def _warn_about_leaks(self, split: str, tasks: TaskRows) -> None:
+        keys = split_keys(map(self.split_key, self._examples))
+        if leaked := sum(int(np.isin(self._store.read(KEY, ids), keys).sum()) for ids in tasks.values()):
+            warn(f"{leaked} {split} rows are in data.query.padding_examples too, and so may be shown their answer.")
 
     @cached_property
     def _padding(self) -> Array:
         """Up to a context's length of ids."""
         if self._query.masked or self._query.pad_side is None:
             return np.full(self._query.length * bool(self._query.pad_side), self.tokenizer.pad_id)
-        if self._padding_text is None:
+        if (text := self._padding_text(self.tokenizer.mark)) is None:
             return self._encoder.space_ids()
-        ids = self.tokenizer.encode([self._padding_text])[0]
+        ids = self.tokenizer.encode([text])[0]
         return ids[-self._query.length :] if self._query.pad_side == "left" else ids[: self._query.length]
 
     @property
     def _shortest_context(self) -> int:
         return self._query.length - len(self._padding)
 
-    def _template(self) -> dict[str, Any]:
-        query = asdict(self._query) | {"padding": self._padding_text}
+    def _task_options(self) -> dict[str, Any]:
+        """With the padding's text and the stop id, so that they stand without this tokenizer and any other file."""
+        query = asdict(self._query) | {"padding": self._padding_text()}
         del query["padding_examples"]
         response = asdict(self._response) | {"truncate_token": self._encoder.stop_id}
-        options = {f"query.{name}": query[name] for name in query} | {"news": self._reader.news}
-        return options | {f"response.{name}": response[name] for name in response}
+        return {"query": query, "response": response, "news": self._reader.news}
+
+    def _template(self) -> dict[str, Any]:
+        options = self._task_options()
+        flat = {f"{group}.{name}": value for group in ("query", "response") for name, value in options[group].items()}
+        return flat | {"news": options["news"]}
 
     def _recipe_settings(self) -> dict[str, Any]:
         self._encoder.check_template_fits()
@@ -139,7 +166,7 @@ class SummarizeDataModule(DataModule):
             warn(
                 f"{self.tokenizer} starts texts with {bos}, and contexts get none. Begin data.query.format_str with it."
             )
-        stored = {name: value for name, value in self._template().items() if name[6:] not in _PADDING_OPTIONS}
+        stored = {name: value for name, value in self._template().items() if name not in _PADDING_OPTIONS}
         return {f"data.{name}": value for name, value in stored.items()} | {
             "data.all_fields": self.all_fields,
             "the shortest context that can be padded": self._shortest_context,

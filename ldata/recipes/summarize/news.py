@@ -8,10 +8,12 @@ import ftfy
 STYLES = ("sentences", "bullets")
 HIGHLIGHT = "@highlight"
 
-# A place or a byline has no full sentence in it. Daily Mail's parts stand on short lines of their own.
-_CNN_DATELINE = re.compile(r"\A(?:(?![a-z]{3}[.!?]\s)[^\n]){0,80}?\(CNN\)(?:\s*(?:--|[\u2013\u2014]))?")
+# A place or a byline has no full sentence in it; without a dash after it, not even a word in lower case.
+_CNN_DATELINE = re.compile(
+    r"\A(?:(?![a-z]{3}[.!?]\s)[^\n]){0,80}?\(CNN\)\s*(?:--|[\u2013\u2014])|\A(?:(?!\b[a-z]{3})[^\n]){0,80}?\(CNN\)"
+)
 _UPDATED_STAMP = re.compile(r"UPDATED:[\s.]*\d\d?:\d\d[^\n]{0,40}?\b(?:19|20)\d\d\b(?: \.)?")
-_BYLINE = re.compile(r"\s*(?:By\b|PUBLISHED:|\Z)")
+_BYLINE = re.compile(r"\A\s*(?:By\b|\Z)|PUBLISHED:|[^.!?\n]\n+\Z")
 _LONGEST_BYLINE = 300
 _ADVERTS = ("READ: ", "for all the latest ")
 _TRAILERS = re.compile("CLICK HERE |Click HERE |Click here |For confidential support call the Samaritans in the UK")
@@ -28,7 +30,7 @@ def split_story(story: str) -> tuple[str, list[str]]:
 def clean_article(article: str) -> str:
     text = "\n\n".join(_lines(article))
     stamp = _UPDATED_STAMP.search(text, 0, _LONGEST_BYLINE + 60)
-    if stamp and _BYLINE.match(text[: stamp.start()]):
+    if stamp and _BYLINE.search(text[: stamp.start()]):
         text = text[stamp.end() :]
     return _CNN_DATELINE.sub("", text).translate(_STRAIGHT_QUOTES).strip()
 

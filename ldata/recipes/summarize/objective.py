@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ldata.errors import UserError, check_int
+from ldata.errors import UserError, check_int, warn
 from ldata.recipes.summarize.collator import NO_TOKEN, Context, join_responses
 from ldata.recipes.summarize.datamodule import SummarizeDataModule
 from ldata.recipes.summarize.sample_files import SampleWriter
@@ -85,6 +85,15 @@ class SummarizeObjective(LanguageModelObjective):
         self._orig_head = None if orig_model is None else self._load_orig(orig_model)
         self._writer: SampleWriter | None = None
 
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        asks_for_samples = not self._sampling.is_greedy or self._orig_head or self._data.num_queries
+        if stage == "fit" and asks_for_samples and not self._data.steps_per_epoch("test"):
+            warn(
+                "There is no test split, so training generates nothing. Set data.split.test, or run ldata.evaluate "
+                "afterwards, which then generates from the validation rows."
+            )
+
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         return score_predictions(predictions)
 
@@ -100,11 +109,11 @@ class SummarizeObjective(LanguageModelObjective):
 
     def on_test_epoch_end(self) -> None:
         if self._writer:
-            self._writer.publish(self.global_rank)
+            self._writer.publish(self.global_rank, self.trainer.world_size)
         super().on_test_epoch_end()  # gathers from all ranks, which have thus published
         if self._writer and self.trainer.is_global_zero:
             queries = len(self.predictions) // self.responses_per_query
-            self._writer.finish_folder(self.trainer.world_size, queries, self._hparams_of_samples(), self._task())
+            self._writer.finish_folder(queries, self._hparams_of_samples(), self._data._task_options())
         self._writer = None
 
     def _predict(self, batch: Batch, rows: list[int]) -> list[list[dict[str, Any]]]:
@@ -130,6 +139,7 @@ class SummarizeObjective(LanguageModelObjective):
         for index, row in enumerate(rows):
             sample = self._with_texts({key: value[index] for key, value in on_host.items()})
             sample |= {"ref_texts": batch["reference"]["all_texts"][row], "row_id": row_ids[index]}
+            sample["stop_token"] = self._data._encoder.stop_id
             if "extra_fields" in batch:
                 sample["extra_fields"] = batch["extra_fields"][row]
             if self._writer:
@@ -183,9 +193,9 @@ class SummarizeObjective(LanguageModelObjective):
         del inputs["attention_mask"]  # what it would hide comes last, where a causal model does not look
         return super()._prepared(inputs | {"row_ids": batch["row_ids"]})
 
-    def _tokens_worth_a_pass(self) -> int:
+    def _tokens_worth_a_pass(self) -> int | None:
         # A CPU gains nothing from large passes, so there only rows of one length share one.
-        return 1 if self._data._query.masked and self.device.type == "cpu" else super()._tokens_worth_a_pass()
+        return 1 if self._data._query.masked and self.device.type == "cpu" else None
 
     def _check_model(self, model: Any, option: str) -> None:
         if model.config.is_encoder_decoder:
@@ -204,13 +214,6 @@ class SummarizeObjective(LanguageModelObjective):
                 f"model.orig_model: {name} has another vocabulary than model.name. Choose one of its family."
             )
         return Head(model, {"input_ids": self._example_ids})
-
-    def _task(self) -> dict[str, Any]:
-        nested: dict[str, Any] = {}
-        for key, value in self._data._template().items():
-            group, _, name = key.rpartition(".")
-            (nested.setdefault(group, {}) if group else nested)[name] = value
-        return nested
 
     def _hparams_of_samples(self) -> dict[str, Any]:
         names = {"model": self.model.name_or_path, "orig_model": self._orig_head and self._orig_head.model.name_or_path}

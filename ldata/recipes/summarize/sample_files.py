@@ -15,6 +15,7 @@ from ldata.errors import UserError, check_format, check_int, first_line, warn
 from ldata.sampling.replicas import replica_of
 from ldata.sources.storage import Storage
 from ldata.store.files import cache_folder
+from ldata.urls import redact_location
 
 SAMPLES_FORMAT = 1
 HPARAMS, TASK_HPARAMS = "hparams.json", "task_hparams.json"
@@ -49,20 +50,25 @@ def write_samples(
     records: Iterable[Mapping[str, Any]],
     *,
     replica: int = 0,
+    replicas: int = 1,
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
-    """Replaces one replica's file, in a folder or at a URL, once all its records are written."""
+    """Replaces one replica's file, in a folder or at a URL, once all its records are written.
+
+    The first replica also removes the files of any beyond `replicas`, which would repeat records.
+    """
     check_int("replica", replica, 0)
+    check_int("replicas", replicas, replica + 1)
     writer = SampleWriter(folder, Storage("The sample folder", cache_folder(None), storage_options or {}))
     for record in records:
         writer.add(record)
-    writer.publish(replica)
+    writer.publish(replica, replicas)
 
 
 class SampleFolder:
     def __init__(self, folder: str | os.PathLike[str], storage: Storage) -> None:
-        self._location = os.fspath(folder)
-        found = {file.name.name: file for file in storage.children(self._location)}
+        self._location = redact_location(os.fspath(folder))
+        found = {file.name.name: file for file in storage.children(os.fspath(folder))}
         numbered = sorted((int(match[1]), name) for name in found if (match := _NAME.fullmatch(name)))
         if not numbered:
             inner = " The folder of a run keeps them in samples/." * ("config.yaml" in found)
@@ -109,16 +115,16 @@ class SampleWriter:
     def add(self, record: Mapping[str, Any]) -> None:
         self._draft.write(json.dumps(encode_sample(record)).encode() + b"\n")
 
-    def publish(self, replica: int) -> None:
+    def publish(self, replica: int, replicas: int) -> None:
         with self._draft:
             self._draft.flush()
             self._storage.put(Path(self._draft.name), self._folder, f"samples.{replica}.jsonl")
-
-    def finish_folder(self, replicas: int, queries: int, hparams: Mapping[str, Any], task: Mapping[str, Any]) -> None:
-        """For one rank to call, once all have published. Files of an earlier run on more replicas are removed."""
-        for file in self._storage.children(self._folder):
+        for file in () if replica else self._storage.children(self._folder):
             if (match := _NAME.fullmatch(file.name.name)) and int(match[1]) >= replicas:
                 self._storage.remove(self._folder, file.name.name)
+
+    def finish_folder(self, queries: int, hparams: Mapping[str, Any], task: Mapping[str, Any]) -> None:
+        """For one rank to call, once all have published."""
         own = {"ldata_format": SAMPLES_FORMAT, "queries_written": queries}
         for name, value in ((TASK_HPARAMS, task), (HPARAMS, {**own, **hparams})):
             with tempfile.NamedTemporaryFile("w") as draft:
@@ -136,7 +142,7 @@ def decode_sample(record: Mapping[str, Any]) -> dict[str, Any]:
 
 def _encode_item(key: str, value: Any) -> tuple[str, Any]:
     if hasattr(value, "detach"):
-        value = value.detach().cpu().numpy()
+        value = (value.float() if "bfloat16" in str(value.dtype) else value).detach().cpu().numpy()
     if isinstance(value, np.ndarray):
         if value.dtype.kind not in "biufc":
             return _encode_item(key, value.tolist())
@@ -153,7 +159,7 @@ def _encode_item(key: str, value: Any) -> tuple[str, Any]:
 
 
 def _decode_item(key: str, value: Any) -> tuple[str, Any]:
-    if key.startswith(_ARRAY):
+    if key.startswith(_ARRAY) and isinstance(value, dict):
         dtype = np.dtype(value["dtype"])
         stored = np.frombuffer(base64.b64decode(value["data"], validate=True), dtype.newbyteorder("<"))
         return key.removeprefix(_ARRAY), stored.astype(dtype).reshape(value["shape"])

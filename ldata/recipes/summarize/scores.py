@@ -1,6 +1,8 @@
 """The scores of generated summaries, the same while they are generated and from their files."""
 
+import math
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from statistics import fmean, stdev
 from typing import Any
 
@@ -20,7 +22,7 @@ def predictions_of(sample: Mapping[str, Any], stop_id: int | None) -> list[dict[
     predictions = []
     for text, padded in zip(sample["samples"], sample["sample_tokens"], strict=True):
         ids = [token for token in np.asarray(padded).tolist() if token != NO_TOKEN]
-        stopped = len(ids) < len(padded) or ids[-1] == stop_id
+        stopped = len(ids) < len(padded) or ids[-1] == sample.get("stop_token", stop_id)
         record = {"prediction": text.strip(), "references": references}
         predictions.append(record | {"stopped": stopped, "tokens": max(len(ids) - stopped, 0)})
     return predictions
@@ -40,15 +42,17 @@ def score_predictions(predictions: Sequence[Mapping[str, Any]]) -> dict[str, flo
     }
 
 
-def score_folder(folder: SampleFolder) -> dict[str, float]:
+def score_folder(folder: SampleFolder, num_queries: int | None) -> dict[str, float]:
     stop_id = folder.task_hparams.get("response", {}).get("truncate_token")
     predictions, losses, rewards = [], [], []
     queries = cut = 0
-    for place, sample in folder.records():
+    for place, sample in islice(folder.records(), num_queries):
         try:
             predictions += predictions_of(sample, stop_id)
             losses += [reference_loss(sample)] if "ref_logprobs" in sample else []
             rewards += [list(map(float, sample[_REWARD]))] if _REWARD in sample else []
+            if rewards and not all(map(math.isfinite, rewards[-1])):
+                raise ValueError(f"its {_REWARD} is not finite")
         except KeyError as error:
             raise UserError(f"{place} has no {error}, which scoring needs. Generate the samples again.") from None
         except (TypeError, ValueError, AttributeError, IndexError) as error:

@@ -57,7 +57,7 @@ def with_second(task_type="normal", **changes):
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [
-        (with_second(query=7), {}, "line 2: field 'query' holds 7"),
+        (with_second(query=True), {}, "line 2: field 'query' holds True"),
         (with_second(neg=["fine", " "]), {}, "line 2: item 2 of field 'neg' is blank"),
         (with_second(type="asymmetric"), {}, "line 2: field 'type' is 'asymmetric'. Use one of"),
         (with_second(type="only_1neg"), {}, "line 2: field 'type' makes this row only_1neg"),

@@ -169,7 +169,7 @@ def test_a_model_learns_its_answers_and_to_stop_and_evaluate_scores_its_export(
         (1, "red", True),
         (2, "green stone", True),
     ]
-    with pytest.warns(ldata.DataWarning, match=r"trained with another template.*data.template='\{instruction\}:'"):
+    with pytest.warns(ldata.DataWarning, match=r'trained with another template.*data.template="\{instruction\}:"'):
         assert command(*settings, "model.name=run/export", "output_dir=other", main=evaluate.main)[0] == 0
 
 

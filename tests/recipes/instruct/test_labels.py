@@ -329,7 +329,12 @@ def test_a_document_is_divided_alone_and_keeps_its_remainder():
             "roles must alternate",
         ),
         (chat_row("a", "b"), CHAT, {"chat_template": "{% oops %}"}, "data.chat_template"),
-        ({"q": "a", "a": "b"}, CHAT, {}, "no known shape.*data.source.columns.instruction=COLUMN"),
+        (
+            {"q": "a", "a": "b"},
+            CHAT,
+            {},
+            "no known shape.*data.source.columns.instruction=q data.source.columns.output=a",
+        ),
         ({"instruction": "a", "output": "b", "history": ["c"]}, CHAT, {}, "pairs of strings"),
         ({"instruction": "a", "output": "b"}, CHAT, {"template": "{title}"}, "field 'title' is missing"),
         ({"instruction": "a", "output": "b"}, CHAT, {"template": "alpacca"}, "Set it to auto, alpaca, chat"),

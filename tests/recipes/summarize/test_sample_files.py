@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -45,7 +46,7 @@ def test_nested_values_read_back_equal(value):
 def test_replicas_get_each_record_once_and_their_shards_the_same(tmp_path_factory, counts, replicas, shards):
     folder, every = tmp_path_factory.mktemp("samples"), iter(range(99))
     for replica, count in enumerate(counts):
-        ldata.write_samples(folder, [{"n": next(every)} for _ in range(count)], replica=replica)
+        ldata.write_samples(folder, [{"n": next(every)} for _ in range(count)], replica=replica, replicas=len(counts))
     for stray in ("samples.1.old.jsonl", "samples.x.jsonl"):
         (folder / stray).write_text('{"n": -1}\n')
     with (folder / "samples.0.jsonl").open("a") as file:
@@ -60,8 +61,10 @@ def test_a_file_is_replaced_whole_or_not_at_all(tmp_path):
         yield {"n": 2}
         raise KeyboardInterrupt
 
-    for _ in range(2):
-        ldata.write_samples(tmp_path, [{"n": 1}])
+    for replica in range(2):
+        ldata.write_samples(tmp_path, [{"n": torch.ones((), dtype=torch.bfloat16)}], replica=replica, replicas=2)
+    assert numbers(tmp_path) == [1, 1]
+    ldata.write_samples(tmp_path, [{"n": 1}])
     with pytest.raises(KeyboardInterrupt):
         ldata.write_samples(tmp_path, breaking())
     assert (numbers(tmp_path), len(list(tmp_path.iterdir()))) == ([1], 1)

@@ -152,6 +152,7 @@ def test_mistakes(command, settings, tiny_model):
         f"model.name={tiny_model('t5', head=True)}": "use +data=instruct",
         f"model.orig_model={tiny_model('gpt2', head=True)}": "another vocabulary",
         "model.samples_dir=a.jsonl/samples": "a file is in the way",
+        "output_dir=s3://bucket/run": "Set it to a local folder",
         "data/collator=padded": "for another recipe",
     }.items():
         status, output = command(*settings, *override.split())

@@ -125,6 +125,14 @@ def test_few_shot_padding_is_made_of_worked_examples(tmp_path):
     assert module.batch_at(0)["reference"]["tokens"][0, 2] == NEWLINE
 
 
+def test_examples_have_the_templates_special_tokens_and_their_leaks_are_reported(tmp_path):
+    path = write_rows(tmp_path / "a.jsonl", summary_rows(6))
+    query = {"format_str": "<|endoftext|>{document}", "length": 90, "masked": False, "padding_examples": str(path)}
+    with pytest.warns(ldata.DataWarning, match="2 validation rows are in data.query.padding_examples"):
+        batch = summarize_module(path, query=query, split=ldata.CountSplit(2)).batch_at(0)
+    assert (batch["context"]["tokens"] == END).sum(dim=1).min() > 1
+
+
 def test_padding_changes_nothing_that_is_stored_and_is_checked_on_resume():
     masked, spaced = (summarize_module([POST], query={"masked": value}) for value in (True, False))
     assert masked.report()["store"] == spaced.report()["store"]
@@ -164,6 +172,7 @@ def test_sentences_are_joined_and_training_draws_among_references():
                 ("input_text", "summary_text"),
             ]
         ),
+        {"source": "a paper", "text": "Long.", "summary": "Short."},
         {"prompt": "Long.\n\nTL;DR:", "completion": " Short."},
     ],
 )
@@ -187,6 +196,8 @@ def test_the_plain_preset_is_pythons_default_and_every_preset_has_all_options(tm
         ("It rained. The network (CNN) -- said so.", "It rained. The network (CNN) -- said so."),
         ("By\nA Reporter\nPUBLISHED:\n09:10 EST, 3 May 2013\n|\nUPDATED:\n11:25 EST, 4 May 2013\n15 fled.", "15 fled."),
         ("UPDATED: 11:25 EST, 4 May 2019 . All 25 fled in 2004.", "All 25 fled in 2004."),
+        ("The mayor told reporters (CNN) was wrong.", "The mayor told reporters (CNN) was wrong."),
+        ("A Reporter\nUPDATED: 11:25 EST, 4 May 2013\nAll fled.", "All fled."),
         ("The sign read UPDATED: 11:25 May 2013 today.", "The sign read UPDATED: 11:25 May 2013 today."),
     ],
 )

@@ -1,0 +1,95 @@
+"""Inputs whose rows are worked out from another input's."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, Self
+
+from ldata.errors import BadRow
+from ldata.sources.columns import ColumnMap
+from ldata.sources.inputs import Advance, Input, NumberedRows, Part
+from ldata.sources.names import split_named
+from ldata.store.files import digest_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class DerivedInput(Input):
+    """It is one part, since a row may depend on any other.
+
+    Attributes:
+        inner: The input whose rows and row numbers it has.
+        others: Further inputs that it reads.
+    """
+
+    inner: Input
+    others: tuple[Input, ...] = ()
+
+    @classmethod
+    def of(cls, inner: Input, **own: Any) -> Self:
+        return cls(**{option.name: getattr(inner, option.name) for option in fields(Input)} | own, inner=inner)
+
+    @property
+    def size(self) -> int:
+        return self.inner.size
+
+    @property
+    def description(self) -> str:
+        return self.inner.description
+
+    @abstractmethod
+    def mapped_rows(self, part: Part, advance: Advance, columns: ColumnMap) -> NumberedRows: ...
+
+    def rows(self, part: Part, advance: Advance) -> NumberedRows:
+        return self.mapped_rows(part, advance, ColumnMap({}, ()))
+
+    def class_names(self, column: str) -> Sequence[str]:
+        return self.inner.class_names(column)
+
+    def digest(self, memo_dir: Path) -> str:
+        return digest_of([self.form, self._settings(), *(item.digest(memo_dir) for item in (self.inner, *self.others))])
+
+    def locate(self, number: int) -> tuple[str, int]:
+        return self.inner.locate(number)
+
+    def place(self, number: int) -> str:
+        return self.inner.place(number)
+
+    def _first_rows(self) -> NumberedRows:
+        return self.inner._first_rows()
+
+    def _settings(self) -> Any:
+        """JSON values that its rows depend on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitOfInput(DerivedInput):
+    """The rows whose column names its `stated_split`. The training one also has those that name none."""
+
+    form = "split"
+
+    column: str
+
+    @property
+    def description(self) -> str:
+        return f"{self.inner.description}, divided by its column {self.column!r}"
+
+    def mapped_rows(self, part: Part, advance: Advance, columns: ColumnMap) -> NumberedRows:
+        finder = ColumnMap({"split": self.column}, ())
+        for number, row in self.inner.all_rows(columns, advance):
+            if isinstance(row, dict):
+                value = finder.apply({name: row[name] for name in row if name != "split" or name == self.column})
+                if split := split_named(str(value.get("split")).strip()):
+                    if split == self.stated_split:
+                        yield number, row
+                    continue
+                row = BadRow(
+                    f"data.source.split_column: its {self.column!r} is {value.get('split')!r}. Make it train, "
+                    "validation or test.",
+                    "unknown_split",
+                )
+            if self.stated_split == "train":
+                yield number, row
+
+    def _settings(self) -> Any:
+        return [self.column, self.stated_split]

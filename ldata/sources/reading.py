@@ -1,0 +1,88 @@
+"""The options that say how files are read, and the limits on what they may hold."""
+
+import codecs
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ldata.errors import BadRow, UserError, check_choice, check_int, check_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """
+    Args:
+        encoding: For text files that are not UTF-8 and have no byte order mark.
+        delimiter: Between the cells of a table; by default a comma, semicolon or tab, as its header shows.
+        quoting: Whether `"` encloses cells; by default yes, but with tabs as the file shows.
+        column_names: For tables without a header, and for rows that are bare JSON lists.
+        text_rows: What a row of a text file is: a "line", a "paragraph" up to a blank line, or the "file".
+        max_record_mb: The largest row.
+        max_depth: The most lists and objects within one another in a JSON row.
+        max_expansion: How many times its size a compressed file may expand to.
+    """
+
+    encoding: str | None = None
+    delimiter: str | None = None
+    quoting: bool | None = None
+    column_names: Sequence[str] | None = None
+    text_rows: str = "line"
+    max_record_mb: float = 64
+    max_depth: int = 100
+    max_expansion: float = 250
+
+    def __post_init__(self) -> None:
+        try:
+            b"".decode(self.encoding or "utf-8"), codecs.lookup(self.encoding or "utf-8")
+        except (LookupError, TypeError):
+            raise UserError(
+                f"data.source.encoding is {self.encoding!r}. Set it to one such as cp1252 or gbk."
+            ) from None
+        if self.delimiter in ("tab", "\\t"):
+            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter is not None and not (
+            isinstance(self.delimiter, str) and len(self.delimiter) == 1 and self.delimiter not in '"\r\n'
+        ):
+            raise UserError(f"data.source.delimiter is {self.delimiter!r}. Set it to one character, or to tab.")
+        check_choice("data.source.quoting", self.quoting, (True, False, None))
+        names = self.column_names
+        if names is not None and not (
+            isinstance(names, list | tuple)
+            and all(isinstance(name, str) for name in names)
+            and 0 < len(names) == len(set(names))
+        ):
+            raise UserError(f"data.source.column_names is {names!r}. Set it to different names, such as [query,pos].")
+        check_choice("data.source.text_rows", self.text_rows, ("line", "paragraph", "file"))
+        check_number("data.source.max_record_mb", self.max_record_mb, 1e-6, 2000)
+        check_int("data.source.max_depth", self.max_depth)
+        check_number("data.source.max_expansion", self.max_expansion, 1)
+
+    @property
+    def max_record_bytes(self) -> int:
+        return int(self.max_record_mb * 10**6)
+
+    def stated(self) -> dict[str, Any]:
+        """The options that are not at their defaults."""
+        values = {option.name: getattr(self, option.name) for option in fields(Reading)}
+        return {name: value for name, value in values.items() if value != getattr(Reading, name)}
+
+    def check_size(self, size: int, place: str) -> None:
+        if size > self.max_record_bytes:
+            raise self.too_large(place)
+
+    def too_large(self, place: str) -> UserError:
+        # Not a row to skip: finding its end could take for ever.
+        return UserError(
+            f"{place}: the row is larger than {self.max_record_mb:g} MB. If the file is sound, and its rows are "
+            "divided as you meant, raise data.source.max_record_mb."
+        )
+
+    def too_deep(self) -> BadRow:
+        return BadRow(
+            f"the row is nested more than {self.max_depth} levels deep. Flatten it, or raise data.source.max_depth.",
+            "too_deep",
+        )
+
+
+def not_utf8() -> BadRow:
+    return BadRow("it is not UTF-8. Name the file's encoding, as in data.source.encoding=cp1252 or gbk.", "not_utf8")
