@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,9 +27,12 @@ _NOISE = (
 )
 
 
-def run(command: Callable[[DictConfig], None]) -> None:
+def run(command: Callable[[DictConfig], None], choices: Mapping[str, str] | None = None) -> None:
+    """`choices` are the command's own, for the config groups that the user leaves out."""
     overrides = get_args_parser().parse_intermixed_args().overrides
     flags = [argument for argument in sys.argv[1:] if argument not in overrides]
+    chosen = {override.lstrip("+").partition("=")[0].replace("experiment", "data") for override in overrides}
+    overrides[:0] = [f"+{group}={name}" for group, name in (choices or {}).items() if group not in chosen]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would report errors itself, with status 1
 
     def start(config: DictConfig) -> None:

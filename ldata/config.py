@@ -26,14 +26,15 @@ _PACKAGE = Path(__file__).resolve().parent
 CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 _OPEN_KEY = re.compile(
-    r"\+{0,2}((?:trainer|data\.source\.(?:columns|storage_options)|data\.tasks)\.[^=]+"
-    r"|data\.tasks|data\.source\.(?:columns|storage_options|path))="
+    r"\+{0,2}((?:trainer|data\.source\.(?:columns|storage_options)|data\.(?:tasks|eval))\.[^=]+"
+    r"|data\.(?:tasks|eval)|data\.source\.(?:columns|storage_options|path))="
 )
 _GROUP_CHOICE = re.compile(r"(data[./](?:source|split|sampler|collator|task)|logger|callbacks|optimizer|trainer)=(\w+)")
 _SHARES = re.compile(r"(data\.train_test_validation)=([-\d., ]+)")
 _HARMLESS_STORAGE_OPTIONS = {"endpoint_url", "anon", "region_name", "account_name", "project", "profile"}
 _NO_SECRET = re.compile(r"true|false|null|[\d.]{1,6}|\$?\{.*\}", re.IGNORECASE)
 _URL_IN_A_LIST = re.compile(r"""(?<=["'])\w+://[^"']+|\w+://(?:(?![\]}]*$|[\]}]*,\s*(?:\w+:|["']))[^"'])+""")
+_EVALUATION_SET = re.compile(r"\+{0,2}(data\.eval\.[\w-]+)=([^{].*)")
 _TASK_OPTION = re.compile(r"\+{0,2}data\.tasks\.([^=]+)\.(\w+)=(.+)")
 
 OmegaConf.register_new_resolver("ldata.sample", lambda name: str(_PACKAGE / "samples" / name), replace=True)
@@ -65,6 +66,8 @@ def normalize(override: str) -> str:
     key, _, value = override.partition("=")
     if Url.parse(value) and '"' not in value:
         override = f'{key}="{value}"'
+    if entry := _EVALUATION_SET.fullmatch(override):  # so that a later option joins it, rather than replacing it
+        override = f"{entry[1]}.path={entry[2]}"
     if shares := _SHARES.fullmatch(override):  # Hydra would take the commas for a sweep
         return f'{shares[1]}="{shares[2]}"'
     if task := _TASK_OPTION.fullmatch(override):  # a key cannot hold a name such as retrieval/nq, but a mapping can
@@ -142,7 +145,7 @@ def config_errors(overrides: Sequence[str] = ()) -> Iterator[None]:
 def _explain(error: Exception, overrides: Sequence[str]) -> str:
     message = str(error).partition("Config search path:")[0].strip()
     if unknown := re.match(r"Could not override '([\w.]+)'", message):
-        chosen = [item for item in overrides if re.match(r"\+?(data(/\w+)?|experiment|optimizer)=", item)]
+        chosen = [item for item in overrides if re.match(r"\+?(data(/\w+)?|experiment|optimizer|mine)=", item)]
         keys = list(_keys(OmegaConf.to_container(compose(chosen)))) if chosen != list(overrides) else []
         name = unknown[1].rpartition(".")[2]
         nearest = [key for key in keys if key.endswith(f".{name}")] or difflib.get_close_matches(unknown[1], keys, 1)

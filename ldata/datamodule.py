@@ -3,7 +3,7 @@
 import inspect
 import os
 from abc import ABC, abstractmethod
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -15,7 +15,7 @@ from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
 from ldata import resume
-from ldata.errors import UserError, check_choice, check_int
+from ldata.errors import UserError, check_choice, check_int, some
 from ldata.ragged import Array, blocks
 from ldata.report.counts import build_report, warn_about_inputs
 from ldata.sampling.division import Division, check_for_training, divide, for_evaluation
@@ -26,7 +26,8 @@ from ldata.sampling.randomness import Randomness, derive_key, scramble
 from ldata.sampling.replicas import replica_of
 from ldata.sampling.rows import Rows, share, share_packs
 from ldata.sampling.samplers import Sampler, ShuffleSampler
-from ldata.sampling.tasks import Task, TaskRows
+from ldata.sampling.tasks import Task, TaskOptions, TaskRows, is_within
+from ldata.sources.derived import WithFields
 from ldata.sources.inputs import Input, Row
 from ldata.sources.source import Listing, Locations, Source
 from ldata.splits import SPLITS, HashSplit, Split
@@ -57,6 +58,8 @@ class DataModule(LightningDataModule, ABC):
             row, and whatever it draws at random is outside ldata's guarantees.
         seed: Decides the order and every draw, but not the split.
         max_example_num_per_dataset: A task with more training rows keeps a random subset of this size.
+        tasks: Options for single tasks, or folders of them, by name: `weight`, `max_example_num_per_dataset` and
+            `batch_size`.
         cache_dir: Where prepared data is kept; by default `$LDATA_CACHE`, else `ldata` in the user's cache folder.
         num_workers: Loader processes for each rank. They never change a batch.
         num_proc: Processes that prepare the data, which never change a batch either. None: one for each core.
@@ -64,6 +67,7 @@ class DataModule(LightningDataModule, ABC):
 
     fields: tuple[str, ...] = ()
     """The fields that `parse` reads. If given, `source.columns` is checked against them."""
+    _options_class: ClassVar[type[Any]] = TaskOptions
     _reads_text_files = False
     _generates: ClassVar[bool] = False  # whether its test batches are prompts
 
@@ -77,6 +81,7 @@ class DataModule(LightningDataModule, ABC):
         collator: Collator | None = None,
         seed: int = 42,
         max_example_num_per_dataset: int | None = None,
+        tasks: Mapping[str, Mapping[str, Any]] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         num_workers: int = 0,
         num_proc: int | None = 1,
@@ -95,6 +100,7 @@ class DataModule(LightningDataModule, ABC):
         self.collator = collator
         self.seed = seed
         self.max_example_num_per_dataset = max_example_num_per_dataset
+        self._task_options = {str(key): self._options_class.checked(key, entry) for key, entry in (tasks or {}).items()}
         self.cache_dir = cache_folder(cache_dir)
         self.num_workers = num_workers
         self.num_proc = num_proc
@@ -215,7 +221,7 @@ class DataModule(LightningDataModule, ABC):
     # Lightning
 
     def prepare_data(self) -> None:
-        _ = self._store
+        _ = self._reads_source and self._store
 
     def setup(self, stage: str | None = None) -> None:
         _ = self._plans
@@ -244,6 +250,20 @@ class DataModule(LightningDataModule, ABC):
         if self.trainer is not None and self.trainer.ckpt_path is not None and not self._state_was_loaded:
             raise resume.other_class_error(type(self).__qualname__)
 
+    @property
+    def _validates(self) -> bool:
+        return self.steps_per_epoch("validation") > 0
+
+    @property
+    def _reads_source(self) -> bool:
+        return True
+
+    def _sources_at(self, global_step: int) -> Counter[str]:
+        """The rows that each source of the mixture gives to a training step."""
+        epoch, step = divmod(global_step, self.steps_per_epoch())
+        inputs = self._store.input_of(np.asarray(self._plans["train"].row_ids(epoch, step), np.int64))
+        return Counter(task.source for index in inputs.tolist() if (task := self._division.task_of_input[index]))
+
     def _sum(self, column: str, split: str, add: Callable[[Array], Any] = np.sum) -> int:
         tasks = self._division.rows[split].values()
         return sum(int(add(self._store.read(column, ids[block]))) for ids in tasks for block in blocks(len(ids)))
@@ -271,6 +291,10 @@ class DataModule(LightningDataModule, ABC):
             **resume.settings_of("data.split", self.split),
             **resume.settings_of("data.sampler", self.sampler),
             **resume.settings_of("data.collator", self.collator),
+            "weights, caps and batch sizes in data.tasks": {
+                key: [entry.weight, entry.max_example_num_per_dataset, entry.batch_size]
+                for key, entry in self._task_options.items()
+            },
             "training rows": self._division.count("train"),
             "steps per epoch": self.steps_per_epoch(),
         }
@@ -280,7 +304,17 @@ class DataModule(LightningDataModule, ABC):
     @cached_property
     def _listing(self) -> Listing:
         known, text_files = self._known_columns(), self._reads_text_files
-        return self.source.scan(known=known, text_files=text_files, adapt=self._adapt, cache_dir=self.cache_dir)
+        listing = self.source.scan(known=known, text_files=text_files, adapt=self._adapt, cache_dir=self.cache_dir)
+        names = list(dict.fromkeys(item.task for item in listing.inputs))
+        if unknown := [key for key in self._task_options if not any(is_within(name, key) for name in names)]:
+            raise UserError(f"data.tasks.{unknown[0]} names no task. Choose from: {some(names, 40)}.")
+        given = ((item, self._options_of(item.task).row_fields()) for item in listing.inputs)
+        return replace(
+            listing, inputs=[WithFields.of(item, values=values) if values else item for item, values in given]
+        )
+
+    def _options_of(self, task: str) -> Any:
+        return self._options_class.of_task(task, self._task_options)
 
     def _known_columns(self) -> Collection[str]:
         """The names that `parse` looks for. They are found whatever a column's letter case and spacing."""
@@ -338,7 +372,7 @@ class DataModule(LightningDataModule, ABC):
         tasks = {}
         for name, inputs in by_name.items():
             if len(row_ids := np.concatenate([stored.row_ids for stored in inputs])):
-                task = self._task(name, inputs, row_ids)
+                task = self._options_of(name).apply(self._task(name, inputs, row_ids))
                 tasks[replace(task, max_rows=task.max_rows or self.max_example_num_per_dataset)] = row_ids
         division = divide(self._store, self._listing, tasks, self.split, self._stages, self.seed)
         if self._only_evaluates:
@@ -352,6 +386,9 @@ class DataModule(LightningDataModule, ABC):
 
     @cached_property
     def _plans(self) -> dict[str, Plan]:
+        return self._make_plans()
+
+    def _make_plans(self) -> dict[str, Plan]:
         plans = {stage: self.plan(stage, self._division.read_by(stage)) for stage in SPLITS[self._only_evaluates :]}
         if self._only_evaluates:
             return plans

@@ -90,10 +90,10 @@ def command(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
     monkeypatch.setattr(logging.getLogger("ldata"), "handlers", [])
 
-    def run(*arguments, main=train.main):
+    def run(*arguments, main=train.main, choices=None):
         monkeypatch.setattr(sys, "argv", ["ldata", *map(str, arguments)])
         try:
-            cli.run(main)
+            cli.run(main, choices)
             status = 0
         except SystemExit as stop:
             status = stop.code

@@ -24,6 +24,7 @@ def targets(node):
 
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_config_composes_and_names_real_arguments(choice):
+    choice = f"+{choice}" if choice.startswith("mine=") else choice
     recipe = "data=summarize" if choice.startswith("data/task=") else "data=embed_same_task"
     config = compose([choice] if choice.startswith(("data=", "experiment=")) else [recipe, choice])
     assert isinstance(build(config, "data"), ldata.DataModule)

@@ -24,6 +24,7 @@ long_texts: chunk  # or truncate
 chinese_words: jieba  # or characters, or spaces
 keep_text: false  # true: store each chunk's text too, for a collator of your own
 max_example_num_per_dataset: null
+tasks: {}  # NAME: {weight, max_example_num_per_dataset, batch_size}
 
 train_test_validation: null  # the hash split's shares in that order, such as 950,49,1
 train_datasets_field: train  # the split that each loader reads

@@ -23,7 +23,10 @@ train_group_size: 8
 symmetric_train_group_size: 8
 max_class_neg: 1000
 max_example_num_per_dataset: null
-tasks: {}  # NAME: {batch_size, train_group_size, no_in_batch_neg, max_example_num_per_dataset}
+tasks: {}  # NAME: {weight, max_example_num_per_dataset, batch_size, train_group_size, no_in_batch_neg, prompt, type}
+
+eval: {}  # NAME: a file or folder that is scored whole at each validation, or {path, split, prompt, examples, ...}
+retrieval_eval_rows: 1000  # of each task's held-out rows, which are also scored as a corpus; 0: none
 
 positive_score: null  # the least score of a pair that matches; null: 0.8 of a scale that ends at 1 or at 5
 labels_as: auto  # for rows of text and label: classification or clustering

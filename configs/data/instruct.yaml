@@ -30,3 +30,4 @@ max_new_tokens: 128
 min_document_length: null
 max_document_length: null
 max_example_num_per_dataset: null
+tasks: {}  # NAME: {weight, max_example_num_per_dataset, batch_size}

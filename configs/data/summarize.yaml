@@ -23,3 +23,4 @@ num_proc: 1  # processes that prepare the data; null: one for each core
 all_fields: false  # true: batches and sample files hold each raw row
 num_queries: null  # generate for the first test rows only
 max_example_num_per_dataset: null
+tasks: {}  # NAME: {weight, max_example_num_per_dataset, batch_size}

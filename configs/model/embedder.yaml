@@ -6,6 +6,9 @@ sentence_pooling_method: null  # cls, mean or last_token; null: the model's own
 temperature: 0.02
 normalized: true
 negatives_cross_device: true
+mask_false_negatives: true
+kd_loss_type: kl_div  # or m3_kd_loss
+mrl_dims: null  # Matryoshka widths, such as [64,128,384]
 micro_batch_tokens: auto  # the most tokens whose activations a rank holds at once
 gradient_checkpointing: false
 optimizer: ${optimizer}

@@ -12,6 +12,7 @@ from ldata.ragged import spans
 from ldata.sampling.division import Division
 from ldata.sampling.packing import PackPlan
 from ldata.sampling.plan import Plan, PoolPlan
+from ldata.sampling.tasks import Task
 from ldata.sources.columns import plain_name
 from ldata.sources.source import Listing
 from ldata.store.store import Store
@@ -33,6 +34,9 @@ def build_report(store: Store, listing: Listing, division: Division, plans: Mapp
     else:
         rows_per_epoch = sum(len(plan.row_ids(0, step)) for step in range(len(plan)))
     pools = plan.pools if isinstance(plan, PoolPlan) else []
+    given = _rows_in_an_epoch(plan)
+    if isinstance(plan, PackPlan) and len(given) == 1 < len(division.read_by("train")):  # all are packed together
+        given = {}
     batch_sizes = {task: pool.batch_size for pool in pools for task in pool.tasks}
 
     return {
@@ -61,10 +65,23 @@ def build_report(store: Store, listing: Listing, division: Division, plans: Mapp
             task.name: {
                 "rows": {split: counts.get(task, 0) for split, counts in division.records.items()},
                 "batch_size": batch_sizes.get(task),
+                "share": round(given.get(task, 0) / sum(given.values()), 4) if given else None,
             }
             for task in division.tasks
         },
     }
+
+
+def _rows_in_an_epoch(plan: Plan) -> dict[Task, float]:
+    """Or packs. Where a pool's last batch is dropped, it is shared out among its tasks."""
+    order = plan.order if isinstance(plan, PackPlan) else plan
+    given: dict[Task, float] = {}
+    for pool in order.pools if isinstance(order, PoolPlan) else ():
+        counts = pool.streams.quotas if pool.streams else pool.task_sizes
+        given |= {
+            task: count * pool.boundary(pool.steps) / pool.size for task, count in zip(pool.tasks, counts, strict=True)
+        }
+    return {task: float(count) for task, count in given.items()}
 
 
 def warn_about_inputs(store: Store, listing: Listing) -> None:

@@ -13,6 +13,7 @@ from ldata.errors import some
 _TASKS_SHOWN, _SHAPES_SHOWN = 30, 4
 _COLUMNS = {
     "type": "type",
+    "share": "share",
     "batch_size": "batch",
     "group_size": "group",
     "in_batch_negatives": "in-batch",
@@ -89,4 +90,6 @@ def _counts(counts: Mapping[str, int]) -> str:
 def _cell(value: Any) -> Text:
     if isinstance(value, bool):
         return Text("yes" if value else "no")
+    if isinstance(value, float):
+        return Text(f"{value:.1%}")
     return Text("-" if value is None else f"{value:,}" if isinstance(value, int) else value)

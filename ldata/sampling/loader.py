@@ -135,6 +135,12 @@ def make_loader(module: "DataModule", split: str, replica: tuple[int, int] | Non
     )
 
 
+def placeholder_loader() -> DataLoader:
+    """One batch without rows, on every rank."""
+    batches: Any = {(0, 0): {"row_ids": torch.empty(0, dtype=torch.int64)}}
+    return DataLoader(batches, batch_size=None, sampler=Steps(1), collate_fn=_unchanged, generator=torch.Generator())
+
+
 def _current_replica(trainer: Trainer | None) -> tuple[int, int]:
     if trainer is not None:
         layout = trainer.distributed_sampler_kwargs  # a model-parallel strategy gives its data-parallel layout here

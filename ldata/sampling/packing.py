@@ -96,6 +96,6 @@ class PackPlan:
 
     def rows_per_epoch(self) -> int:
         """In the first epoch, where `drop_last` leaves packs out."""
-        if isinstance(self.order, PoolPlan) and self.order.rows_per_epoch() == len(self.packs):
+        if isinstance(self.order, PoolPlan) and self.order.is_whole(len(self.packs)):
             return len(np.unique(self.packs.rows.flat()))
         return len(np.unique(np.concatenate([self.row_ids(0, step) for step in range(len(self))])))

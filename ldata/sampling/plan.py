@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from ldata.ragged import Array
+from ldata.sampling.mixture import Streams
 from ldata.sampling.randomness import derive_key, permute
 from ldata.sampling.tasks import Task
 
@@ -27,6 +28,13 @@ class Pool:
     row_ids: Array
     batch_size: int
     drop_last: bool = False
+    task_sizes: tuple[int, ...] = ()
+    streams: Streams | None = None  # in a mixture
+
+    @property
+    def size(self) -> int:
+        """The rows that it gives to an epoch."""
+        return len(self.row_ids) if self.streams is None else int(self.streams.quotas.sum())
 
     @property
     def name(self) -> str:
@@ -38,21 +46,21 @@ class Pool:
 
     @property
     def steps(self) -> int:
-        full, tail = divmod(len(self.row_ids), self.batch_size)
+        full, tail = divmod(self.size, self.batch_size)
         joins_last_batch = self._has_lone_tail and self.batch_size == 2
         return full + bool(tail and not self.drop_last and not joins_last_batch)
 
     def boundary(self, batch: int) -> int:
         """The position at which a batch starts; for `batch == steps`, the number of rows used in an epoch."""
         if batch == self.steps and not self.drop_last:
-            return len(self.row_ids)
+            return self.size
         # A last row that needs company takes one from the batch before, or joins it if that holds only two.
         borrows = self._has_lone_tail and self.batch_size > 2 and batch == self.steps - 1
         return batch * self.batch_size - borrows
 
     @property
     def _has_lone_tail(self) -> bool:
-        full, tail = divmod(len(self.row_ids), self.batch_size)
+        full, tail = divmod(self.size, self.batch_size)
         return tail == 1 and full > 0 and not self.drop_last and self.needs_company
 
 
@@ -72,10 +80,16 @@ class PoolPlan:
         index = int(np.searchsorted(self._first_batch, batch, side="right")) - 1
         pool, within = self.pools[index], int(batch - self._first_batch[index])
         positions = np.arange(pool.boundary(within), pool.boundary(within + 1))
-        return pool.row_ids[self._shuffle(positions, len(pool.row_ids), "rows", epoch, index)]
+        if pool.streams is None or len(pool.tasks) > 1:  # one stream is shuffled already, with its repeats far apart
+            positions = self._shuffle(positions, pool.size, "rows", epoch, index)
+        return pool.row_ids[pool.streams.indices(positions, epoch, self._seed) if pool.streams else positions]
 
     def rows_per_epoch(self) -> int:
         return sum(pool.boundary(pool.steps) for pool in self.pools)
+
+    def is_whole(self, rows: int) -> bool:
+        """Whether an epoch holds each of that many rows once."""
+        return self.rows_per_epoch() == rows and not any(pool.streams for pool in self.pools)
 
     def _shuffle(self, positions: Array, size: int, *purpose: int | str) -> Array:
         return positions if self._seed is None else permute(derive_key(self._seed, *purpose), size, positions)

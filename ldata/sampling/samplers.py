@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import ClassVar
 
 import numpy as np
 
-from ldata.errors import UserError, check_flag, check_int, warn
+from ldata.errors import UserError, check_flag, check_int, check_number, warn
 from ldata.resume import MAY_CHANGE
+from ldata.sampling.mixture import Streams, quotas
 from ldata.sampling.plan import Plan, Pool, PoolPlan
 from ldata.sampling.tasks import Task, TaskRows
 
@@ -22,21 +24,39 @@ class Sampler(ABC):
         drop_last: Leave out short training batches. Evaluation always sees every row.
         eval_batch_size: Rows in a global evaluation batch; by default as in training.
         test_batch_size: The same for the test split alone; by default `eval_batch_size`.
+        mix_temperature: Above 1, small sources get more of an epoch than their size; at infinity, all get the same.
     """
+
+    _shuffles: ClassVar[bool] = True
 
     batch_size: int = 32
     drop_last: bool = False
     eval_batch_size: int | None = field(default=None, metadata=MAY_CHANGE)
     test_batch_size: int | None = field(default=None, metadata=MAY_CHANGE, kw_only=True)
+    mix_temperature: float = field(default=1.0, kw_only=True)
 
     def __post_init__(self) -> None:
         check_int("data.sampler.batch_size", self.batch_size)
         check_int("data.sampler.eval_batch_size", self.eval_batch_size, optional=True)
         check_int("data.sampler.test_batch_size", self.test_batch_size, optional=True)
         check_flag("data.sampler.drop_last", self.drop_last)
+        check_number("data.sampler.mix_temperature", self.mix_temperature, 0.01)
+
+    def plan_training(self, tasks: TaskRows, seed: int) -> Plan:
+        shares = quotas(tasks, self.mix_temperature)
+        if not shares:
+            raise UserError("Every task has the weight 0. Raise one in data.tasks.")
+        pools = [
+            self._training_pool(group, tasks, shares) for group in self._groups({task: tasks[task] for task in shares})
+        ]
+        return PoolPlan(pools, seed if self._shuffles else None)
+
+    def mixes(self, tasks: TaskRows) -> bool:
+        return self.mix_temperature != 1 or any(task.weight != 1 for task in tasks)
 
     @abstractmethod
-    def plan_training(self, tasks: TaskRows, seed: int) -> Plan: ...
+    def _groups(self, tasks: TaskRows) -> list[list[Task]]:
+        """The tasks whose training rows share batches."""
 
     def plan_evaluation(self, tasks: TaskRows, split: str = "validation") -> Plan:
         """Every row once, in file order."""
@@ -50,10 +70,16 @@ class Sampler(ABC):
         rows = tasks[group[0]] if len(group) == 1 else np.concatenate([tasks[task] for task in group])
         if split != "train":
             return Pool(tuple(group), rows, (split == "test" and self.test_batch_size) or self.eval_batch_size or size)
-        pool = Pool(tuple(group), rows, size, self.drop_last)
+        return Pool(tuple(group), rows, size, self.drop_last, tuple(len(tasks[task]) for task in group))
+
+    def _training_pool(self, group: Sequence[Task], tasks: TaskRows, shares: Mapping[Task, int]) -> Pool:
+        pool = self._pool(group, tasks)
+        sizes, own = np.array(pool.task_sizes), np.array([shares[task] for task in group])
+        if (sizes != own).any():
+            pool = replace(pool, streams=Streams(tuple(task.name for task in group), sizes, own))
         if not pool.steps:
             warn(
-                f"Task {pool.name} is never trained on: its {len(rows)} rows do not fill a batch of {size}. "
+                f"Task {pool.name} is never trained on: its {pool.size} rows do not fill a batch of {pool.batch_size}. "
                 "Set data.sampler.drop_last=false or lower data.sampler.batch_size."
             )
         return pool
@@ -63,15 +89,17 @@ class Sampler(ABC):
 class SequentialSampler(Sampler):
     """File order, the same in every epoch."""
 
-    def plan_training(self, tasks: TaskRows, seed: int) -> Plan:
-        return PoolPlan([self._pool(group, tasks) for group in _file_order(tasks)], seed=None)
+    _shuffles = False
+
+    def _groups(self, tasks: TaskRows) -> list[list[Task]]:
+        return _file_order(tasks)
 
 
 @dataclass(frozen=True)
 class ShuffleSampler(Sampler):
     """All rows shuffled together, whatever their task."""
 
-    def plan_training(self, tasks: TaskRows, seed: int) -> Plan:
+    def _groups(self, tasks: TaskRows) -> list[list[Task]]:
         first, *others = tasks
         for other in others:
             if other.kind != first.kind:
@@ -79,7 +107,7 @@ class ShuffleSampler(Sampler):
                     f"data/sampler=shuffle mixes tasks within a batch, but {first.name} ({first.kind}) and "
                     f"{other.name} ({other.kind}) cannot share one. Use data/sampler=same_task."
                 )
-        return PoolPlan([self._pool(list(tasks), tasks)], seed)
+        return [list(tasks)]
 
 
 @dataclass(frozen=True)
@@ -104,23 +132,23 @@ class SameTaskSampler(Sampler):
         if self.drop_threshold and not self.small_threshold:
             raise UserError("data.sampler.drop_threshold applies to merged tasks. Set data.sampler.small_threshold.")
 
-    def plan_training(self, tasks: TaskRows, seed: int) -> Plan:
-        pools = []
+    def _groups(self, tasks: TaskRows) -> list[list[Task]]:
+        groups = []
         small: dict[Hashable, list[Task]] = defaultdict(list)
         for task, rows in tasks.items():
             if len(rows) < self.small_threshold:
                 small[task.kind].append(task)
             else:
-                pools.append(self._pool([task], tasks))
+                groups.append([task])
         for merged in (self._pool(group, tasks) for group in small.values()):
             if len(merged.row_ids) >= self.drop_threshold:
-                pools.append(merged)
+                groups.append(list(merged.tasks))
             else:
                 warn(
                     f"Task {merged.name} is never trained on: its {len(merged.row_ids)} rows are fewer than "
                     f"data.sampler.drop_threshold={self.drop_threshold}."
                 )
-        return PoolPlan(pools, seed)
+        return groups
 
     def _batch_size(self, task: Task) -> int:
         return task.batch_size or (task.symmetric and self.symmetric_batch_size) or self.batch_size

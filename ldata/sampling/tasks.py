@@ -1,9 +1,10 @@
 """Tasks: the named groups of rows that samplers work with."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, fields, replace
+from typing import Any, ClassVar, Self
 
+from ldata.errors import UserError, check_int, check_number
 from ldata.ragged import Array
 
 
@@ -18,6 +19,7 @@ class Task:
         symmetric: Whether the sampler's `symmetric_batch_size` applies.
         needs_company: Whether a row is useless alone in its batch.
         max_rows: A cap on its training rows.
+        weight: How often its training rows come in an epoch.
     """
 
     _is_shard: ClassVar[bool] = False  # a piece of one corpus, rather than a job of its own
@@ -28,6 +30,57 @@ class Task:
     symmetric: bool = False
     needs_company: bool = False
     max_rows: int | None = None
+    weight: float = 1
+
+    @property
+    def source(self) -> str:
+        """What a mixture counts it as. The shards in one top folder of a corpus are one source."""
+        return self.name.partition("/")[0] if self._is_shard else self.name
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    """An entry of `data.tasks`, for the task of that name or for each task in the folder of that name."""
+
+    weight: float | None = None
+    max_example_num_per_dataset: int | None = None
+    batch_size: int | None = None
+
+    @classmethod
+    def checked(cls, key: str, options: Any) -> Self:
+        known = [option.name for option in fields(cls)]
+        if not isinstance(options, Mapping) or not set(options) <= set(known):
+            raise UserError(f"data.tasks.{key} is {options!r}. Give it some of: {', '.join(known)}.")
+        for name, value in options.items():
+            if value is not None:
+                cls._check(name, f"data.tasks.{key}.{name}", value)
+        return cls(**options)
+
+    @classmethod
+    def of_task(cls, name: str, entries: Mapping[str, Self]) -> Self:
+        """A task's own entry overrides its folder's."""
+        own = [vars(entries[key]) for key in sorted(entries, key=len) if is_within(name, key)]
+        return cls(**{option: value for entry in own for option, value in entry.items() if value is not None})
+
+    def apply(self, task: Task) -> Task:
+        weight = task.weight if self.weight is None else self.weight
+        cap, size = self.max_example_num_per_dataset or task.max_rows, self.batch_size or task.batch_size
+        return replace(task, weight=weight, max_rows=cap, batch_size=size)
+
+    def row_fields(self) -> dict[str, Any]:
+        """Values that every row of the task gets."""
+        return {}
+
+    @classmethod
+    def _check(cls, name: str, option: str, value: Any) -> None:
+        if name == "weight":
+            check_number(option, value, 0, 10**6)
+        else:
+            check_int(option, value)
+
+
+def is_within(task: str, key: str) -> bool:
+    return f"{task}/".startswith(f"{key.rstrip('/')}/")
 
 
 TaskRows = Mapping[Task, Array]

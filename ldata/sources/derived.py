@@ -1,8 +1,8 @@
 """Inputs whose rows are worked out from another input's."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -93,3 +93,22 @@ class SplitOfInput(DerivedInput):
 
     def _settings(self) -> Any:
         return [self.column, self.stated_split]
+
+
+@dataclass(frozen=True, kw_only=True)
+class WithFields(DerivedInput):
+    """Each row with the same further values. Rows do not depend on one another, so it keeps its parts."""
+
+    form = "with fields"
+
+    values: Mapping[str, Any]
+
+    def parts(self, digest: str) -> Iterator[Part]:
+        return (replace(part, digest=f"{digest_of(self.values)}-{part.digest}") for part in self.inner.parts(digest))
+
+    def mapped_rows(self, part: Part, advance: Advance, columns: ColumnMap) -> NumberedRows:
+        rows = self.inner.mapped_rows(replace(part, digest=part.digest.partition("-")[2]), advance, columns)
+        return ((number, row | dict(self.values) if isinstance(row, dict) else row) for number, row in rows)
+
+    def _settings(self) -> Any:
+        return self.values

@@ -109,12 +109,12 @@ class Source(Reading):
         return listing
 
     def rows_at(
-        self, location: str, option: str, known: Collection[str], cache_dir: Location | None
+        self, location: str, option: str, known: Collection[str], cache_dir: Location | None, columns: Any = None
     ) -> Iterator[tuple[str, Row]]:
-        """The rows of another, small file with the same columns, each after its place."""
+        """The rows of another source, each after its place. Its `columns` are by default mapped like these."""
         other = Source(location, storage_options=self.storage_options, retries=self.retries)
-        for item in other.scan(known=known, cache_dir=cache_dir, option=option).inputs:
-            for number, row in item.all_rows(ColumnMap(self.columns, known)):
+        for item in other.scan(known=known, text_files=True, cache_dir=cache_dir, option=option).inputs:
+            for number, row in item.all_rows(ColumnMap(self.columns if columns is None else columns, known)):
                 if isinstance(row, BadRow):
                     raise UserError(f"{option}: {item.place(number)}: {row}")
                 yield item.place(number), row

@@ -15,9 +15,10 @@ from ldata.errors import UserError
 from ldata.sources.columns import check_mapped_columns
 from ldata.sources.inputs import PART_BYTES, Advance, Input, Part
 from ldata.store import processes
-from ldata.store.encode import PartWriter, Recipe, find_faults
+from ldata.store.encode import PartWriter
 from ldata.store.files import digest_of, write_json
 from ldata.store.manifest import PARTS, Manifest, read_manifest, shard_folder
+from ldata.store.parsing import Recipe, find_faults
 from ldata.store.rejections import FAULTS_SHOWN, Faults, faults_error, write_rejected
 from ldata.store.shards import Shard
 from ldata.store.store import Store

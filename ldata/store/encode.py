@@ -1,9 +1,9 @@
 """Parses, encodes and writes one part of an input."""
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -11,78 +11,19 @@ from ldata.errors import BadRow, UnwantedRow, UserError
 from ldata.ragged import Array, Ragged
 from ldata.sources.columns import ColumnMap
 from ldata.sources.inputs import Advance, Input, Part, Row
-from ldata.sources.source import Source
 from ldata.store.manifest import BLANK, Manifest, shard_folder
+from ldata.store.parsing import ROWS_SEARCHED, Parsed, Recipe, is_fault, parse_rows
 from ldata.store.rejections import FAULTS_SHOWN, Faults, Rejections
 from ldata.store.shards import Column, ShardWriter
 from ldata.store.store import ITEM, KEY, LINE, split_keys
 from ldata.store.texts import SharedTexts, TextWriter
-from ldata.text.tokenizer import Tokenizer
 
 RECORD_INDEX = "record_index"
 DROP_REASONS = "_drop_reasons"  # by record index, a reason or a `BadRow` for one that gets no row and is not blank
 
 _GROUP_BYTES = 2 << 20  # of input for each call to `encode`
 _GROUP_RECORDS = 8192  # a very short record takes far more memory than its bytes
-_ROWS_SEARCHED = 20_000  # after a bad row, for more of them
 _SHAPES_TOLD = 100
-
-
-class Recipe(Protocol):
-    source: Source
-    tokenizer: Tokenizer
-    num_proc: int | None
-
-    def unpack(self, row: Row) -> Iterable[Row]: ...
-    def parse(self, row: Row) -> Any: ...
-    def split_key(self, record: Any) -> str: ...
-    def encode(self, records: Sequence[Any]) -> Mapping[str, Any]: ...
-    def _known_columns(self) -> Collection[str]: ...
-    def _describe(self, row: Row) -> str: ...
-
-
-class _Parsed(NamedTuple):
-    """A record, or what is wrong with its row. `item` is the row's place among those unpacked from one line."""
-
-    number: int
-    item: int
-    row: Row | None
-    record: Any
-
-
-def find_faults(inputs: Iterable[Input], recipe: Recipe) -> Iterator[tuple[str, str]]:
-    """The places and messages of the bad rows at the start of those inputs."""
-    columns = ColumnMap(recipe.source.columns, recipe._known_columns())
-    parsed = ((item, each) for item in inputs for each in _parse(item, item.all_rows(columns), recipe))
-    for _, (item, each) in zip(range(_ROWS_SEARCHED), parsed, strict=False):
-        if _is_fault(each.record):
-            yield item.place(each.number), str(each.record)
-
-
-def _parse(item: Input, rows: Iterable[tuple[int, Row | BadRow]], recipe: Recipe) -> Iterator[_Parsed]:
-    def attempt(hook: Any, row: Row, number: int) -> Any:
-        try:
-            return hook(row)
-        except BadRow as fault:
-            return fault
-        except Exception as error:
-            error.add_note(f"while parsing {item.place(number)}")
-            raise
-
-    def unpack(row: Row) -> list[Row] | BadRow:
-        return list(recipe.unpack(row)) or UnwantedRow("it holds no rows.", "nothing_to_unpack")
-
-    for number, row in rows:
-        inner = row if isinstance(row, BadRow) else attempt(unpack, row, number)
-        if isinstance(inner, BadRow):
-            yield _Parsed(number, 0, None, inner)
-            continue
-        for index, each in enumerate(inner):
-            yield _Parsed(number, index, each, attempt(recipe.parse, each, number))
-
-
-def _is_fault(record: Any) -> bool:
-    return isinstance(record, BadRow) and not isinstance(record, UnwantedRow)
 
 
 class PartWriter:
@@ -109,7 +50,7 @@ class PartWriter:
         """Raises `Faults` at bad rows, unless they are to be skipped."""
         writer, shards = ShardWriter(shard_folder(self._store)), []
         rows = self._input.mapped_rows(self._part, self._count_bytes, self._columns)
-        parsed = _parse(self._input, rows, self._recipe)
+        parsed = parse_rows(self._input, rows, self._recipe)
         with self._rejections:
             for group in self._groups(parsed):
                 if len((columns := self._encode(group))[KEY]):
@@ -133,7 +74,7 @@ class PartWriter:
             rejected=self._rejections.lists,
         )
 
-    def _groups(self, parsed: Iterator[_Parsed]) -> Iterator[list[_Parsed]]:
+    def _groups(self, parsed: Iterator[Parsed]) -> Iterator[list[Parsed]]:
         """Up to the first fault."""
         group = []
         while not self._faults and (each := next(parsed, None)):
@@ -150,10 +91,10 @@ class PartWriter:
         if group:
             yield group
 
-    def _with_later_faults(self, parsed: Iterator[_Parsed]) -> Faults:
+    def _with_later_faults(self, parsed: Iterator[Parsed]) -> Faults:
         with contextlib.suppress(Exception):  # whatever else is wrong comes up once these are mended
-            for _, each in zip(range(_ROWS_SEARCHED), parsed, strict=False):
-                if _is_fault(each.record):
+            for _, each in zip(range(ROWS_SEARCHED), parsed, strict=False):
+                if is_fault(each.record):
                     self._faults.append((each.number, str(each.record)))
                 if len(self._faults) >= FAULTS_SHOWN:
                     break
@@ -169,12 +110,12 @@ class PartWriter:
         self._advance(count)
 
     def _reject(self, fault: BadRow, number: int) -> None:
-        if _is_fault(fault) and self._recipe.source.on_bad_row == "error":
+        if is_fault(fault) and self._recipe.source.on_bad_row == "error":
             self._faults.append((number, str(fault)))
         else:
-            self._rejections.add(number, fault, is_fault=_is_fault(fault))
+            self._rejections.add(number, fault, is_fault=is_fault(fault))
 
-    def _encode(self, group: Sequence[_Parsed]) -> dict[str, Column]:
+    def _encode(self, group: Sequence[Parsed]) -> dict[str, Column]:
         records, lines = [each.record for each in group], np.array([each.number for each in group], np.int64)
         items = np.array([each.item for each in group], np.uint32)
         keys = split_keys(map(self._recipe.split_key, records))

@@ -49,12 +49,16 @@ class LastCheckpoint(Checkpoint):
     def _save(self, trainer: Trainer) -> None:
         if self._saved_step == trainer.global_step or trainer.sanity_checking:
             return
-        check_finite(trainer)
-        draft = self._path.with_suffix(".tmp")
-        trainer.save_checkpoint(draft, weights_only=False)
-        if trainer.is_global_zero:
-            draft.replace(self._path)
+        save_whole(trainer, self._path, weights_only=False)
         self._saved_step = trainer.global_step
+
+
+def save_whole(trainer: Trainer, path: Path, *, weights_only: bool) -> None:
+    check_finite(trainer)
+    draft = path.with_suffix(".tmp")
+    trainer.save_checkpoint(draft, weights_only=weights_only)
+    if trainer.is_global_zero:
+        draft.replace(path)
 
 
 def _is_stopping(trainer: Trainer) -> bool:

@@ -63,6 +63,17 @@ def load_language_model(
     return _load_weights(transformers.AutoModelForCausalLM, config, dtype)
 
 
+def load_classifier(name: str, option: str) -> Any:
+    from transformers import AutoModelForSequenceClassification
+
+    config = _load_config(name, None, option)
+    if not any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ()):
+        raise UserError(
+            f"{option}: {name} has no head that scores. Choose one such as cross-encoder/ms-marco-MiniLM-L6-v2."
+        )
+    return _load_weights(AutoModelForSequenceClassification, config, "float32")
+
+
 def _load_config(name: str | os.PathLike[str], dropout: float | None, option: str = "model.name") -> Any:
     from transformers import AutoConfig
 

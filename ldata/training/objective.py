@@ -2,6 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from ldata.training.memory import tokens_that_fit
 from ldata.training.optimizers import AdamW, Optimizer
 
 Batch = Mapping[str, Any]
+_MOST_SOURCES_LOGGED = 100
 
 
 class Objective(LightningModule, ABC):
@@ -64,6 +66,7 @@ class Objective(LightningModule, ABC):
         self._adapter: Adapter | None = None
         self._frozen_digest: str | None = None
         self.predictions: list[dict[str, Any]] = []
+        self._rows_seen: Counter[str] = Counter()
         self.lr = lr
         self.optimizer = optimizer or AdamW()
         self.micro_batch_tokens = micro_batch_tokens if isinstance(micro_batch_tokens, int) else None
@@ -154,6 +157,7 @@ class Objective(LightningModule, ABC):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def on_train_start(self) -> None:
+        self._sources = list(dict.fromkeys(task.source for task in self._data._division.read_by("train")))
         # A checkpoint holds the rate of the schedule it was made under, which is 0 at the end of a run now extended.
         scheduler: Any = self.lr_schedulers()
         for group, factor in zip(scheduler.optimizer.param_groups, scheduler.lr_lambdas, strict=True):
@@ -178,7 +182,15 @@ class Objective(LightningModule, ABC):
                 self.trainer.strategy.backward(term, optimizer)
             earlier = earlier + term.detach()
         self.log("train/lr", optimizer.param_groups[0]["lr"], batch_size=1)
+        self._log_mix()
         return term + earlier
+
+    def _log_mix(self) -> None:
+        """Each source's share of all rows so far."""
+        if 1 < len(self._sources) <= _MOST_SOURCES_LOGGED:
+            self._rows_seen += self._data._sources_at(self.global_step)
+            for source in self._sources:
+                self.log(f"train/mix/{source}", self._rows_seen[source] / self._rows_seen.total(), batch_size=1)
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
         # Not before the backward pass: until then, ranks may differ in which collective calls they have made.
@@ -225,11 +237,12 @@ class Objective(LightningModule, ABC):
         self.on_validation_epoch_end()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[resume.OBJECTIVE_KEY] = resume.record(self.run_settings())
+        checkpoint[resume.OBJECTIVE_KEY] = resume.record(self.run_settings()) | {"rows_seen": dict(self._rows_seen)}
         for name in self._frozen():
             del checkpoint["state_dict"][name]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._trainer is not None and self.trainer.state.fn == "fit" and resume.OBJECTIVE_KEY in checkpoint:
             resume.check_same(checkpoint[resume.OBJECTIVE_KEY], self.run_settings())
+            self._rows_seen = Counter(checkpoint[resume.OBJECTIVE_KEY].get("rows_seen", {}))
         checkpoint["state_dict"] = self._frozen() | checkpoint["state_dict"]

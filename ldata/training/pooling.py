@@ -46,7 +46,7 @@ def read_pooling(model_name: str) -> str | None:
     return known[modes[0]]
 
 
-def write_pooling(folder: Path, method: str, width: int, *, normalized: bool, max_length: int) -> None:
+def write_pooling(folder: Path, method: str, width: int, *, normalized: bool, max_length: int, **module: Any) -> None:
     modules = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if normalized else {})
     listed = [
         {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
@@ -55,7 +55,7 @@ def write_pooling(folder: Path, method: str, width: int, *, normalized: bool, ma
     write_json(folder / "modules.json", listed)
     flags = {flag: name == method for name, flag in _FLAGS.items()}
     write_json(folder / "1_Pooling" / "config.json", {"word_embedding_dimension": width, **flags})
-    write_json(folder / "sentence_bert_config.json", {"max_seq_length": max_length, "do_lower_case": False})
+    write_json(folder / "sentence_bert_config.json", {"max_seq_length": max_length, "do_lower_case": False, **module})
 
 
 def _read_json(model_name: str, file: str) -> Any:

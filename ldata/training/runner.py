@@ -24,6 +24,7 @@ from ldata.report.summary import print_summary
 from ldata.sampling.randomness import derive_key
 from ldata.store.files import local_folder
 from ldata.training import outputs
+from ldata.training.best import BestCheckpoint
 from ldata.training.checkpoints import check_finite, check_resume, find_resume, load_weights
 from ldata.training.exports import warn_about_other_template
 from ldata.training.objective import Objective
@@ -36,6 +37,9 @@ _ROOT_KEYS = {
     "resume",
     "init_from",
     "input_path",
+    "monitor",
+    "patience",
+    "mine",
     "data",
     "model",
     "optimizer",
@@ -57,6 +61,8 @@ def train(config: DictConfig) -> None:
     data.setup("fit")
     _check_intervals(trainer, data)
     objective.check_trainer(trainer)
+    if config.monitor is not None and not (data._validates and trainer.limit_val_batches):
+        raise UserError("monitor needs a validation. Hold out rows with data.split, or remove it.")
     if checkpoint:
         check_resume(checkpoint, data, objective)
     elif config.init_from:
@@ -81,6 +87,7 @@ def evaluate(config: DictConfig) -> None:
         _score_samples(config)
         return
     config.logger = config.callbacks = {}
+    config.monitor = config.patience = None
     output_dir, data, metrics, trainer = _assemble(config)
     outputs.check_nothing_is_overwritten(output_dir, None)
     data._only_evaluates = True
@@ -105,6 +112,23 @@ def evaluate(config: DictConfig) -> None:
     log.info("%s\nThe results are in %s", _headlines(metrics), output_dir)
 
 
+def mine(config: DictConfig) -> None:
+    from ldata.recipes.embed_same_task.embedder import Embedder
+    from ldata.recipes.embed_same_task.mining import Miner
+    from ldata.recipes.embed_same_task.objective import EmbedObjective
+
+    options, data = build(config, "mine"), build(config, "data")
+    targets = options.targets(data._listing.inputs)
+    if not isinstance(objective := _build_objective(config, data), EmbedObjective):
+        raise UserError("ldata.mine finds negatives for +data=embed_same_task. Choose no other recipe.")
+    if config.init_from:
+        load_weights(Path(str(config.init_from)).expanduser(), objective)
+    device = torch.device("cuda" if torch.cuda.is_available() and config.trainer.accelerator != "cpu" else "cpu")
+    miner = Miner(options, data, Embedder(objective.encoder.to(device).eval(), data._texts, {}), device)
+    for path, inputs in targets.items():
+        miner.write(path, inputs)
+
+
 def _score_samples(config: DictConfig) -> None:
     """Needs no model, and no data but the sample files."""
     data, output_dir, metrics = build(config, "data"), _choose_output_dir(config), outputs.Metrics()
@@ -127,7 +151,7 @@ def _assemble(config: DictConfig) -> tuple[Path, DataModule, outputs.Metrics, Tr
 
 
 def _build_objective(config: DictConfig, data: DataModule) -> Objective:
-    _ = data._listing, data._encoding  # a wrong path or tokenizer need not wait for the model
+    _ = data._reads_source and data._listing, data._encoding  # a wrong path or tokenizer need not wait for the model
     torch.manual_seed(derive_key(config.seed, "new weights"))
     return build(config, "model", data=data)
 
@@ -136,19 +160,36 @@ def _finish(
     trainer: Trainer, objective: Objective, data: DataModule, metrics: outputs.Metrics, output_dir: Path
 ) -> None:
     check_finite(trainer)
+    step = _restore_best(trainer, objective, data, metrics)
     if trainer.is_global_zero:
         outputs.write_export(output_dir, objective)
     _measure(trainer, objective, data, metrics, output_dir)
+    which = "The model" if step == trainer.global_step else f"The best model, that of step {step},"
     log.info(
-        "Done after step %d: %s\nThe model is in %s", trainer.global_step, _headlines(metrics), output_dir / "export"
+        "Done after step %d: %s\n%s is in %s", trainer.global_step, _headlines(metrics), which, output_dir / "export"
     )
+
+
+def _restore_best(trainer: Trainer, objective: Objective, data: DataModule, metrics: outputs.Metrics) -> int:
+    """Under `monitor`, puts the best weights in place. Returns the step of the weights."""
+    best = next((callback for callback in trainer.checkpoint_callbacks if isinstance(callback, BestCheckpoint)), None)
+    if best is None:
+        return trainer.global_step
+    if metrics.validated_at != trainer.global_step:
+        trainer.validate(objective, datamodule=data, verbose=False)
+    if best.step not in (trainer.global_step, -1):
+        trainer.strategy.barrier()
+        load_weights(best.path, objective)
+        metrics.validated_at = None
+    metrics.latest["best_step"] = best.step
+    return best.step
 
 
 def _measure(
     trainer: Trainer, objective: Objective, data: DataModule, metrics: outputs.Metrics, output_dir: Path
 ) -> None:
     # The figures must be those of the exported weights, also when the run stopped between two validations.
-    if data.steps_per_epoch("validation") and metrics.validated_at != trainer.global_step:
+    if data._validates and metrics.validated_at != trainer.global_step:
         trainer.validate(objective, datamodule=data, verbose=False)
     if data.steps_per_epoch("test"):
         trainer.test(objective, datamodule=data, verbose=False)
@@ -161,7 +202,9 @@ def _measure(
 def _headlines(metrics: outputs.Metrics) -> str:
     """Without the figures of single tasks."""
     return ", ".join(
-        f"{name} {value:g}" for name, value in metrics.latest.items() if name.replace("/rouge/", "/").count("/") == 1
+        f"{name} {value:g}"
+        for name, value in metrics.latest.items()
+        if re.fullmatch(r"\w+/(rouge/|with_examples/)?[^/]+", name)
     )
 
 
@@ -199,6 +242,10 @@ def _build_trainer(config: DictConfig, metrics: Callback) -> Trainer:
         settings.max_epochs = 1  # Lightning's own default is a thousand
 
     callbacks = [build(config, f"callbacks.{name}") for name, entry in config.callbacks.items() if entry]
+    if config.monitor is not None:  # first, so that the last checkpoint holds what it has found
+        callbacks.insert(0, BestCheckpoint(Path(config.output_dir), config.monitor, config.patience))
+    elif config.patience is not None:
+        raise UserError("patience counts validations without a better monitor, which is not set. Set monitor=val/loss.")
     loggers = [build(config, f"logger.{name}") for name, entry in config.logger.items() if entry]
     for switch, kind in (("enable_checkpointing", Checkpoint), ("enable_progress_bar", ProgressBar)):
         if not settings.get(switch, True):

@@ -3,3 +3,4 @@ batch_size: 32  # over all ranks
 drop_last: false
 eval_batch_size: null  # null: as in training
 test_batch_size: null  # null: eval_batch_size
+mix_temperature: 1.0  # higher: small sources get more of an epoch

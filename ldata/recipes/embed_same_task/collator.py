@@ -26,6 +26,7 @@ class EmbedBatch(TypedDict):
     passage: ModelInputs | list[ModelInputs]  # [B * G, passage length]
     passage_mask: torch.Tensor  # bool [B * G]; false in filler rows and in the slots of a row without negatives
     passage_ids: torch.Tensor  # int64 [B * G]; equal for equal texts
+    known_positives: torch.Tensor  # int64 [B, any]; the `passage_ids` that must not count against each query
     teacher_scores: torch.Tensor | None  # float32 [B * G]
     teacher_mask: torch.Tensor | None  # bool [B]; the rows that have scores
     no_in_batch_neg_flag: bool
@@ -72,11 +73,13 @@ class ContrastiveCollator:
         references = rows["passages"].pick(slots).ravel()
         scores, scored = self._teacher_scores(rows, slots)
         queries, passages = self._queries(rows, rng, kind), self._passages(rows, rng, kind, references, slots[:, 0])
+        identities = rows.texts.identities(references)
         return EmbedBatch(
             query=self._pad(queries, self.query_max_len, kind.renderer),
             passage=self._pad(passages, self.passage_max_len, kind.renderer),
             passage_mask=torch.from_numpy((filled & rows.is_real[:, None]).ravel()),
-            passage_ids=torch.from_numpy(rows.texts.identities(references)),
+            passage_ids=torch.from_numpy(identities),
+            known_positives=torch.from_numpy(_known_positives(rows, rng, kind, identities)),
             teacher_scores=scores,
             teacher_mask=scored,
             no_in_batch_neg_flag=not kind.in_batch_negatives,
@@ -87,6 +90,13 @@ class ContrastiveCollator:
 
     def uses_examples(self, kind: EmbedKind) -> bool:
         return False
+
+    def most_examples(self, renderer: Renderer) -> int:
+        return 0
+
+    def after_examples(self, own: Ragged, queries: Ragged, responses: Ragged, renderer: Renderer) -> Ragged:
+        """Each of `own` after as many of the same examples as fit."""
+        raise UserError("In-context examples need data/collator=in_context.")
 
     def _query_ids(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Ragged:
         return rows.texts.tokens(rows["query"].flat())
@@ -170,6 +180,15 @@ class InContextCollator(ContrastiveCollator):
             Ragged.repeat(renderer.example_end, len(queries)),
         ]
 
+    def after_examples(self, own: Ragged, queries: Ragged, responses: Ragged, renderer: Renderer) -> Ragged:
+        examples = Ragged.join(self.example_pieces(queries, responses, renderer))
+        ends = np.cumsum([0, *examples.lengths])
+        taken = ends[np.searchsorted(ends, self._room_before(own, renderer).clip(min=0), side="right") - 1]
+        return Ragged.join([Ragged.repeat(examples.flat(), len(own)).head(taken), own])
+
+    def _room_before(self, own: Ragged, renderer: Renderer) -> Array:
+        return np.minimum(self.example_room(renderer), renderer.room(self.query_max_len) - own.lengths)
+
     def _query_ids(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Ragged:
         own, pool = super()._query_ids(rows, rng, kind), rows.global_batch
         allowed = self.most_examples(kind.renderer)
@@ -190,10 +209,18 @@ class InContextCollator(ContrastiveCollator):
 
         lengths = np.zeros(wanted.shape, np.int64)
         lengths[wanted] = sum(piece.lengths for piece in pieces)
-        room = np.minimum(self.example_room(kind.renderer), kind.renderer.room(self.query_max_len) - own.lengths)
+        room = self._room_before(own, kind.renderer)
         fits = (lengths.cumsum(axis=1) <= room[:, None]) & wanted  # false from the first that overflows
         examples = Ragged.join([piece.only(fits[wanted]) for piece in pieces])
         return Ragged.join([Ragged.from_lengths(examples.flat(), (lengths * fits).sum(axis=1)), own])
+
+
+def _known_positives(rows: Rows, rng: Randomness, kind: EmbedKind, identities: Array) -> Array:
+    pool = rows.global_batch
+    if len(pool) != len(rows) or rows.positions[0]:  # another rank has the other passages
+        slots, _ = _draw_slots(pool, rng.global_batch, kind.group_size)
+        identities = rows.texts.identities(pool["passages"].pick(slots).ravel())
+    return kind.known_positives[rows.split].among(pool.ids, identities)[rows.positions]
 
 
 def _draw_positives(rows: Rows, rng: Randomness) -> Array:

@@ -4,28 +4,35 @@ import math
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ldata.datamodule import Collator, DataModule
-from ldata.errors import UserError, check_choice, check_number
+from ldata.errors import UserError, check_choice, check_int, check_number
 from ldata.ragged import Array
 from ldata.recipes.embed_same_task import recognition
+from ldata.recipes.embed_same_task.benchmarks import Benchmark, from_rows
 from ldata.recipes.embed_same_task.checks import check_collator, check_company, count_task
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator, InContextCollator
 from ldata.recipes.embed_same_task.columns import encode_records
+from ldata.recipes.embed_same_task.evaluation_sets import EvaluationSet
+from ldata.recipes.embed_same_task.known_positives import KnownPositives
 from ldata.recipes.embed_same_task.labelled_texts import LABELS_AS
 from ldata.recipes.embed_same_task.records import FIELDS, EmbedRecord, parse_record
 from ldata.recipes.embed_same_task.shapes import as_query_pos_neg
-from ldata.recipes.embed_same_task.tasks import GroupSizes, TaskOptions, describe_task
+from ldata.recipes.embed_same_task.tasks import EmbedTaskOptions, GroupSizes, describe_task, kind_of
 from ldata.recipes.embed_same_task.template import Renderer, Template
-from ldata.sampling.plan import Plan
+from ldata.recipes.embed_same_task.texts import TextEncoder
+from ldata.sampling.loader import placeholder_loader
+from ldata.sampling.plan import Plan, PoolPlan
 from ldata.sampling.samplers import SameTaskSampler, Sampler
 from ldata.sampling.tasks import Task
 from ldata.sources.columns import ColumnMap
 from ldata.sources.inputs import Input, Row
 from ldata.sources.source import Locations, Source
+from ldata.splits import SPLITS
 from ldata.store.store import StoredInput
 from ldata.text.tokenizer import Tokenizer
 
@@ -45,8 +52,9 @@ class EmbedSameTaskDataModule(DataModule):
         train_group_size: Passages for each query of a `normal` task, the positive included.
         symmetric_train_group_size: The same for `symmetric_sts` and `symmetric_clustering`.
         max_class_neg: The most negatives for a query of a `symmetric_class` task.
-        tasks: Options for single tasks by name: `batch_size`, `train_group_size`, `no_in_batch_neg`,
-            `max_example_num_per_dataset`.
+        tasks: Beside the options of every recipe: `train_group_size`, `no_in_batch_neg`, `prompt` and `type`.
+        eval: Sets that are scored whole at each validation, by name: a path, or the options of `EvaluationSet`.
+        retrieval_eval_rows: So many of each task's held-out rows are also scored as one corpus.
         positive_score: The least score of a pair that matches; by default 0.8 of a scale that ends at 1 or at 5.
         labels_as: What texts with labels become: "classification" or "clustering"; "auto" takes the first for names.
         use_prompts: Whether a row's `prompt` is its instruction. A query without an instruction goes in bare.
@@ -61,6 +69,7 @@ class EmbedSameTaskDataModule(DataModule):
     """
 
     fields = FIELDS
+    _options_class = EmbedTaskOptions
 
     def __init__(
         self,
@@ -72,7 +81,8 @@ class EmbedSameTaskDataModule(DataModule):
         train_group_size: int = 8,
         symmetric_train_group_size: int = 8,
         max_class_neg: int = 1000,
-        tasks: Mapping[str, Mapping[str, Any]] | None = None,
+        eval: Mapping[str, Any] | None = None,
+        retrieval_eval_rows: int = 1000,
         positive_score: float | None = None,
         labels_as: str = "auto",
         use_prompts: bool = True,
@@ -103,7 +113,10 @@ class EmbedSameTaskDataModule(DataModule):
         self._positive_score = positive_score
         self._labels_as = labels_as
         self._group_sizes = GroupSizes(train_group_size, symmetric_train_group_size, max_class_neg)
-        self._task_options = {str(name): TaskOptions.checked(name, entry) for name, entry in (tasks or {}).items()}
+        check_int("data.retrieval_eval_rows", retrieval_eval_rows, 0)
+        self._retrieval_eval_rows = retrieval_eval_rows
+        self._sets = [EvaluationSet.from_entry(str(name), entry, self.source) for name, entry in (eval or {}).items()]
+        self._known_positives: dict[str, KnownPositives] = {}
 
     def parse(self, row: Row) -> EmbedRecord:
         return parse_record(as_query_pos_neg(row, self._positive_score))
@@ -114,6 +127,11 @@ class EmbedSameTaskDataModule(DataModule):
     def encode(self, records: Sequence[EmbedRecord]) -> dict[str, Any]:
         return encode_records(records, self._renderer)
 
+    def val_dataloader(self, **options: Any) -> Any:
+        if self._sets and not self.steps_per_epoch("validation"):  # Lightning validates only where there is a batch
+            return placeholder_loader()
+        return super().val_dataloader(**options)
+
     def report(self) -> dict[str, Any]:
         report: dict[str, Any] = super().report() | {"texts_stored": len(self._store.texts)}
         if isinstance(self.collator, ContrastiveCollator):
@@ -121,6 +139,47 @@ class EmbedSameTaskDataModule(DataModule):
                 row_ids = np.concatenate([rows[task] for rows in self._division.rows.values() if task in rows])
                 report["tasks"][task.name] |= count_task(self.collator, task, row_ids, self._store)
         return report
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_benchmarks"}
+
+    @property
+    def _validates(self) -> bool:
+        return bool(self._sets) or super()._validates
+
+    @property
+    def _reads_source(self) -> bool:
+        """`ldata.evaluate` scores the evaluation sets alone, if there are any."""
+        return not (self._sets and self._only_evaluates)
+
+    def _make_plans(self) -> dict[str, Plan]:
+        if not self._reads_source:
+            return {split: PoolPlan([], None) for split in SPLITS[1:]}
+        for split in SPLITS:
+            self._known_positives[split] = KnownPositives(self._store, self._division.read_by(split).values())
+        return super()._make_plans()
+
+    @cached_property
+    def _texts(self) -> TextEncoder:
+        if not isinstance(self.collator, ContrastiveCollator):
+            raise UserError("The embedder needs +data=embed_same_task, with data/collator=in_context or contrastive.")
+        return TextEncoder(self._renderer, self.collator)
+
+    @cached_property
+    def _benchmarks(self) -> dict[str, dict[str, Benchmark]]:
+        """For the validation and the test split, by name."""
+        found: dict[str, dict[str, Benchmark]] = {split: {} for split in SPLITS[1:]}
+        for split in found if self._reads_source and self._retrieval_eval_rows else ():
+            trained = {} if self._division.stages[split] == "train" else self._division.rows["train"]
+            for task, ids in self._division.read_by(split).items():
+                if kind_of(task).in_batch_negatives:
+                    rows, examples = ids[: self._retrieval_eval_rows], trained.get(task, ids[:0])
+                    found[split][task.name] = from_rows(self._store, task, rows, examples, self._texts.lengths)
+        for each in self._sets:
+            if each.name in found["validation"]:
+                raise UserError(f"data.eval.{each.name} has the name of a task. Give it another.")
+            found["validation"][each.name] = each.load(self._texts, self.cache_dir)
+        return found
 
     def _recipe_settings(self) -> dict[str, Any]:
         stated = {} if self._positive_score is None else {"data.positive_score": self._positive_score}
@@ -147,13 +206,10 @@ class EmbedSameTaskDataModule(DataModule):
         return {name: self._store.read("instruction", np.array([first_rows[name]]))[0] or None for name in names}
 
     def _task(self, name: str, inputs: Sequence[StoredInput], row_ids: Array) -> Task:
-        options = self._task_options.get(name, TaskOptions())
-        return describe_task(name, inputs, row_ids, self._store, options, self._group_sizes, self._renderer)
+        shared = self._group_sizes, self._renderer, self._known_positives
+        return describe_task(name, inputs, row_ids, self._store, self._options_of(name), *shared)
 
     def _check_plans(self, plans: Mapping[str, Plan]) -> None:
-        names = [task.name for task in self._division.tasks]
-        if unknown := [name for name in self._task_options if name not in names]:
-            raise UserError(f"data.tasks.{unknown[0]} names no task. Choose from: {', '.join(names)}.")
         check_company(plans)
         if isinstance(self.collator, ContrastiveCollator):
             check_collator(self.collator, self._division.rows, self._store)

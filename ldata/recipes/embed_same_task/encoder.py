@@ -4,12 +4,14 @@ import inspect
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ldata.errors import UserError, check_choice, check_flag
-from ldata.text.padding import ModelInputs
+from ldata.ragged import Ragged
+from ldata.text.padding import ModelInputs, pad
 from ldata.training.length_groups import length_groups
 from ldata.training.models import load_model
 from ldata.training.pooling import METHODS, pool, read_pooling
@@ -83,3 +85,9 @@ class Encoder(torch.nn.Module):
         hidden = self.model(input_ids=batch.input_ids, attention_mask=mask.long(), **self._arguments).last_hidden_state
         pooled = pool(hidden, batch.lengths, self.pooling)
         return torch.nn.functional.normalize(pooled, dim=-1) if self.normalized else pooled
+
+    @torch.no_grad()
+    def embed(self, ids: Ragged, pad_id: int, max_tokens: int | None) -> Tensor:
+        inputs: Any = {name: torch.as_tensor(x, device=self.model.device) for name, x in pad(ids, pad_id).items()}
+        parts = micro_batches(inputs, torch.ones(len(ids), dtype=torch.bool, device=self.model.device), max_tokens)
+        return arrange(parts, [self(part).clone() for part in parts], len(ids))  # a view would keep all hidden states

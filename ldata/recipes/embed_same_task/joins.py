@@ -33,6 +33,7 @@ class _Ids(NamedTuple):
     pos: list[str]
     neg: list[str]
     row: Row
+    grades: list[float]  # of `pos`
 
 
 def holds_ids(row: Row) -> bool:
@@ -92,6 +93,21 @@ class JoinedIds(DerivedInput):
         for number, ids in self._ids(columns, advance):
             yield number, ids if isinstance(ids, BadRow) else _with_texts(ids, queries, passages)
 
+    def corpus(self) -> dict[str, str]:
+        """All passages, by id."""
+        return _texts(self.others[: self.corpora], None)
+
+    def judgements(self, columns: ColumnMap) -> tuple[dict[str, str], Iterator[tuple[int, Any]]]:
+        """The corpus; and for each row its query's text with the grades of its positives by id, or what is wrong."""
+        corpus, queries = self.corpus(), _texts(self.others[self.corpora :], None)
+
+        def judged(ids: _Ids | BadRow) -> Any:
+            if isinstance(ids, BadRow) or isinstance(row := _with_texts(ids, queries, corpus), BadRow):
+                return ids if isinstance(ids, BadRow) else row
+            return row[shape_of(row).query or "query"], dict(zip(ids.pos, ids.grades, strict=True))
+
+        return corpus, ((number, judged(ids)) for number, ids in self._ids(columns))
+
     def _ids(self, columns: ColumnMap, advance: Advance = int) -> Iterator[tuple[int, _Ids | BadRow]]:
         judged: dict[str | None, tuple[int, _Ids]] = {}
         for number, row in self.inner.all_rows(columns, advance):
@@ -104,6 +120,7 @@ class JoinedIds(DerivedInput):
             elif (first := judged.setdefault(ids.query, (number, ids))[1]) is not ids:
                 first.pos.extend(ids.pos)
                 first.neg.extend(ids.neg)
+                first.grades.extend(ids.grades)
         yield from judged.values()
 
     def _ids_of(self, row: Row) -> _Ids:
@@ -112,7 +129,8 @@ class JoinedIds(DerivedInput):
             negatives = fields.structured(row.get(column := _first(row, _NEGATIVE_IDS) or "neg"))
             lists = negatives.values() if isinstance(negatives, dict) else [negatives]  # by the system that mined them
             neg = [each for ids in lists for each in _id_list(ids, column)]
-            return _Ids(query, _id_list(row[stated], stated), neg, row)
+            pos = _id_list(row[stated], stated)
+            return _Ids(query, pos, neg, row, [1.0] * len(pos))
         column, relevance = _first(row, _JUDGED_IDS) or "doc_id", _first(row, _RELEVANCE)
         ids = _id_list(fields.as_list(row.get(column)), column)
         scores = fields.optional_numbers(row, relevance) if relevance else [1.0] * (len(ids) == 1)
@@ -125,10 +143,17 @@ class JoinedIds(DerivedInput):
             raise BadRow(f"field {relevance!r} holds no whole grade. Set data.positive_score.", "unknown_scale")
         least, pairs = 1 if self.positive_score is None else self.positive_score, list(zip(ids, scores, strict=True))
         neg = [each for each, score in pairs if score < min(least, least / 2)]
-        return _Ids(query, [each for each, score in pairs if score >= least], neg, row)
+        grades = {each: score if score > 0 else 1.0 for each, score in pairs if score >= least}
+        return _Ids(query, list(grades), neg, row, list(grades.values()))
 
     def _settings(self) -> Any:
         return [self.corpora, self.positive_score]
+
+
+def passage_of(row: Row) -> str:
+    if (column := choose(row, "text", *zip(_OWN_TEXTS, strict=True))) is None:
+        raise BadRow(f"it has none of the columns {', '.join(_OWN_TEXTS)}. Call its text so.", "missing_text")
+    return titled({"title": row.get("title"), "text": row[column]})
 
 
 def _with_texts(ids: _Ids, queries: dict[str, str], passages: dict[str, str]) -> Row | BadRow:
@@ -146,16 +171,16 @@ def _with_texts(ids: _Ids, queries: dict[str, str], passages: dict[str, str]) ->
     return ids.row | texts | {JOINED: True} | ({} if ids.query is None else {"query": queries[ids.query]})
 
 
-def _texts(tables: Sequence[Input], wanted: Collection[str | None]) -> dict[str, str]:
+def _texts(tables: Sequence[Input], wanted: Collection[str | None] | None) -> dict[str, str]:
     texts: dict[str, str] = {}
     for table in tables:
         for number, row in table.all_rows(ColumnMap({}, (*KNOWN_COLUMNS, "title"))):
             try:
                 if isinstance(row, BadRow):
                     raise row
-                if (own := fields.text(row, _first(row, _OWN_IDS) or "id").strip()) in wanted:
-                    column = choose(row, "text", *zip(_OWN_TEXTS, strict=True)) or "text"
-                    text = titled({"title": row.get("title"), "text": row.get(column)})
+                own = fields.text(row, _first(row, _OWN_IDS) or "id").strip()
+                if wanted is None or own in wanted:
+                    text = passage_of(row)
                     if text and texts.setdefault(own, text) != text:
                         raise BadRow(f"the id {own!r} has another text already. Give each text an id of its own.")
             except BadRow as fault:  # not a row to skip, since the rows that are counted are those of the ids

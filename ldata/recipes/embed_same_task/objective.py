@@ -2,23 +2,27 @@
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
 from pytorch_lightning import Trainer
 from torch import Tensor
 
-from ldata.errors import UserError, check_flag, check_number, warn
+from ldata.errors import UserError, check_choice, check_flag, check_number, warn
 from ldata.recipes.embed_same_task.checks import check_company
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator
 from ldata.recipes.embed_same_task.datamodule import EmbedSameTaskDataModule
 from ldata.recipes.embed_same_task.embedder import Embedder
 from ldata.recipes.embed_same_task.encoder import Encoder, MicroBatch, arrange, micro_batches
-from ldata.recipes.embed_same_task.losses import distillation, hide, info_nce
+from ldata.recipes.embed_same_task.losses import KD_LOSSES, Contrast, Groups, Rivals, Scores, is_repeat
+from ldata.recipes.embed_same_task.search import Searcher
 from ldata.training.distributed import gather, gather_with_gradient
 from ldata.training.grad_cache import cached_terms
 from ldata.training.models import check_length, fit_vocabulary
@@ -26,6 +30,7 @@ from ldata.training.objective import Batch, Objective
 
 _DEFAULT_TEMPERATURE = 0.02
 _PROBE_LENGTH = 512
+_TOKENS_WITHOUT_GRADIENT = 1 << 14
 
 
 class EmbedObjective(Objective):
@@ -39,7 +44,12 @@ class EmbedObjective(Objective):
         temperature: Divides the similarities.
         normalized: Whether embeddings have length 1. False also sets the temperature to 1.
         negatives_cross_device: Whether in-batch negatives come from all ranks, as they would on one.
-        **options: See `Objective`. The tokens beyond `micro_batch_tokens` cost a second forward pass.
+        mask_false_negatives: Whether a query's known positives, and the repeats within a group, count for nothing.
+        kd_loss_type: "kl_div" adds a cross-entropy to the teacher over a query's own passages. "m3_kd_loss" takes each
+            of those for the target in turn, weighted by the teacher.
+        mrl_dims: The loss is the mean of those for the first so many dimensions of the embeddings.
+        **options: See `Objective`. The tokens beyond `micro_batch_tokens` cost a second forward pass. At "auto", the
+            collator's `sub_batch_size`, if it has one, is all that is held at once.
     """
 
     _data: EmbedSameTaskDataModule
@@ -53,12 +63,17 @@ class EmbedObjective(Objective):
         temperature: float = _DEFAULT_TEMPERATURE,
         normalized: bool = True,
         negatives_cross_device: bool = True,
+        mask_false_negatives: bool = True,
+        kd_loss_type: str = "kl_div",
+        mrl_dims: Sequence[int] | None = None,
         lr: float = 2e-5,
         **options: Any,
     ) -> None:
         super().__init__(data, lr=lr, **options)
         check_number("model.temperature", temperature, 1e-6)
         check_flag("model.negatives_cross_device", negatives_cross_device)
+        check_flag("model.mask_false_negatives", mask_false_negatives)
+        check_choice("model.kd_loss_type", kd_loss_type, KD_LOSSES)
         if not isinstance(data, EmbedSameTaskDataModule) or not isinstance(data.collator, ContrastiveCollator):
             raise UserError("The embedder needs +data=embed_same_task, with data/collator=in_context or contrastive.")
         if not normalized and temperature not in (_DEFAULT_TEMPERATURE, 1):
@@ -69,37 +84,64 @@ class EmbedObjective(Objective):
         self.encoder = Encoder(name, sentence_pooling_method, normalized, self.dropout, self._weights_dtype)
         for option in ("query_max_len", "passage_max_len"):
             check_length(self.encoder.model, f"data.collator.{option}", getattr(self._collator, option))
+        _check_widths(mrl_dims, self.encoder.width)
+        if kd_loss_type != KD_LOSSES[0] and not self._collator.knowledge_distillation:
+            warn(
+                "model.kd_loss_type is not used without teacher scores. Set data.collator.knowledge_distillation=true."
+            )
+        self.mask_false_negatives = mask_false_negatives
+        self._contrast = Contrast(self.temperature, normalized, kd_loss_type, mrl_dims)
+        self._holds_one_sub_batch = bool(self._collator.sub_batch_size) and self.micro_batch_tokens is None
         self._adapt(self.encoder.model, fit_vocabulary(self.encoder.model, data.tokenizer))
 
     def loss_terms(self, batch: Batch) -> Iterator[tuple[Tensor, bool]]:
-        parts = self._micro_batches(batch)
+        present = self._present(batch)
+        parts = self._micro_batches(batch, present)
 
         def loss(embeddings: Sequence[Tensor]) -> Tensor:
-            return self._score(batch, parts, embeddings)[0].sum() / batch["global_rows"]
+            scores = self._score(batch, present, parts, embeddings)
+            self._masked = torch.stack([scores.masked.sum(), batch["passage_mask"].sum() - present.sum()])
+            return scores.loss.sum() / batch["global_rows"]
 
         held = accumulate(part.input_ids.numel() for part in parts)
         kept = sum(tokens <= (self.micro_batch_tokens or math.inf) for tokens in held)
-        return cached_terms(self.encoder, parts, loss, kept)
+        return cached_terms(self.encoder, parts, loss, 0 if self._holds_one_sub_batch else kept)
+
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        super().on_train_batch_end(outputs, batch, batch_idx)
+        for name, count in zip(("false_negatives", "repeated_negatives"), self._masked.float(), strict=True):
+            if self.mask_false_negatives:
+                self.log(f"train/{name}", count, sync_dist=True, reduce_fx="sum", batch_size=1)
 
     def evaluate(self, batch: Batch) -> Mapping[str, tuple[Tensor, Tensor]]:
-        parts = self._micro_batches(batch)
-        losses, logits = self._score(batch, parts, [self.encoder(part) for part in parts])
-        is_real, identities = batch["row_ids"] >= 0, batch["passage_ids"]
-        # By text: where a batch holds the positive twice, rounding decides which copy comes first.
-        best = self._candidates(batch, identities).expand_as(logits).gather(1, logits.argmax(dim=1, keepdim=True))
-        solved = (best == identities.view(len(is_real), -1)[:, :1])[:, 0] & is_real
-        count = is_real.sum()
-        sums = {"loss": losses.sum(), "accuracy": solved.sum()}
+        if not len(batch["row_ids"]):
+            return {}
+        parts = self._micro_batches(batch, present := self._present(batch))
+        scores = self._score(batch, present, parts, [self.encoder(part).clone() for part in parts])
+        sums, count = {"loss": scores.loss.sum(), "accuracy": scores.solved.sum()}, self._count_rows(batch)
         return {prefix + name: (total, count) for prefix in ("", f"{batch['task']}/") for name, total in sums.items()}
 
     def metric_names(self) -> Sequence[str]:
-        prefixes = ["", *(f"{task.name}/" for task in self._data._division.tasks)]
-        return [prefix + name for prefix in prefixes for name in ("loss", "accuracy")]
+        tasks = self._data._division.tasks if self._data._reads_source else []
+        return [prefix + name for prefix in ("", *(f"{task.name}/" for task in tasks)) for name in ("loss", "accuracy")]
+
+    def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        """Each benchmark's metrics, and the mean of each over the benchmarks that have it."""
+        if self.trainer.sanity_checking:
+            return {}
+        tokens = min(self.micro_batch_tokens or _TOKENS_WITHOUT_GRADIENT, _TOKENS_WITHOUT_GRADIENT)
+        embed = partial(self.encoder.embed, pad_id=self._data.tokenizer.pad_id, max_tokens=tokens)
+        searcher, metrics, by_kind = Searcher(embed, self.global_rank, self.trainer.world_size), {}, defaultdict(list)
+        with self.trainer.precision_plugin.forward_context():
+            for name, benchmark in self._data._benchmarks["test" if self.trainer.testing else "validation"].items():
+                for kind, value in benchmark.score(searcher).items():
+                    metrics[f"{name}/{kind}"] = value
+                    by_kind[kind].append(value)
+        return metrics | {kind: fmean(values) for kind, values in by_kind.items()}
 
     def export(self, folder: str | os.PathLike[str]) -> None:
-        lengths = self._collator.query_max_len, self._collator.passage_max_len
         self._save_model(self.encoder.model, Path(folder))
-        Embedder(self.encoder, self._data._renderer, *lengths, self._data._prompts())._save(Path(folder))
+        Embedder(self.encoder, self._data._texts, self._data._prompts())._save(Path(folder))
 
     def probe(self, rows: int) -> int:
         length = min(max(self._collator.query_max_len, self._collator.passage_max_len), _PROBE_LENGTH)
@@ -110,6 +152,7 @@ class EmbedObjective(Objective):
 
     def check_trainer(self, trainer: Trainer) -> None:
         super().check_trainer(trainer)
+        _ = self._data._benchmarks  # so that a fault in an evaluation set shows before step 0
         if not self.negatives_cross_device and trainer.world_size > 1:
             check_company(self._data._plans, trainer.world_size)
 
@@ -119,45 +162,52 @@ class EmbedObjective(Objective):
             "model.normalized": self.encoder.normalized,
             "model.temperature": self.temperature,
             "model.negatives_cross_device": self.negatives_cross_device,
+            "model.mask_false_negatives": self.mask_false_negatives,
+            "model.kd_loss_type": self._contrast.kd_loss_type,
+            "model.mrl_dims": self._contrast.widths,
         }
 
-    def _micro_batches(self, batch: Batch) -> list[MicroBatch]:
+    def _present(self, batch: Batch) -> Tensor:
+        """The passages that are encoded and count."""
+        repeats = is_repeat(batch["passage_ids"].view(len(batch["row_ids"]), -1)).flatten()
+        return batch["passage_mask"] & ~repeats if self.mask_false_negatives else batch["passage_mask"]
+
+    def _micro_batches(self, batch: Batch, present: Tensor) -> list[MicroBatch]:
         """Queries, then passages, numbered through."""
         wanted = batch["row_ids"] >= 0
         wanted[0] = True  # a rank that has only filler must still take part in the backward pass
         queries = micro_batches(batch["query"], wanted, self.micro_batch_tokens)
-        passages = micro_batches(batch["passage"], batch["passage_mask"], self.micro_batch_tokens)
+        passages = micro_batches(batch["passage"], present, self.micro_batch_tokens)
         return queries + [replace(part, rows=part.rows + len(wanted)) for part in passages]
 
-    def _score(self, batch: Batch, parts: Sequence[MicroBatch], embeddings: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        """Each query's loss (0 for filler), and its logits for its candidates, with absent ones hidden."""
-        is_real, present = batch["row_ids"] >= 0, batch["passage_mask"]
-        rows, group = len(is_real), len(present) // len(is_real)
+    def _score(
+        self, batch: Batch, present: Tensor, parts: Sequence[MicroBatch], embeddings: Sequence[Tensor]
+    ) -> Scores:
+        rows, ids = len(batch["row_ids"]), batch["passage_ids"]
         queries, passages = arrange(parts, embeddings, rows + len(present)).split([rows, len(present)])
-
-        with torch.autocast(self.device.type, enabled=False):  # a temperature of 0.02 magnifies rounding fifty times
-            own_logits = (queries[:, None] * passages.view(rows, group, -1)).sum(dim=2) / self.temperature
-            if batch["no_in_batch_neg_flag"]:
-                logits, targets = own_logits, torch.zeros_like(batch["row_ids"])
-            else:
-                targets = torch.arange(rows, device=queries.device) * group
-                if self._spans_ranks:
-                    targets += self.global_rank * len(passages)
-                    passages = gather_with_gradient(passages)
-                logits = queries @ passages.T / self.temperature
-            logits = hide(logits, self._candidates(batch, present))
-            losses = info_nce(logits, targets)
-            if batch["teacher_scores"] is not None:
-                teacher = batch["teacher_scores"].view(rows, group).float()
-                losses = losses + distillation(own_logits, teacher, present.view(rows, group)) * batch["teacher_mask"]
-        return losses * is_real, logits
-
-    def _candidates(self, batch: Batch, values: Tensor) -> Tensor:
-        """One value for each of this rank's passages, laid out like the logits."""
+        known = batch["known_positives"] if self.mask_false_negatives else None
+        teacher = None if batch["teacher_scores"] is None else batch["teacher_scores"].view(rows, -1).float()
+        own = passages.unflatten(0, (rows, -1)), ids.view(rows, -1), present.view(rows, -1)
         if batch["no_in_batch_neg_flag"]:
-            return values.view(len(batch["row_ids"]), -1)
-        return gather(values) if self._spans_ranks else values
+            rivals = None
+        elif self._spans_ranks:
+            rivals = Rivals(gather_with_gradient(passages), gather(ids), gather(present), self.global_rank * rows)
+        else:
+            rivals = Rivals(passages, ids, present, 0)
+        with torch.autocast(self.device.type, enabled=False):  # a temperature of 0.02 magnifies rounding fifty times
+            return self._contrast(queries, Groups(*own, known, teacher, batch["teacher_mask"]), rivals)
 
     @property
     def _spans_ranks(self) -> bool:
         return self.negatives_cross_device and self._trainer is not None and self.trainer.world_size > 1
+
+
+def _check_widths(widths: Any, width: int) -> None:
+    if widths is None:
+        return
+    if not (
+        isinstance(widths, list | tuple) and widths and all(type(each) is int and 0 < each <= width for each in widths)
+    ):
+        raise UserError(f"model.mrl_dims is {widths!r}. Set it to widths up to the model's, such as [64,{width}].")
+    if width not in widths:
+        warn(f"model.mrl_dims lacks the model's own {width}, so whole embeddings are not trained as such.")

@@ -7,13 +7,13 @@ from itertools import chain
 from ldata.errors import BadRow, warn
 from ldata.recipes.embed_same_task import joins, shapes
 from ldata.recipes.embed_same_task.labelled_texts import LABELLED, LABELS, TEXTS, LabelledTexts, label_columns
-from ldata.recipes.embed_same_task.records import CLASS
+from ldata.recipes.embed_same_task.records import CLASS, FIELDS
 from ldata.recipes.embed_same_task.scored_pairs import ScoredPairs
 from ldata.sources import fields
 from ldata.sources.columns import ColumnMap, override
 from ldata.sources.inputs import Input, Row
 
-KNOWN_COLUMNS = (*shapes.KNOWN_COLUMNS, *joins.KNOWN_COLUMNS, *chain(*TEXTS, *LABELS))
+KNOWN_COLUMNS = (*FIELDS, *shapes.KNOWN_COLUMNS, *joins.KNOWN_COLUMNS, *chain(*TEXTS, *LABELS))
 _NO_SCORE = re.compile(r"id|index|year|date|time|count|length|size|unnamed|^$", re.IGNORECASE)
 
 

@@ -57,6 +57,10 @@ class ScoredPairs(DerivedInput):
             else:
                 yield number, UnwantedRow(f"its {pair.column} is no match's, which starts at {least:g}.", "low_score")
 
+    def pairs(self, columns: ColumnMap) -> Iterator[tuple[int, _Pair | BadRow]]:
+        """All of them, with their scores."""
+        return _pairs(self.inner, columns)
+
     def _usual_score(self, columns: ColumnMap) -> float:
         low, high, is_whole, column = math.inf, -math.inf, True, ""
         for item in (self.inner, *self.others):

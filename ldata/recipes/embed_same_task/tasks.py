@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ldata.errors import UserError, check_choice, check_int, warn
+from ldata.errors import UserError, check_choice, check_flag, check_int, warn
 from ldata.ragged import Array
 from ldata.recipes.embed_same_task.columns import NO_TYPE
+from ldata.recipes.embed_same_task.known_positives import KnownPositives
 from ldata.recipes.embed_same_task.records import CLASS, NORMAL, ONLY_1NEG, TASK_TYPES, TaskType
 from ldata.recipes.embed_same_task.template import Renderer
-from ldata.sampling.tasks import Task
+from ldata.sampling.tasks import Task, TaskOptions
 from ldata.sources.inputs import Input
 from ldata.store.store import Store, StoredInput
 
@@ -29,6 +30,7 @@ class EmbedKind:
     group_size: int
     in_batch_negatives: bool
     renderer: Renderer = field(compare=False, repr=False)
+    known_positives: Mapping[str, KnownPositives] = field(compare=False, repr=False)  # by split, once it is planned
 
     def passage_ending(self, instructed: Array) -> tuple[Array, Array]:
         """The ids that close a passage, and which rows' passages have them, given which queries have an instruction."""
@@ -43,25 +45,27 @@ class EmbedKind:
 
 
 @dataclass(frozen=True)
-class TaskOptions:
-    """The entry of one task under `data.tasks`. It overrides both the general options and the task's rows."""
+class EmbedTaskOptions(TaskOptions):
+    """They override both the general options and the task's rows."""
 
-    batch_size: int | None = None
     train_group_size: int | None = None
     no_in_batch_neg: bool | None = None
-    max_example_num_per_dataset: int | None = None
+    prompt: str | None = None
+    type: str | None = None
 
-    @staticmethod
-    def checked(task: str, options: Any) -> "TaskOptions":
-        known = [option.name for option in fields(TaskOptions)]
-        if not isinstance(options, Mapping) or not set(options) <= set(known):
-            raise UserError(f"data.tasks.{task} is {options!r}. Give it some of: {', '.join(known)}.")
-        for name, value in options.items():
-            if name == _NO_IN_BATCH:
-                check_choice(f"data.tasks.{task}.{name}", value, (True, False, None))
-            else:
-                check_int(f"data.tasks.{task}.{name}", value, optional=True)
-        return TaskOptions(**options)
+    def row_fields(self) -> dict[str, Any]:
+        return {name: value for name in ("prompt", "type") if (value := getattr(self, name)) is not None}
+
+    @classmethod
+    def _check(cls, name: str, option: str, value: Any) -> None:
+        if name == _NO_IN_BATCH:
+            check_flag(option, value)
+        elif name == "type":
+            check_choice(option, value, [task_type.name for task_type in TASK_TYPES])
+        elif name != "prompt":
+            super()._check(name, option, value)
+        elif not isinstance(value, str):
+            raise UserError(f"{option} is {value!r}. Make it a string, quoted as '{option}=\"...\"'.")
 
 
 @dataclass(frozen=True)
@@ -87,9 +91,10 @@ def describe_task(
     inputs: Sequence[StoredInput],
     row_ids: Array,
     store: Store,
-    options: TaskOptions,
+    options: EmbedTaskOptions,
     sizes: GroupSizes,
     renderer: Renderer,
+    known_positives: Mapping[str, KnownPositives],
 ) -> Task:
     task_type, is_typed = _task_type(store, row_ids)
     negatives = store.read("negatives", row_ids)
@@ -128,11 +133,10 @@ def describe_task(
         )
     return Task(
         name=name,
-        kind=EmbedKind(task_type, group_size, in_batch, renderer),
-        batch_size=options.batch_size or rows_batch_size,
+        kind=EmbedKind(task_type, group_size, in_batch, renderer, known_positives),
+        batch_size=rows_batch_size,
         symmetric=task_type.symmetric,
         needs_company=bool(lacking.any()),
-        max_rows=options.max_example_num_per_dataset,
     )
 
 

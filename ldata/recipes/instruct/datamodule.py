@@ -136,7 +136,7 @@ class InstructDataModule(DataModule):
             return super().plan(split, {task: ids for task in tasks if len(ids := self._examples[0][task])})
         if not isinstance(self.collator, PackCollator) or not tasks:
             return super().plan(split, tasks)
-        if not isinstance(self.sampler, SameTaskSampler):
+        if not (isinstance(self.sampler, SameTaskSampler) or self.sampler.mixes(tasks)):
             tasks = {next(iter(tasks)): np.concatenate(list(tasks.values()))}
         parts = [
             self.collator._pack(ids, self._store.read, self._limits.max_length, self.seed) for ids in tasks.values()

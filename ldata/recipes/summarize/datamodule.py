@@ -147,7 +147,7 @@ class SummarizeDataModule(DataModule):
     def _shortest_context(self) -> int:
         return self._query.length - len(self._padding)
 
-    def _task_options(self) -> dict[str, Any]:
+    def _task_settings(self) -> dict[str, Any]:
         """With the padding's text and the stop id, so that they stand without this tokenizer and any other file."""
         query = asdict(self._query) | {"padding": self._padding_text()}
         del query["padding_examples"]
@@ -155,7 +155,7 @@ class SummarizeDataModule(DataModule):
         return {"query": query, "response": response, "news": self._reader.news}
 
     def _template(self) -> dict[str, Any]:
-        options = self._task_options()
+        options = self._task_settings()
         flat = {f"{group}.{name}": value for group in ("query", "response") for name, value in options[group].items()}
         return flat | {"news": options["news"]}
 

@@ -113,7 +113,7 @@ class SummarizeObjective(LanguageModelObjective):
         super().on_test_epoch_end()  # gathers from all ranks, which have thus published
         if self._writer and self.trainer.is_global_zero:
             queries = len(self.predictions) // self.responses_per_query
-            self._writer.finish_folder(queries, self._hparams_of_samples(), self._data._task_options())
+            self._writer.finish_folder(queries, self._hparams_of_samples(), self._data._task_settings())
         self._writer = None
 
     def _predict(self, batch: Batch, rows: list[int]) -> list[list[dict[str, Any]]]:

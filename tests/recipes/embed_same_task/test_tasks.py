@@ -74,7 +74,7 @@ def with_second(task_type="normal", **changes):
         (embed_rows(3, "symmetric_clustering"), {"symmetric_train_group_size": 1}, "line 1: .*group size is 1"),
         (with_second(prompt="long " * 40), {"collator": ldata.ContrastiveCollator(32)}, "line 2: .*query_max_len=32"),
         (embed_rows(3), {"tasks": {"typo": {"batch_size": 2}}}, "data.tasks.typo names no task. Choose from: task"),
-        (embed_rows(3), {"tasks": {"task": {"size": 2}}}, "Give it some of: batch_size"),
+        (embed_rows(3), {"tasks": {"task": {"size": 2}}}, "Give it some of: weight"),
         (embed_rows(3), {"query_instruction_format": "{}"}, "Give it two"),
     ],
 )

@@ -1,0 +1,44 @@
+"""The texts that must never count against a query: the positives of every row with that query, and the query itself."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from ldata.ragged import Array, Ragged, blocks
+from ldata.store.store import Store
+
+
+class KnownPositives:
+    """For the rows of one split. It holds those of repeated queries, and reads any other row's own when asked."""
+
+    def __init__(self, store: Store, tasks: Iterable[Array]) -> None:
+        self._store = store
+        rows = np.concatenate([np.empty(0, np.int64), *tasks])
+        queries = np.concatenate([rows[:0], *(self._queries(rows[block]) for block in blocks(len(rows)))])
+        distinct, group, sizes = np.unique(queries, return_inverse=True, return_counts=True)
+        repeated = np.flatnonzero(sizes[group] > 1)
+        positives = self._positives(rows[repeated])
+        pairs = np.unique(np.stack([group[repeated].repeat(positives.lengths), positives.flat()], axis=1), axis=0)
+        self._repeated = distinct[sizes > 1]
+        self._theirs = Ragged.from_lengths(pairs[:, 1], np.bincount(pairs[:, 0], minlength=len(sizes))[sizes > 1])
+
+    def among(self, row_ids: Array, passages: Array) -> Array:
+        """[rows, most]: each row's that are among `passages`, filled up with its query's own id."""
+        queries = self._queries(row_ids)
+        known = self._positives(row_ids)
+        if len(self._repeated):
+            places = np.searchsorted(self._repeated, queries).clip(max=len(self._repeated) - 1)
+            is_repeated = self._repeated[places] == queries
+            known = Ragged.join([known.only(~is_repeated), self._theirs.take(places).only(is_repeated)])
+        is_there = np.isin(ids := known.flat(), passages)
+        counts = np.bincount(np.arange(len(known)).repeat(known.lengths)[is_there], minlength=len(known))
+        table = queries[:, None].repeat(counts.max() + 1, axis=1)
+        table[np.arange(table.shape[1]) < counts[:, None]] = ids[is_there]
+        return table
+
+    def _queries(self, row_ids: Array) -> Array:
+        return self._store.texts.identities(self._store.read("query", row_ids).flat())
+
+    def _positives(self, row_ids: Array) -> Ragged:
+        references = self._store.read("passages", row_ids).head(self._store.read("positives", row_ids))
+        return Ragged.from_lengths(self._store.texts.identities(references.flat()), references.lengths)

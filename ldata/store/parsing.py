@@ -1,0 +1,69 @@
+"""Runs a recipe's hooks over an input's rows."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from ldata.errors import BadRow, UnwantedRow
+from ldata.sources.columns import ColumnMap
+from ldata.sources.inputs import Input, Row
+from ldata.sources.source import Source
+from ldata.text.tokenizer import Tokenizer
+
+ROWS_SEARCHED = 20_000  # after a bad row, for more of them
+
+
+class Recipe(Protocol):
+    source: Source
+    tokenizer: Tokenizer
+    num_proc: int | None
+
+    def unpack(self, row: Row) -> Iterable[Row]: ...
+    def parse(self, row: Row) -> Any: ...
+    def split_key(self, record: Any) -> str: ...
+    def encode(self, records: Sequence[Any]) -> Mapping[str, Any]: ...
+    def _known_columns(self) -> Collection[str]: ...
+    def _describe(self, row: Row) -> str: ...
+
+
+class Parsed(NamedTuple):
+    """A record, or what is wrong with its row. `item` is the row's place among those unpacked from one line."""
+
+    number: int
+    item: int
+    row: Row | None
+    record: Any
+
+
+def find_faults(inputs: Iterable[Input], recipe: Recipe) -> Iterator[tuple[str, str]]:
+    """The places and messages of the bad rows at the start of those inputs."""
+    columns = ColumnMap(recipe.source.columns, recipe._known_columns())
+    parsed = ((item, each) for item in inputs for each in parse_rows(item, item.all_rows(columns), recipe))
+    for _, (item, each) in zip(range(ROWS_SEARCHED), parsed, strict=False):
+        if is_fault(each.record):
+            yield item.place(each.number), str(each.record)
+
+
+def parse_rows(item: Input, rows: Iterable[tuple[int, Row | BadRow]], recipe: Recipe) -> Iterator[Parsed]:
+    def attempt(hook: Any, row: Row, number: int) -> Any:
+        try:
+            return hook(row)
+        except BadRow as fault:
+            return fault
+        except Exception as error:
+            error.add_note(f"while parsing {item.place(number)}")
+            raise
+
+    def unpack(row: Row) -> list[Row] | BadRow:
+        return list(recipe.unpack(row)) or UnwantedRow("it holds no rows.", "nothing_to_unpack")
+
+    for number, row in rows:
+        inner = row if isinstance(row, BadRow) else attempt(unpack, row, number)
+        if isinstance(inner, BadRow):
+            yield Parsed(number, 0, None, inner)
+            continue
+        for index, each in enumerate(inner):
+            yield Parsed(number, index, each, attempt(recipe.parse, each, number))
+
+
+def is_fault(record: Any) -> bool:
+    return isinstance(record, BadRow) and not isinstance(record, UnwantedRow)

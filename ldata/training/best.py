@@ -1,0 +1,56 @@
+"""Keeps the checkpoint with the best validation metric, and stops when it no longer improves."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.callbacks import Checkpoint
+
+from ldata.errors import UserError, check_int, some
+from ldata.training.checkpoints import last_checkpoint, save_whole
+
+
+class BestCheckpoint(Checkpoint):
+    """Lower is better for a loss or a perplexity, and higher for any other metric.
+
+    Unlike Lightning's two callbacks, it also counts the validation after a run that ended between two.
+    """
+
+    def __init__(self, output_dir: Path, monitor: str, patience: int | None) -> None:
+        check_int("patience", patience, optional=True)
+        self.path = last_checkpoint(output_dir).with_name("best.ckpt")
+        self._monitor = monitor
+        self._patience = patience
+        self._sign = -1 if str(monitor).endswith(("loss", "perplexity")) else 1
+        self._state = {"score": -math.inf, "step": -1, "misses": 0, "judged_step": -1}
+
+    @property
+    def step(self) -> int:
+        return int(self._state["step"])
+
+    @property
+    def state_key(self) -> str:
+        return f"BestCheckpoint({self._monitor})"
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._state)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.path.exists():  # not when the run goes on in another folder
+            self._state = dict(state_dict)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.sanity_checking or self._state["judged_step"] == trainer.global_step:
+            return
+        logged = {name: value for name, value in trainer.callback_metrics.items() if name.startswith("val/")}
+        if self._monitor not in logged:
+            raise UserError(f"monitor is {self._monitor!r}. Set it to one of: {some(sorted(logged), 40)}.")
+        score = self._sign * float(logged[self._monitor])
+        self._state["judged_step"] = trainer.global_step
+        if score > self._state["score"]:
+            self._state |= {"score": score, "step": trainer.global_step, "misses": 0}
+            save_whole(trainer, self.path, weights_only=True)
+        else:
+            self._state["misses"] += 1
+            trainer.should_stop |= self._state["misses"] >= (self._patience or math.inf)

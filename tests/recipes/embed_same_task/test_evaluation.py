@@ -1,0 +1,235 @@
+"""Metrics against trec_eval and SciPy, and exports against sentence-transformers."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+import pytrec_eval
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import spearmanr
+
+import ldata
+from ldata import evaluate
+from ldata.metrics.ranking import score_rankings, spearman
+from tests.ranks import run_on_two_ranks
+from tests.support import BYTE_BPE, WORDS, embed_rows, final_weights, metrics_of, write_rows
+
+
+def trec_eval(scores, grades):
+    """`scores[query][document]`; `grades[query]` by document."""
+    qrels = {str(query): {str(key): grade for key, grade in own.items()} for query, own in enumerate(grades)}
+
+    def mean(measure, depth=None):
+        run = {
+            str(q): {str(key): own[key] for key in sorted(own, key=own.get, reverse=True)[:depth]}
+            for q, own in enumerate(scores)
+        }
+        results = pytrec_eval.RelevanceEvaluator(qrels, {measure}).evaluate(run)
+        return np.mean([next(iter(values.values())) for values in results.values()])
+
+    recalls = {f"recall@{depth}": mean(f"recall.{depth}") for depth in (10, 100)}
+    return {"ndcg@10": mean("ndcg_cut.10"), "mrr@10": mean("recip_rank", 10), **recalls}
+
+
+@given(
+    grades=st.lists(st.dictionaries(st.integers(0, 129), st.integers(1, 3), min_size=1), min_size=1, max_size=5),
+    seed=st.integers(),
+)
+def test_rankings_score_as_in_trec_eval(grades, seed):
+    rng = random.Random(seed)
+    rankings = [rng.sample(range(130), 110) for _ in grades]
+    scores = [{document: -float(rank) for rank, document in enumerate(ranking)} for ranking in rankings]
+    assert score_rankings(rankings, grades) == pytest.approx(trec_eval(scores, grades))
+
+
+@given(pairs=st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4))))
+def test_spearman_with_ties(pairs):
+    first, second = np.array([(0, 0), (1, 1), *pairs]).T
+    assert spearman(first, second) == pytest.approx(spearmanr(first, second).statistic, abs=1e-12)
+
+
+def phrases(count, seed):
+    rng = random.Random(seed)
+    return [" ".join([*rng.choices(WORDS, k=rng.randint(2, 7)), str(index)]) for index in range(count)]
+
+
+DOCUMENTS, QUERIES = phrases(300, 0), phrases(12, 1)
+GRADES = [{7 * index: 2, 7 * index + 150: 1} for index in range(12)]
+EXAMPLES = [("red river", "a stream"), ("blue stone", "a gem")]
+
+
+@pytest.fixture
+def sets(tmp_path):
+    """A BEIR folder whose corpus fills two blocks, scored pairs, labelled texts and examples."""
+    write_rows(tmp_path / "beir/corpus.jsonl", [{"_id": index, "text": text} for index, text in enumerate(DOCUMENTS)])
+    write_rows(tmp_path / "beir/queries.jsonl", [{"_id": index, "text": text} for index, text in enumerate(QUERIES)])
+    qrels = [
+        {"query-id": query, "corpus-id": key, "score": grade}
+        for query, own in enumerate(GRADES)
+        for key, grade in own.items()
+    ]
+    write_rows(tmp_path / "beir/qrels/test.jsonl", qrels)
+    write_rows(tmp_path / "beir/qrels/train.jsonl", qrels[:1])
+    write_rows(
+        tmp_path / "sts.jsonl",
+        [{"sentence1": q, "sentence2": DOCUMENTS[i], "score": i % 5 * 20} for i, q in enumerate(QUERIES)],
+    )
+    write_rows(
+        tmp_path / "intents.jsonl", [{"text": text, "label": WORDS[index % 3]} for index, text in enumerate(QUERIES)]
+    )
+    write_rows(tmp_path / "examples.jsonl", [{"query": query, "pos": answer} for query, answer in EXAMPLES])
+    return [
+        *[
+            "data.eval.beir=beir",
+            "data.eval.beir.split=test",
+            "data.eval.beir.prompt=Find it.",
+            "data.eval.beir.examples=examples.jsonl",
+        ],
+        *["data.eval.sts=sts.jsonl", "data.eval.intents=intents.jsonl"],
+    ]
+
+
+@pytest.fixture
+def settings(tmp_path, tiny_model):
+    write_rows(tmp_path / "data/train.jsonl", embed_rows(8))
+    write_rows(tmp_path / "data/dev.jsonl", embed_rows(6, tag="dev"))
+    return [
+        *["data=embed_same_task", "data.source.path=data", f"model.name={tiny_model()}", "data.train_group_size=3"],
+        *["data.collator.max_examples=2", "data.sampler.batch_size=4", "optimizer.warmup=0"],
+    ]
+
+
+def retrieval(embedder, queries, documents, grades, examples=()):
+    scores = embedder.embed_queries(queries, "Find it.", examples) @ embedder.embed_passages(documents).T
+    return trec_eval([dict(enumerate(row)) for row in scores.tolist()], grades)
+
+
+def test_a_run_logs_what_its_export_scores_on_any_number_of_ranks(command, settings, sets, tmp_path):
+    assert command(*settings, *sets, "output_dir=run")[0] == 0
+    embedder, expected = ldata.Embedder.load(tmp_path / "run/export"), {}
+    held_out, trained = embed_rows(6, tag="dev"), [(row["query"], row["pos"][0]) for row in embed_rows(8)[:2]]
+    own = [row["query"] for row in held_out], [text for row in held_out for text in row["pos"] + row["neg"][:2]]
+    for name, arguments, examples in (
+        ("beir", (QUERIES, DOCUMENTS, GRADES), EXAMPLES),
+        ("data", (*own, [{3 * i: 1} for i in range(6)]), trained),
+    ):
+        expected |= {f"{name}/{key}": value for key, value in retrieval(embedder, *arguments).items()}
+        expected |= {
+            f"{name}/with_examples/{key}": value for key, value in retrieval(embedder, *arguments, examples).items()
+        }
+    queries, passages = embedder.embed_passages(QUERIES), embedder.embed_passages(DOCUMENTS[:12])
+    expected["sts/spearman"] = spearmanr((queries * passages).sum(dim=1), np.arange(12) % 5).statistic
+    nearest = (queries @ embedder.embed_passages(WORDS[:3]).T).argmax(dim=1)
+    expected["intents/class_accuracy"] = (nearest == torch.arange(12) % 3).float().mean().item()
+    expected["ndcg@10"] = (expected["beir/ndcg@10"] + expected["data/ndcg@10"]) / 2
+    logged = metrics_of(tmp_path / "run")
+    assert {name: logged[f"val/{name}"] for name in expected} == pytest.approx(expected, abs=1e-6)
+    assert logged["val/data/ndcg@10"] != logged["val/data/with_examples/ndcg@10"]
+
+    run_on_two_ranks("evaluate", *settings, *sets, "model.name=run/export", "data.source.path=unread", "output_dir=two")
+    of_sets = {name: value for name, value in logged.items() if name.startswith(("val/beir", "val/sts", "val/intents"))}
+    assert {name: metrics_of(tmp_path / "two")[name] for name in of_sets} == of_sets
+
+
+def test_the_best_weights_are_exported_and_patience_stops_a_resumed_run(command, settings, sets, tmp_path):
+    settings += ["data.eval.sts=sts.jsonl", "data.source.path=data/train.jsonl", "data/split=none", "model.lr=0.03"]
+    settings += ["optimizer.schedule=constant", "monitor=val/sts/spearman", "patience=2", "logger=csv", "resume=auto"]
+    assert command(*settings, "output_dir=whole", "trainer.max_epochs=30")[0] == 0
+    header, *lines = (
+        line.split(",") for line in (tmp_path / "whole/csv/version_0/metrics.csv").read_text().splitlines()
+    )
+    *history, exported = [float(value) for line in lines if (value := line[header.index("val/sts/spearman")])]
+    metrics = metrics_of(tmp_path / "whole")
+    assert (history.index(max(history)), exported) == (len(history) - 3, max(history))
+    assert (metrics["step"], metrics["best_step"]) == (2 * len(history), 2 * len(history) - 4)
+    assert command(*settings[:-4], "model.name=whole/export", "output_dir=again", main=evaluate.main)[0] == 0
+    assert metrics_of(tmp_path / "again")["val/sts/spearman"] == metrics["val/sts/spearman"]
+
+    for epochs in (len(history) - 1, 30):
+        assert command(*settings, "output_dir=resumed", f"trainer.max_epochs={epochs}")[0] == 0
+    torch.testing.assert_close(final_weights(tmp_path / "resumed"), final_weights(tmp_path / "whole"))
+
+
+def test_mistakes(command, settings, sets):
+    for override, message in {
+        "data.eval.x=beir": "Choose one with data.eval.x.split",
+        "data.eval.x=absent.jsonl": "data.eval.x.path: nothing is at",
+        "data.eval.x=sts.jsonl data.eval.x.examples=examples.jsonl": "need an instruction",
+        "data.eval.x.promt=a": "Give it a path",
+        "monitor=val/ndcg": "val/data/ndcg@10",
+        "monitor=val/loss data/split=none": "needs a validation",
+        "patience=2": "Set monitor",
+    }.items():
+        status, output = command(*settings, *override.split())
+        assert (status, message in output) == (2, True), output
+
+
+TEXTS = ["red river", "A stone, and a cloud!", "long " * 200]
+
+
+def assert_same_in_sentence_transformers(folder, task, prompt):
+    from sentence_transformers import SentenceTransformer
+
+    ours, theirs = ldata.Embedder.load(folder), SentenceTransformer(str(folder), device="cpu")
+    queries, passages = ours.embed_queries(TEXTS, prompt), ours.embed_passages(TEXTS)
+    found = [theirs.encode_query(TEXTS), theirs.encode_query(TEXTS, prompt_name=task), theirs.encode_document(TEXTS)]
+    torch.testing.assert_close(list(map(torch.from_numpy, found)), [queries, queries, passages], rtol=0, atol=1e-5)
+    assert theirs.similarity_fn_name == (
+        "cosine" if json.loads((folder / "ldata.json").read_text())["normalized"] else "dot"
+    )
+
+
+@pytest.mark.parametrize(
+    ("architecture", "data", "model"),
+    [
+        ("bert", {}, {"sentence_pooling_method": "cls"}),
+        ("bert", {"use_prompts": False}, {"normalized": False}),
+        (
+            "bert",
+            {
+                "query_instruction_format": "{} {}",
+                "icl_suffix_str": "",
+                "passage_instruction_for_retrieval": "passage: ",
+            },
+            {},
+        ),
+        (
+            "roberta",
+            {
+                "use_special_tokens": False,
+                "passage_instruction_for_retrieval": "Text",
+                "passage_instruction_format": '{}: "{}"',
+            },
+            {},
+        ),
+        ("chat", {"use_prompts": False}, {}),
+    ],
+)
+def test_sentence_transformers_gives_the_same_embeddings(tmp_path, tiny_model, architecture, data, model):
+    collator = ldata.ContrastiveCollator(query_max_len=40, passage_max_len=60)
+    module = ldata.EmbedSameTaskDataModule(embed_rows(4), tiny_model(architecture), collator=collator, **data)
+    ldata.EmbedObjective(tiny_model(architecture), module, **model).export(tmp_path)
+    assert_same_in_sentence_transformers(tmp_path, "data", "Find it.")
+
+
+def test_bge_en_icl_trains_its_markers_and_its_merged_export_loads_there_too(command, tmp_path):
+    write_rows(tmp_path / "nq.jsonl", embed_rows(2, negatives=1, scores=True))
+    settings = ["experiment=bge_en_icl", f"model.name={BYTE_BPE}", "data.source.path=nq.jsonl", "data/split=none"]
+    settings += ["data.sampler.batch_size=2", "data.collator.query_max_len=96", "data.collator.passage_max_len=32"]
+    settings += ["trainer.precision=32-true", "model.lora.frozen_dtype=float32", "model.micro_batch_tokens=1000"]
+    status, output = command(*settings, "optimizer.warmup=0", "model.lr=1e-3", "output_dir=run")
+    assert status == 0, output
+    checkpoint = torch.load(tmp_path / "run/checkpoints/last.ckpt")
+    [markers] = [weight for name, weight in checkpoint["state_dict"].items() if "trainable_tokens" in name]
+    [moments] = [
+        state["exp_avg"]
+        for state in checkpoint["optimizer_states"][0]["state"].values()
+        if state["exp_avg"].shape == markers.shape
+    ]
+    assert moments.any(dim=1).tolist() == [True] * 3
+    exported = ldata.Embedder.load(tmp_path / "run/export")._encoder.model.get_input_embeddings().weight
+    torch.testing.assert_close(exported[-3:], markers)
+    assert_same_in_sentence_transformers(tmp_path / "run/export", "nq", "Find it.")
