@@ -8,14 +8,17 @@ import torch
 import transformers
 from hypothesis import HealthCheck, settings
 
+import ldata
 from ldata import cli, train
-from tests.support import BYTE_BPE, CHAT, GPT2, ROBERTA, SENTENCEPIECE, WORDPIECE, hf_tokenizer
+from ldata.text.tokenizer import Tokenizer
+from tests.support import BYTE_BPE, CHAT, GPT2, ROBERTA, SENTENCEPIECE, WORDPIECE, hf_tokenizer, shared_tokenizer
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+_UNCHANGING = set()
 BART = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
 
 
@@ -77,9 +80,15 @@ def tiny_model(tmp_path_factory):
             folder
         )
         hf_tokenizer(name).save_pretrained(folder)
+        _UNCHANGING.add(str(folder))
         return folder
 
     return make
+
+
+def _tokenizer(name, cache_dir=None):
+    """Setting one up is half the time of a small run, so runs share those of the tiny models."""
+    return shared_tokenizer(name) if name in _UNCHANGING and not cache_dir else Tokenizer(name, cache_dir=cache_dir)
 
 
 @pytest.fixture
@@ -87,6 +96,7 @@ def command(monkeypatch, capsys, tmp_path):
     """Runs a command in this process, which spares its imports. Returns its exit status and all that it printed."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+    monkeypatch.setitem(vars(ldata), "Tokenizer", _tokenizer)
     monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
     monkeypatch.setattr(logging.getLogger("ldata"), "handlers", [])
 

@@ -3,7 +3,7 @@
 import json
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -48,7 +48,7 @@ class _ArrowRows(Input):
                     if self.files and not _has_dictionary(batch.schema):
                         check_expansion(expanded := expanded + batch.nbytes, size, self.origin, self.reading)
                     advance(batch.nbytes)
-                    yield from enumerate(batch.to_pylist(maps_as_pydicts="strict"), first)
+                    yield from enumerate(_as_rows(batch), first)
                     first += batch.num_rows
 
     def class_names(self, column: str) -> Sequence[str]:
@@ -155,6 +155,15 @@ class DatasetInput(_ArrowRows):
 
     def _schema(self) -> pa.Schema:
         return self.dataset.features.arrow_schema
+
+
+def _as_rows(batch: Any) -> list[dict[str, Any]]:
+    """A column that Python cannot hold, such as dates out of range, is missing to a recipe that reads it."""
+    columns = {}
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        with suppress(OverflowError, KeyError):
+            columns[name] = column.to_pylist(maps_as_pydicts="strict")
+    return [{name: values[index] for name, values in columns.items()} for index in range(batch.num_rows)]
 
 
 def _has_dictionary(schema: pa.Schema) -> bool:

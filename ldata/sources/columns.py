@@ -17,6 +17,8 @@ _ASKING, _ANSWERING = "quer|quest|prompt|instruct|title", "answer|respon|reply|s
 _TELLING = "paragraph|passage|doc|context|article|content|body"
 _HINTS = {"query": _ASKING, "instruction": _ASKING, "output": _ANSWERING, "reference": _ANSWERING}
 _HINTS |= {"pos": f"{_TELLING}|{_ANSWERING}", "text": f"{_TELLING}|text", "document": f"{_TELLING}|text"}
+_LIKE_DATA = re.compile(r"^\d+$|( \S+){3}")
+_NO_HEADER = " If it is a table without a header, set data.source.column_names instead."
 _NO_TEXT = re.compile(r"(^|_)(id|url|date|time|title)(_|$)")
 _NAMED_COLUMNS = 1000  # beyond that, keys are data rather than column names
 
@@ -25,6 +27,15 @@ _NAMED_COLUMNS = 1000  # beyond that, keys are data rather than column names
 def plain_name(name: object) -> str:
     """Equal for names that differ only in letter case and spacing."""
     return _SEPARATORS.sub("_", str(name).strip("\ufeff").strip().lower())
+
+
+class _MappedRow(dict[str, Any]):
+    mapped: dict[str, str]
+
+
+def mapped_in(row: Row) -> Mapping[str, str]:
+    """The fields of a row that the user's column map has filled, each with its column."""
+    return getattr(row, "mapped", {})
 
 
 class ColumnMap:
@@ -39,7 +50,7 @@ class ColumnMap:
     """
 
     def __init__(self, mapped: Mapping[str, str | None], known: Collection[str]) -> None:
-        self._mapped = mapped
+        self.mapped = mapped
         self._known = {plain_name(name): name for name in known}
         self._aliases: dict[tuple[str, ...], dict[str, str]] = {}
         self.seen: set[str] = set()
@@ -47,15 +58,16 @@ class ColumnMap:
     def apply(self, row: Row) -> Row:
         if (aliases := self._aliases.get(names := tuple(row))) is None:
             aliases = self._find_aliases(names)
-        if not (aliases or self._mapped):
+        if not (aliases or self.mapped):
             return row
-        result = row | {name: row[column] for name, column in aliases.items()}
-        for field, column in self._mapped.items():
+        result = _MappedRow(row | {name: row[column] for name, column in aliases.items()})
+        result.mapped = {}
+        for field, column in self.mapped.items():
             if column is not None and (value := _lookup(row, column)) is not _MISSING:
-                result[field] = value
+                result[field], result.mapped[field] = value, column
                 self.seen.add(column)
             # A row without the mapped column keeps the field's own, so that files of both forms can share a folder.
-            elif column is None or field in self._mapped.values():
+            elif column is None or field in self.mapped.values():
                 result.pop(field, None)
         return result
 
@@ -67,7 +79,7 @@ class ColumnMap:
                 name is not None
                 and name not in names
                 and aliases.setdefault(name, column) != column
-                and name not in self._mapped
+                and name not in self.mapped
             ):
                 raise ambiguous(name, [aliases[name], column])
         if len(self._aliases) < _NAMED_COLUMNS:
@@ -86,19 +98,14 @@ def check_mapped_columns(mapped: Mapping[str, str | None], found: Collection[str
 
 
 def choose(row: Row, field: str, *tiers: Sequence[str]) -> str | None:
-    """The column that holds a field: that of the first tier with one. A value goes before a null."""
-    empty = None
+    """The column that holds a field, from the first tier that has any. A blank there is no reason to look further."""
     for tier in tiers:
-        found = [name for name in tier if name in row]
-        filled = [name for name in found if not is_absent(row[name])]
-        if len(filled) > 1:
-            raise ambiguous(field, filled)
-        if filled:
-            return filled[0]
-        if field in found:  # a null under the field's own name is a fault, not a reason to look further
-            return field
-        empty = empty or (found[0] if found else None)
-    return empty
+        if found := [name for name in tier if name in row]:
+            filled = [name for name in found if not is_absent(row[name])]
+            if len(filled) > 1:
+                raise ambiguous(field, filled)
+            return (filled or found)[0]
+    return None
 
 
 def ambiguous(field: str, columns: Sequence[str]) -> BadRow:
@@ -121,7 +128,7 @@ def unknown_shape(row: Row, needs: str, fields: Mapping[str, str | None]) -> Bad
     first, overrides = next(iter(guesses)), [override(field, guess or "COLUMN") for field, guess in guesses.items()]
     return BadRow(
         f"field {first!r} is missing, and the columns {listed(list(row))} are no known shape. A row needs {needs}. "
-        f"Name yours, as in {' '.join(overrides)}.",
+        f"Name yours, as in {' '.join(overrides)}." + _NO_HEADER * any(map(_LIKE_DATA.search, map(str, row))),
         f"missing_{first}",
     )
 

@@ -12,7 +12,7 @@ from ldata.sources import hf_datasets
 from ldata.sources.arrow import ArrowInput, DatasetInput, ParquetInput
 from ldata.sources.columns import plain_name
 from ldata.sources.inputs import Input
-from ldata.sources.json_documents import WRAPPERS, JsonDocumentInput, SquadInput
+from ldata.sources.json_documents import WRAPPERS, JsonDocumentInput, SquadInput, SquadParagraphsInput
 from ldata.sources.json_rows import parse_json
 from ldata.sources.lines import JsonLinesInput, TextLinesInput
 from ldata.sources.names import split_named
@@ -31,7 +31,10 @@ SUFFIXES = {
     **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
 }
 
-_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|notice|copying|changelog|requirements)(\.\w+)?|~\$.*", re.IGNORECASE)
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e|notice|copying|changelog|requirements)(\.\w+)?|(dataset_infos?|config)\.json|~\$.*",
+    re.IGNORECASE,
+)
 _JSON_OBJECT = re.compile(rb'\s*\{\s*"[^"]*"\s*:')
 _WRAPPER = re.compile(rf'"({"|".join(WRAPPERS)})"\s*:\s*\['.encode())
 _SQUAD = (re.compile(rb'"paragraphs"\s*:\s*\[\s*\{'), re.compile(rb'"qas"\s*:\s*\['))
@@ -133,7 +136,8 @@ class Opener:
             return None
         if not _is_document(head, _suffix(file)):
             return JsonLinesInput(**where)
-        return (SquadInput if all(key.search(head) for key in _SQUAD) else JsonDocumentInput)(**where)
+        squad = SquadParagraphsInput if self.reads_text else SquadInput
+        return (squad if all(key.search(head) for key in _SQUAD) else JsonDocumentInput)(**where, known=self.known)
 
     def _form_by_content(self, file: File) -> str:
         with file.path.open("rb") as raw:
@@ -198,9 +202,11 @@ def _is_document(head: bytes, suffix: str) -> bool:
         return not (is_one_of_many and _parsed(first) is not None)
     if first == b"{":
         return True
-    if not first.startswith(b"{") or suffix not in (".json", ""):
+    if not first.startswith(b"{"):
         return False
-    return bool(_WRAPPER.search(first)) if not second else not second.startswith(b"{") and _parsed(first) is None
+    if not second:
+        return suffix == ".json" or bool(_WRAPPER.search(first))
+    return suffix == ".json" and not second.startswith(b"{") and _parsed(first) is None
 
 
 def _parsed(content: bytes) -> Any:

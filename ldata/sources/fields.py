@@ -14,6 +14,9 @@ Row = dict[str, Any]
 
 _FLOAT32_MAX = 3.4e38
 _NUMBER = re.compile(r"\s*[-+\u2212]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*", re.ASCII)
+_LITERAL = re.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|[-+]?\d[\d.]*+(?:e[-+]\d+)?""")
+_NUMPY_ARRAY = re.compile(rf"\[\s*+(?:(?:{_LITERAL.pattern})(?:\s++|(?=\])))++\]")
+_LIKE_A_LIST = re.compile(r"""\[\{?['"].*['"}]\]""", re.DOTALL)
 
 
 class Cell(str):
@@ -21,19 +24,20 @@ class Cell(str):
 
 
 def structured(value: Any) -> Any:
-    """The list or object that a cell holds, as JSON or as pandas writes it. Any other value stays as it is."""
+    """The list or object that a cell holds, as JSON, pandas or NumPy write it. Any other value stays as it is."""
     if not isinstance(value, Cell):
         return value
     try:
         return json.loads(value)
     except (ValueError, RecursionError):
         pass
+    is_array = _NUMPY_ARRAY.fullmatch(value)  # which has no commas
     try:
         with warnings.catch_warnings(action="ignore"):
-            parsed = ast.literal_eval(value)
+            parsed = ast.literal_eval(f"[{','.join(_LITERAL.findall(value))}]" if is_array else value)
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return value
-    return parsed if repr(parsed) == value else value
+    return parsed if is_array or repr(parsed) == value else value
 
 
 def is_absent(value: Any) -> bool:
@@ -99,7 +103,7 @@ def optional_texts(row: Row, field: str) -> list[str]:
 def joined(row: Row, field: str) -> str:
     """A string, or a list of sentences as one."""
     value = _required(row, field)
-    if not isinstance(structured(value), list | tuple):
+    if not isinstance(value, list | tuple | Cell):
         return string(row, field)
     return " ".join(filter(None, (sentence.strip() for sentence in _strings(value, field))))
 
@@ -157,6 +161,8 @@ def _strings(value: Any, field: str) -> list[str]:
     if all(type(item) is str for item in items):
         return items
     if isinstance(value, Cell):  # such as "[1]"
+        if _LIKE_A_LIST.fullmatch(value):
+            raise wrong_type(field, value, "a list of strings in JSON, such as json.dumps writes")
         return [str(value)]
     if None in (strings := [as_text(item) for item in items]):
         raise wrong_type(field, items[strings.index(None)], "a list of strings")

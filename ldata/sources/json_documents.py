@@ -9,12 +9,14 @@ from typing import Any, TextIO
 import msgspec
 
 from ldata.errors import BadRow, UserError
+from ldata.sources.columns import plain_name
 from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row
 from ldata.sources.json_rows import as_row
 from ldata.sources.reading import Reading, not_utf8
 
 WRAPPERS = ("data", "rows", "records", "examples", "items")  # keys under which an object holds the array of rows
 
+_ABOUT_A_FILE = {"id", "title", "type", "description", "source", "category", "label", "labels"}
 _BLOCK_CHARACTERS = 1 << 18
 _LONGEST_LITERAL = 16  # an error this near the end of the text read so far may be a literal or escape cut in two
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
@@ -31,10 +33,12 @@ class JsonDocumentInput(Input):
     unit = form = "item"
     container = "JSON"
 
+    known: frozenset[str]  # column names that the recipe reads, by which a row is told from what holds rows
+
     def rows(self, part: Part, advance: Advance) -> NumberedRows:
         number = 1
         with self.text_file.open_text() as file:
-            reader = _Reader(file, advance, self.reading)
+            reader = _Reader(file, advance, self.reading, self.known)
             try:
                 for item in reader.items():
                     for row in self._rows_of(item):
@@ -76,8 +80,35 @@ class SquadInput(JsonDocumentInput):
             return [BadRow("its article has no paragraphs[].context or paragraphs[].qas[]. Mend it.", "not_squad")]
 
 
+@dataclass(frozen=True, kw_only=True)
+class SquadParagraphsInput(JsonDocumentInput):
+    """For a corpus, which has no use for the questions."""
+
+    unit = form = "paragraph"
+    container = "SQuAD's JSON"
+
+    def _rows_of(self, item: Row | BadRow) -> list[Row | BadRow]:
+        paragraphs = item.get("paragraphs") if isinstance(item, dict) else None
+        is_sound = isinstance(paragraphs, list) and all(isinstance(each, dict) for each in paragraphs)
+        return paragraphs if is_sound else [item]  # type: ignore[return-value]
+
+
+def _transposed(columns: Row) -> list[Row]:
+    """The rows of a file that is one object of columns, as `to_dict` and pandas' `to_json` write; else none."""
+    by_index = (
+        list(column.values()) if isinstance(column, dict) and all(map(str.isdecimal, column)) else column
+        for column in columns.values()
+    )
+    lists = list(by_index)
+    if not all(isinstance(column, list) and len(column) == len(lists[0]) for column in lists):
+        return []
+    is_one_chat = len(lists) == 1 and any(isinstance(value, dict) for value in lists[0])
+    return [] if is_one_chat else [dict(zip(columns, values, strict=True)) for values in zip(*lists, strict=True)]
+
+
 class _Reader:
-    def __init__(self, file: TextIO, advance: Advance, reading: Reading) -> None:
+    def __init__(self, file: TextIO, advance: Advance, reading: Reading, known: frozenset[str]) -> None:
+        self._known = known
         self._file = file
         self._advance = advance
         self._reading = reading
@@ -90,7 +121,7 @@ class _Reader:
         if self._peek() == "[":
             yield from self._array()
         elif (first := (yield from self._first_object())) is not None:
-            yield self._row(first)
+            yield from map(self._row, (not self._peek() and _transposed(first)) or [first])
             while self._peek():
                 yield self._row(self._value())
         if self._peek():
@@ -105,7 +136,7 @@ class _Reader:
         while mark == ",":
             item = self._value()
             mark = self._take(",", "]")
-            yield self._row(item)
+            yield self._row({"text": item} if isinstance(item, str) else item)
 
     def _first_object(self) -> Any:
         """Yields the rows that it holds. If it holds none, it is a row itself, and is returned."""
@@ -118,7 +149,9 @@ class _Reader:
                 raise ValueError("expected a key")
             key = self._value()
             self._take(":")
-            if key in WRAPPERS and self._peek() == "[":
+            if key in WRAPPERS and self._peek() == "[" and not self._is_row(members):
+                if holds_rows:
+                    raise ValueError(f"{key!r} is a second array of rows")
                 if isinstance(members.get("columns"), list):  # as pandas writes it with orient="split"
                     self._reading = replace(self._reading, column_names=list(map(str, members["columns"])))
                 holds_rows = True
@@ -126,7 +159,12 @@ class _Reader:
             else:
                 members[key] = self._value()
             mark = self._take(",", "}")
+        if holds_rows and self._is_row(members):
+            raise ValueError("a row starts with an array that looks like the file's rows; write one row on each line")
         return None if holds_rows else members
+
+    def _is_row(self, members: Row) -> bool:
+        return len(self._known.intersection(map(plain_name, members)) - _ABOUT_A_FILE) > 0
 
     def _row(self, value: Any) -> Row | BadRow:
         row = as_row(value, self._reading)

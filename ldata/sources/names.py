@@ -11,9 +11,12 @@ _SPLIT_WORDS = {
     "test": "test",
 }
 _WORD = "|".join(_SPLIT_WORDS)
-_SPLIT_AT_AN_END = re.compile(rf"(?:^|[-_. ])({_WORD})$|^({_WORD})[-_. ]", re.IGNORECASE)
-_AFTER_A_SPLIT = re.compile(rf"(?<=[-_. ])({_WORD})[-_. ](?:\d+(?:-of-\d+)?|raw|tokens)$", re.IGNORECASE)
-_SHARD_NUMBER = re.compile(r"\d+(-of-\d+)?")
+# At the end, else at the start, else within.
+_SPLIT_WORD = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (rf"(?:^split=|^|[-_. ])({_WORD})$", rf"^({_WORD})[-_. ]", rf"[-_. ]({_WORD})(?=[-_. ])")
+]
+_SHARD_NUMBER = re.compile(r"^[-_. ]?(\d+(-of-\d+(-[0-9a-f]+)?)?|raw|tokens)$")
 
 
 def split_named(word: str) -> str | None:
@@ -24,9 +27,7 @@ def task_and_split(name: str) -> tuple[str, str | None]:
     """`nq/dev`, `dev/nq` and `nq_dev-01` all give ("nq", "validation"). `dev` and `dev-0001` leave no task name."""
     parts = name.split("/")
     for index in reversed(range(len(parts))):
-        part = _AFTER_A_SPLIT.sub(r"\1", parts[index])
-        if match := _SPLIT_AT_AN_END.search(part):
-            rest = part[: match.start()] + part[match.end() :]
-            parts[index] = "" if _SHARD_NUMBER.fullmatch(rest) else rest
-            return "/".join(filter(None, parts)), split_named(match[1] or match[2])
+        if match := next(filter(None, (word.search(parts[index]) for word in _SPLIT_WORD)), None):
+            parts[index] = parts[index][: match.start()] + _SHARD_NUMBER.sub("", parts[index][match.end() :])
+            return "/".join(filter(None, parts)), split_named(match[1])
     return name, None

@@ -211,6 +211,8 @@ def _kept(path: Any) -> Any:
     """With iterators as lists, since a source may be scanned again, or be sent to another process."""
     if hf_datasets.given_splits(path):
         return path
+    if hasattr(path, "iterrows"):  # pandas' DataFrame, which iterates over its column names
+        return path.to_dict("records")
     if isinstance(path, Mapping):
         return {split: _kept(value) for split, value in path.items()}
     return list(path) if isinstance(path, Iterable) and not isinstance(path, Sequence) else path

@@ -151,13 +151,18 @@ class TableInput(Input):
             cells = record.cells if isinstance(record.cells, list) else []
             misfits += not self._fits(cells)
             has_bare_quote = has_bare_quote or any('"' in cell and not _QUOTED_CELL.fullmatch(cell) for cell in cells)
-        if not misfits:
-            return not has_bare_quote
-        records = islice(self._body(is_quoted=True), rows)
-        lost = (
-            last - first + 1 for first, last, cells in records if isinstance(cells, csv.Error) or not self._fits(cells)
-        )
-        return sum(lost) < misfits
+        if not misfits and not has_bare_quote:
+            return True
+        lost, spanning = 0, None
+        for first, last, quoted in islice(self._body(is_quoted=True), rows):
+            lost += (last - first + 1) * (isinstance(quoted, csv.Error) or not self._fits(quoted))
+            spanning = spanning or (first if last > first else None)
+        if spanning and not lost and not misfits and rows is None:
+            raise UserError(
+                f"{self.place(spanning)}: a quote opens here and closes on a later line, and the file reads either "
+                "way. Set data.source.quoting=true if that is one cell, or false if quotes are text."
+            )
+        return lost < misfits
 
     @cached_property
     def _layout(self) -> _Layout:
@@ -188,27 +193,25 @@ class TableInput(Input):
             return (0, _share_of_width(records, len(names))), list(names), 0
         # Above the header there may be titles, which fill fewer cells than it does.
         width = Counter(len(record.cells) for record in reversed(records)).most_common(1)[0][0]
-        chosen, most_filled = None, 0
-        for index, (_, _, cells) in enumerate(records[:_MOST_TITLE_ROWS]):
-            filled, known = sum(map(bool, cells)), self._count_known(cells)
-            if (
-                known
-                and filled >= max(most_filled, 1 + (width > 1 and len(cells) > 1))
-                and (filled > most_filled or known == filled)
-            ):
-                chosen = index
-                break
-            most_filled = max(most_filled, filled if len(cells) == width and filled > 1 else 0)
-        if chosen is None:
-            fitting = (
-                index for index, item in enumerate(records[:_MOST_TITLE_ROWS]) if _may_be_header(item.cells, width)
-            )
-            chosen = next(fitting, 0)
+        top = [record.cells for record in records[:_MOST_TITLE_ROWS]]
+        full = [index for index, cells in enumerate(top) if _may_be_header(cells, width)]
+        # A title may have the delimiter in it, but two such rows are data. One column may have it in its cells.
+        candidates = [
+            *full[: 2 if width > 1 else None],
+            *(index for index, cells in enumerate(top) if len(cells) == 1 or any(cells[1:])),
+        ]
+        before_data = (index for index in candidates if width == 1 or index <= [*full, len(top), len(top)][1])
+        named = (index for index in before_data if self._is_named(top[index], after_a_row=index > [*full, index][0]))
+        chosen = next(named, full[0] if full else 0)
         names = [name.strip() for name in records[chosen].cells]
         evidence = (self._count_known(names), len(names) > 1 and _share_of_width(records[chosen:], len(names)), -chosen)
         while len(names) > 1 and not names[-1]:
             names.pop()
         return evidence, names, records[chosen].last_line
+
+    def _is_named(self, cells: list[str], *, after_a_row: bool) -> bool:
+        known = self._count_known(cells)
+        return known >= (min(2, len(cells)) if after_a_row else 1)
 
     def _count_known(self, cells: Iterable[str]) -> int:
         return sum(len(cell) < 99 and plain_name(cell) in self.known for cell in cells)

@@ -75,6 +75,8 @@ ALPACA = [
             }
             for row in ALPACA
         ],
+        [{"question": "Add.", "text": row["input"], "answer": row["output"]} for row in ALPACA],
+        ldata.Source([row | {"best": row["output"], "output": "no"} for row in ALPACA], columns={"response": "best"}),
         [{"inputs": f"Add.\n\n{row['input']}", "targets": row["output"]} for row in ALPACA],
         [{"question": "Add.", "context": row["input"], "answers": {"text": [row["output"]]}} for row in ALPACA],
         ldata.Source(

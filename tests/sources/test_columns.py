@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import ldata
@@ -48,6 +49,14 @@ def test_a_cell_is_a_list_only_where_one_is_wanted():
     assert (fields.text(row, "list"), fields.texts(row, "list")) == ('["a", "b"]', ["a", "b"])
     assert (fields.texts(row, "note"), fields.optional_numbers(row, "numbers")) == (["[1]"], [1, 2.5])
     assert fields.joined(row, "note") == "[1]"
+
+
+def test_lists_as_numpy_prints_them_are_read_or_refused():
+    for texts in (["a b", "it's", 'say "x"\n', "long " * 30], ["one"]):
+        assert fields.texts({"pos": fields.Cell(np.array(texts, object))}, "pos") == texts
+    assert fields.optional_numbers({"scores": fields.Cell(np.array([1, -2.5]))}, "scores") == [1, -2.5]
+    with pytest.raises(ldata.BadRow, match="in JSON"):
+        fields.texts({"pos": fields.Cell(np.array(["a"] * 2000))}, "pos")
 
 
 def test_the_first_faults_of_all_files_are_reported_together(tmp_path):

@@ -157,12 +157,35 @@ AB = [{"query": "a, b", "text": "1,5"}, {"query": "c", "text": "d"}]
         ('Export, May\n\nquery,text\n"a, b","1,5"\nc,d\n', {}),
         ("Text;\nMade by hand;\n;\nquery;text\na, b;1,5\nc;d\n", {}),
         (" query ;text;\na, b;1,5;\nc;d;\n", {}),
+        ('Text\nquery,text\n"a, b","1,5"\nc,d\n', {}),
         ("a, b\t1,5\nc\td\n", {"column_names": ["query", "text"]}),
         ("query~text\na, b~1,5\nc~d\n", {"delimiter": "~"}),
     ],
 )
 def test_tables_as_people_save_them(tmp_path, content, options):
     assert read(write(tmp_path, "a.csv", content), **options) == AB
+
+
+def test_json_that_only_looks_like_something_else(tmp_path):
+    row = {"query": "q", "items": [{"text": "inner"}]}
+    for content in (json.dumps(row), json.dumps(row, indent=2)):
+        assert read(write(tmp_path, "a.json", content)) == [row]
+    for columns in (
+        {"query": ["a, b", "c"], "text": ["1,5", "d"]},
+        {"query": {"0": "a, b", "1": "c"}, "text": {"0": "1,5", "1": "d"}},
+    ):
+        assert read(write(tmp_path, "a.json", json.dumps(columns))) == AB
+    assert read(write(tmp_path, "a.jsonl", json.dumps({"data": AB}))) == AB
+    assert read(write(tmp_path, "a.json", '["a", "b"]')) == [{"text": "a"}, {"text": "b"}]
+
+
+def test_a_data_row_is_not_taken_for_the_header(tmp_path):
+    assert len(read(write(tmp_path, "a.tsv", "a\tb\nc\td\nquery\ttext\ne\tf\n"))) == 3
+
+
+def test_a_column_that_python_cannot_hold_is_ignored(tmp_path):
+    parquet.write_table(pa.table({"text": ["a"], "at": pa.array([10**15], pa.timestamp("ms"))}), tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet") == [{"text": "a"}]
 
 
 def test_one_column_and_a_title_over_unknown_columns(tmp_path):
@@ -173,7 +196,9 @@ def test_one_column_and_a_title_over_unknown_columns(tmp_path):
 
 
 def test_a_quote_in_an_unquoted_tsv_merges_no_rows(tmp_path):
-    for texts in (['"Go', "on", 'now"'], ['"Yes"', *["plain"] * 99, 'a 5" disk']):
+    with pytest.raises(ldata.UserError, match=r"line 2: a quote opens here.*quoting=true"):
+        read(write(tmp_path, "a.tsv", 'id\ttext\n1\t"Go\n2\ton"\n'))
+    for texts in (['"Go', "on", '"Now," he said'], ['"Yes"', *["plain"] * 99, 'a 5" disk']):
         path = write(tmp_path, "a.tsv", "id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
         assert [row["text"] for row in read(path)] == texts
     assert read(write(tmp_path, "a.tsv", 'id\ttext\n1\t"Yes"\n'), quoting=False) == [{"id": "1", "text": '"Yes"'}]

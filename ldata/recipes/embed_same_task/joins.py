@@ -1,5 +1,6 @@
 """Rows of ids, such as BEIR's qrels, joined to the texts that they stand for."""
 
+import math
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,9 +8,17 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from ldata.errors import BadRow, UnwantedRow, UserError
-from ldata.recipes.embed_same_task.shapes import shape_of, titled
+from ldata.recipes.embed_same_task.shapes import (
+    are_ids,
+    is_negative,
+    possible_score,
+    score_columns,
+    shape_of,
+    titled,
+    verdict,
+)
 from ldata.sources import fields
-from ldata.sources.columns import ColumnMap, choose
+from ldata.sources.columns import ColumnMap, choose, override
 from ldata.sources.derived import DerivedInput
 from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row
 
@@ -18,11 +27,11 @@ JOINED = "__joined__"  # in a row whose texts were looked up
 _QUERY_IDS = ("query_id", "qid", "q_id", "question_id")
 _JUDGED_IDS = ("corpus_id", "doc_id", "docid", "pid", "passage_id", "doc_ids")
 _POSITIVE_IDS = ("positive_id", "positive_ids", "pos_id", "pos_ids", "positive_document_ids")
-_NEGATIVE_IDS = ("negative_id", "negative_ids", "neg_id", "neg_ids", "negative_document_ids", "neg")
-_RELEVANCE = ("score", "relevance", "label", "labels", "scores")
+_NEGATIVE_IDS = ("negative_id", "negative_ids", "neg_id", "neg_ids", "negative_document_ids", "neg", "negative")
+_STATED = (*_POSITIVE_IDS, "pos", "positive")
 _OWN_IDS = ("_id", "id", *_QUERY_IDS, *_JUDGED_IDS[:-1])
 _OWN_TEXTS = ("text", "contents", "query", "question", "passage")
-KNOWN_COLUMNS = (*_OWN_IDS, *_OWN_TEXTS, *_JUDGED_IDS, *_POSITIVE_IDS, *_NEGATIVE_IDS, *_RELEVANCE)
+KNOWN_COLUMNS = (*_OWN_IDS, *_OWN_TEXTS, *_JUDGED_IDS, *_POSITIVE_IDS, *_NEGATIVE_IDS)
 
 _ROLES = {"corpus": re.compile("corpus|collection|passages|documents", re.I), "queries": re.compile("queries", re.I)}
 _QRELS = re.compile(r"[/_.-]qrels(?=$|[/_.-])", re.IGNORECASE)
@@ -40,6 +49,9 @@ def holds_ids(row: Row) -> bool:
     shape = shape_of(row)
     if shape.query is None and _first(row, _QUERY_IDS):
         return bool(_first(row, (*_JUDGED_IDS, *_POSITIVE_IDS, "pos")))
+    if shape.query is not None and shape.pos in _STATED:
+        values = [str(value) for name in (shape.pos, *shape.neg) for value in fields.as_list(row[name])]
+        return bool(values) and are_ids("", values) and not are_ids("", [str(row[shape.query])] * 2)
     return shape.query is not None and shape.pos is None and bool(_first(row, _POSITIVE_IDS))
 
 
@@ -51,7 +63,9 @@ def role_of(item: Input, row: Row) -> str | None:
     return next((role for name in names for role, word in _ROLES.items() if word.search(name)), None)
 
 
-def join(item: Input, tables: Sequence[tuple[Input, str]], positive_score: float | None) -> "JoinedIds | None":
+def join(
+    item: Input, tables: Sequence[tuple[Input, str]], positive_score: float | None, text: str | None
+) -> "JoinedIds | None":
     """With the tables that are nearest to it; None if there is no corpus."""
     corpus, queries = (_nearest(item, [table for table, own in tables if own == role]) for role in _ROLES)
     if not corpus:
@@ -59,7 +73,13 @@ def join(item: Input, tables: Sequence[tuple[Input, str]], positive_score: float
     *_, last = (None, *_QRELS.finditer(item.full_name))
     name = item.full_name[: last.start()] + item.full_name[last.end() :] if last else item.full_name
     return JoinedIds.of(
-        item, full_name=name, others=(*corpus, *queries), corpora=len(corpus), positive_score=positive_score
+        item,
+        full_name=name,
+        others=(*corpus, *queries),
+        corpora=len(corpus),
+        positive_score=positive_score,
+        text_column=text,
+        stated_split=item.split,
     )
 
 
@@ -73,6 +93,7 @@ class JoinedIds(DerivedInput):
     form = "joined ids"
 
     corpora: int
+    text_column: str | None  # of the corpus
     positive_score: float | None
 
     @property
@@ -81,13 +102,14 @@ class JoinedIds(DerivedInput):
         return f"{self.inner.description} of ids, joined to {', '.join(dict.fromkeys(names))}"
 
     def mapped_rows(self, part: Part, advance: Advance, columns: ColumnMap) -> NumberedRows:
+        columns.seen.update(filter(None, [self.text_column]))
         query_ids, passage_ids = set[str | None](), set[str]()
         for _, ids in self._ids(columns):
             if isinstance(ids, _Ids):
                 query_ids.add(ids.query)
                 passage_ids.update(ids.pos, ids.neg)
         passages, queries = (
-            _texts(self.others[: self.corpora], passage_ids),
+            _texts(self.others[: self.corpora], passage_ids, self.text_column),
             _texts(self.others[self.corpora :], query_ids),
         )
         for number, ids in self._ids(columns, advance):
@@ -95,7 +117,7 @@ class JoinedIds(DerivedInput):
 
     def corpus(self) -> dict[str, str]:
         """All passages, by id."""
-        return _texts(self.others[: self.corpora], None)
+        return _texts(self.others[: self.corpora], None, self.text_column)
 
     def judgements(self, columns: ColumnMap) -> tuple[dict[str, str], Iterator[tuple[int, Any]]]:
         """The corpus; and for each row its query's text with the grades of its positives by id, or what is wrong."""
@@ -115,7 +137,7 @@ class JoinedIds(DerivedInput):
                 ids = row if isinstance(row, BadRow) else self._ids_of(row)
             except BadRow as fault:
                 ids = fault
-            if isinstance(ids, BadRow) or ids.query is None or _first(ids.row, (*_POSITIVE_IDS, "pos")):
+            if isinstance(ids, BadRow) or ids.query is None or _first(ids.row, _STATED):
                 yield number, ids
             elif (first := judged.setdefault(ids.query, (number, ids))[1]) is not ids:
                 first.pos.extend(ids.pos)
@@ -125,13 +147,18 @@ class JoinedIds(DerivedInput):
 
     def _ids_of(self, row: Row) -> _Ids:
         query = None if shape_of(row).query else fields.text(row, _first(row, _QUERY_IDS) or "query_id").strip()
-        if stated := _first(row, (*_POSITIVE_IDS, "pos")):
+        if stated := _first(row, _STATED):
             negatives = fields.structured(row.get(column := _first(row, _NEGATIVE_IDS) or "neg"))
             lists = negatives.values() if isinstance(negatives, dict) else [negatives]  # by the system that mined them
             neg = [each for ids in lists for each in _id_list(ids, column)]
-            pos = _id_list(row[stated], stated)
+            pos = _id_list(row[stated], stated) * (verdict(row.get("label")) not in (0, -math.inf))
             return _Ids(query, pos, neg, row, [1.0] * len(pos))
-        column, relevance = _first(row, _JUDGED_IDS) or "doc_id", _first(row, _RELEVANCE)
+        column, relevance = _first(row, _JUDGED_IDS) or "doc_id", next(iter(score_columns(row)), None)
+        if relevance is None and (name := possible_score(row, (*_QUERY_IDS, column))):
+            raise BadRow(
+                f"its {name!r} may be a grade. Set {override('score', name)}, or data.source.columns.{name}=null.",
+                "ambiguous_columns",
+            )
         ids = _id_list(fields.as_list(row.get(column)), column)
         scores = fields.optional_numbers(row, relevance) if relevance else [1.0] * (len(ids) == 1)
         if len(scores) != len(ids) or not ids:
@@ -142,7 +169,7 @@ class JoinedIds(DerivedInput):
         if self.positive_score is None and not all(score.is_integer() for score in scores):
             raise BadRow(f"field {relevance!r} holds no whole grade. Set data.positive_score.", "unknown_scale")
         least, pairs = 1 if self.positive_score is None else self.positive_score, list(zip(ids, scores, strict=True))
-        neg = [each for each, score in pairs if score < min(least, least / 2)]
+        neg = [each for each, score in pairs if is_negative(score, least)]
         grades = {each: score if score > 0 else 1.0 for each, score in pairs if score >= least}
         return _Ids(query, list(grades), neg, row, list(grades.values()))
 
@@ -168,13 +195,14 @@ def _with_texts(ids: _Ids, queries: dict[str, str], passages: dict[str, str]) ->
         "pos": [passages[each] for each in pos],
         "neg": [passages[each] for each in dict.fromkeys(ids.neg) if each not in pos],
     }
-    return ids.row | texts | {JOINED: True} | ({} if ids.query is None else {"query": queries[ids.query]})
+    own = {name: value for name, value in ids.row.items() if name not in (*_STATED, *_NEGATIVE_IDS)}
+    return own | texts | {JOINED: True} | ({} if ids.query is None else {"query": queries[ids.query]})
 
 
-def _texts(tables: Sequence[Input], wanted: Collection[str | None] | None) -> dict[str, str]:
+def _texts(tables: Sequence[Input], wanted: Collection[str | None] | None, column: str | None = None) -> dict[str, str]:
     texts: dict[str, str] = {}
     for table in tables:
-        for number, row in table.all_rows(ColumnMap({}, (*KNOWN_COLUMNS, "title"))):
+        for number, row in table.all_rows(ColumnMap({"text": column} if column else {}, (*KNOWN_COLUMNS, "title"))):
             try:
                 if isinstance(row, BadRow):
                     raise row

@@ -2,14 +2,15 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from ldata.errors import BadRow, UnwantedRow, UserError
 from ldata.recipes.embed_same_task.records import CLASS, CLUSTERING
 from ldata.sources import fields
-from ldata.sources.columns import ColumnMap, choose
+from ldata.sources.columns import ColumnMap, choose, mapped_in
 from ldata.sources.derived import DerivedInput
 from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row
 
@@ -23,7 +24,7 @@ _POSITIVES, _NEGATIVES = 8, 24  # stored for a clustering row; each epoch draws 
 
 
 def label_columns(row: Row) -> tuple[str | None, str | None]:
-    return choose(row, "text", *TEXTS), choose(row, "label", *LABELS)
+    return choose(row, "text", *TEXTS), "label" if "label" in mapped_in(row) else choose(row, "label", *LABELS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,7 +90,7 @@ def _clustered(
 
 def _labelled(item: Input, columns: ColumnMap, advance: Advance = int) -> Iterator[tuple[int, Row | BadRow]]:
     """Each row with its text as `query`, and its class as `category`."""
-    names = item.class_names("label")
+    names = cache(item.class_names)
     for number, row in item.all_rows(columns, advance):
         try:
             labelled = row if isinstance(row, BadRow) else _with_class(row, names)
@@ -98,14 +99,16 @@ def _labelled(item: Input, columns: ColumnMap, advance: Advance = int) -> Iterat
         yield number, labelled
 
 
-def _with_class(row: Row, names: Any) -> Row:
+def _with_class(row: Row, class_names: Callable[[str], Sequence[str]]) -> Row:
     text, label = label_columns(row)
     text, label = text or "text", label or "label"
     value = row.get(label)
-    if names and label == "label" and isinstance(value, int):
+    if isinstance(value, int) and (names := class_names(mapped_in(row).get(label, label))):
         if not 0 <= value < len(names):
             raise UnwantedRow("it has no label.", "unlabelled")
         value = names[value]
+    elif (number := fields.as_number(value)) is not None and number.is_integer():
+        value = int(number)
     name = (
         str(int(value)) if isinstance(value, bool) else fields.text(row if label not in row else {label: value}, label)
     )

@@ -130,6 +130,7 @@ class Miner:
             yield from zip(rows, self._completed(rows, candidates), strict=True)
 
     def _embed_passages(self, texts: list[str], first: EmbedRecord) -> Tensor:
+        log.info("Embedding %s passages", f"{len(texts):,}")
         encoder = self._embedder._texts
         is_like_query = first.type and first.type.templated_passages
         ids = encoder.queries(texts, [first.prompt] * len(texts)) if is_like_query else encoder.passages(texts)

@@ -1,6 +1,5 @@
 """Tells by its first row whether an input must be read as a whole, and says what rows were taken to be."""
 
-import re
 from collections.abc import Sequence
 from itertools import chain
 
@@ -10,11 +9,10 @@ from ldata.recipes.embed_same_task.labelled_texts import LABELLED, LABELS, TEXTS
 from ldata.recipes.embed_same_task.records import CLASS, FIELDS
 from ldata.recipes.embed_same_task.scored_pairs import ScoredPairs
 from ldata.sources import fields
-from ldata.sources.columns import ColumnMap, override
+from ldata.sources.columns import ColumnMap, mapped_in, override
 from ldata.sources.inputs import Input, Row
 
 KNOWN_COLUMNS = (*FIELDS, *shapes.KNOWN_COLUMNS, *joins.KNOWN_COLUMNS, *chain(*TEXTS, *LABELS))
-_NO_SCORE = re.compile(r"id|index|year|date|time|count|length|size|unnamed|^$", re.IGNORECASE)
 
 
 def adapt(inputs: Sequence[Input], columns: ColumnMap, positive_score: float | None, labels_as: str) -> list[Input]:
@@ -33,7 +31,9 @@ def adapt(inputs: Sequence[Input], columns: ColumnMap, positive_score: float | N
         elif kind == "labelled":
             adapted.append(LabelledTexts.of(item, others=other_splits(item, kind), labels_as=labels_as))
         else:
-            adapted.append((kind == "ids" and joins.join(item, tables, positive_score)) or item)
+            adapted.append(
+                (kind == "ids" and joins.join(item, tables, positive_score, columns.mapped.get("text"))) or item
+            )
     joined = {id(table) for item in adapted if isinstance(item, joins.JoinedIds) for table in item.others}
     return [item for item in adapted if id(item) not in joined]
 
@@ -61,15 +61,10 @@ def _kind(item: Input, row: Row) -> str:
         return ""
     if shape.score:
         return "" if isinstance(fields.structured(row[shape.score]), list | tuple) else "scored"
-    if not (shape.states_positive or shape.neg):
-        for name, value in row.items():
-            if (
-                name not in shape
-                and not _NO_SCORE.search(str(name))
-                and shapes.verdict(value) is not None
-                and name != "is_impossible"
-            ):
-                fix = override("score", name)
-                warn(f"Every pair in {item.origin} is taken for a match. If {name!r} scores them, set {fix}.")
-                break
+    if not (shape.states_positive or shape.neg) and (
+        name := shapes.possible_score(row, (*shape[:2], *FIELDS, *mapped_in(row).values()))
+    ):
+        warn(
+            f"Every pair in {item.origin} is taken for a match. If {name!r} scores them, set {override('score', name)}."
+        )
     return ""

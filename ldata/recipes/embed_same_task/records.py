@@ -70,7 +70,11 @@ def parse_record(row: Row) -> EmbedRecord:
 def _task_type(row: Row) -> TaskType | None:
     name = (fields.optional_text(row, "type") or "").strip().lower()
     if name and name not in _BY_NAME:
-        raise BadRow(f"field 'type' is {name!r}. Use one of: {', '.join(_BY_NAME)}.", "invalid_type")
+        raise BadRow(
+            f"field 'type' is {name!r}. Use one of: {', '.join(_BY_NAME)}. If it means something else, set "
+            "data.source.columns.type=null.",
+            "invalid_type",
+        )
     return _BY_NAME[name] if name else None
 
 

@@ -2,14 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 from ldata.errors import BadRow, UnwantedRow, UserError
-from ldata.recipes.embed_same_task.shapes import JUDGED, Shape, passages, shape_of, verdict
+from ldata.recipes.embed_same_task.shapes import JUDGED, Shape, is_negative, passages, shape_of, verdict
 from ldata.sources import fields
-from ldata.sources.columns import ColumnMap
+from ldata.sources.columns import ColumnMap, mapped_in
 from ldata.sources.derived import DerivedInput
 from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row
 
@@ -39,7 +40,7 @@ class ScoredPairs(DerivedInput):
         least = self._usual_score(columns) if self.positive_score is None else self.positive_score
         negatives: dict[str, dict[str, None]] = defaultdict(dict)
         for _, pair in _pairs(self.inner, columns):
-            if isinstance(pair, _Pair) and pair.score < min(least, least / 2):
+            if isinstance(pair, _Pair) and is_negative(pair.score, least):
                 negatives[pair.query][pair.passage] = None
         matched = set()
         for _, pair in _pairs(self.inner, columns):
@@ -83,7 +84,7 @@ class ScoredPairs(DerivedInput):
 
 
 def _pairs(item: Input, columns: ColumnMap, advance: Advance = int) -> Iterator[tuple[int, _Pair | BadRow]]:
-    names = item.class_names("label")
+    names = cache(item.class_names)
     for number, row in item.all_rows(columns, advance):
         try:
             pair = row if isinstance(row, BadRow) else _pair(row, shape_of(row), names)
@@ -92,13 +93,13 @@ def _pairs(item: Input, columns: ColumnMap, advance: Advance = int) -> Iterator[
         yield number, pair
 
 
-def _pair(row: Row, shape: Shape, class_names: Sequence[str]) -> _Pair:
+def _pair(row: Row, shape: Shape, class_names: Callable[[str], Sequence[str]]) -> _Pair:
     if shape.query is None or shape.pos is None or shape.neg:
         raise BadRow("it is no scored pair, as the first row of its file is. Give it a file of its own.", "not_a_pair")
     passage = fields.texts({shape.pos: passages(row[shape.pos])}, shape.pos)[0]
     value = row[shape.score] if shape.score else None
-    if class_names and shape.score == "label" and isinstance(value, int):
-        value = class_names[value] if 0 <= value < len(class_names) else "neutral"
+    if isinstance(value, int) and (names := class_names(mapped_in(row).get(str(shape.score), str(shape.score)))):
+        value = names[value] if 0 <= value < len(names) else "neutral"
     score = math.inf if fields.is_absent(value) and shape.states_positive else verdict(value)
     if score is None:
         wanted = f"a number, true or false; or ignore it with data.source.columns.{shape.score or 'score'}=null"

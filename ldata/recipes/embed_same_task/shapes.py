@@ -2,13 +2,13 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
 from ldata.errors import BadRow, UnwantedRow
 from ldata.sources import fields
-from ldata.sources.columns import choose, listed, override, plain_name, unknown_shape
+from ldata.sources.columns import choose, listed, mapped_in, override, plain_name, unknown_shape
 from ldata.sources.inputs import Row
 
 JUDGED = "__judged__"  # in a row whose score has been found to be a positive's
@@ -20,6 +20,7 @@ _QUERIES = (
     ("hypothesis", "title"),
 )
 _STATED_POSITIVES = ("positive", "positives", "positive_passages", "positive_ctxs", "entailment", "sent1")
+_ANSWERS = ("answer", "response")
 _LISTS = ("documents", "docs", "passages")
 _SECOND_TEXTS = (
     *("document", "answer", "response", "context", "passage", "body"),
@@ -34,17 +35,21 @@ _NEGATIVES = (
 _NUMBERED_NEGATIVE = re.compile(r"(negative|neg|column)_?(\d+)")
 _SCORES = (
     *("label", "gold_label", "is_duplicate", "labels", "score", "scores"),
-    *("relevance", "similarity", "similarity_score", "relatedness_score"),
+    *("relevance", "rel", "grade", "similarity", "similarity_score", "relatedness_score"),
 )
 _WORDS = {
     **dict.fromkeys(("true", "yes", "entailment", "duplicate", "equivalent", "paraphrase"), math.inf),
-    **dict.fromkeys(("relevant", "positive", "pos", "match"), math.inf),
+    **dict.fromkeys(("relevant", "positive", "pos", "match", "similar"), math.inf),
     **dict.fromkeys(("false", "no", "contradiction", "not_entailment", "not_duplicate", "not_equivalent"), -math.inf),
-    **dict.fromkeys(("not_paraphrase", "irrelevant", "not_relevant", "negative", "neg", "no_match"), -math.inf),
+    **dict.fromkeys(
+        ("not_paraphrase", "irrelevant", "not_relevant", "negative", "neg", "no_match", "not_similar"), -math.inf
+    ),
     **dict.fromkeys(("neutral", "_"), math.nan),  # SNLI has "-" where its annotators did not agree
 }
 _PASSAGE_IDS = re.compile(r"(pos|positive|positive_document|doc|corpus|passage|p)_?ids?")
-_ID = re.compile(r"[A-Za-z]{0,8}[-_]?\d+|[0-9a-f-]{32,40}")
+_ID = re.compile(r"[A-Za-z]{0,8}[-_]?\d+|[0-9a-f-]{24,40}")
+_LONG_ID = re.compile(r"[A-Za-z]{1,8}[-_]?\d{5,}|\d{6,}|[0-9a-f-]{24,40}")
+_NO_SCORE = re.compile(r"(^|_)(\w?id|idx|index|year|date|time\w*|count|length|size|unnamed:|impossible)(_|$)|^$")
 KNOWN_COLUMNS = (*chain(*_QUERIES, *_POSITIVES), *_NEGATIVES, *_SCORES)
 
 
@@ -55,10 +60,7 @@ class Shape(NamedTuple):
     pos: str | None
     neg: list[str]
     score: str | None
-
-    @property
-    def states_positive(self) -> bool:
-        return self.pos in ("pos", *_STATED_POSITIVES)
+    states_positive: bool  # by its column's name
 
     def __str__(self) -> str:
         if (self.query, self.pos) == ("query", "pos") and self.neg in ([], ["neg"]) and not self.score:
@@ -69,24 +71,46 @@ class Shape(NamedTuple):
 
 
 def shape_of(row: Row) -> Shape:
-    if type(row.get("pos")) is list and "query" in row and "neg" in row:
-        return Shape("query", "pos", ["neg"], None)
+    mapped = mapped_in(row)
+    if type(row.get("pos")) is list and "query" in row and "neg" in row and not mapped:
+        return Shape("query", "pos", ["neg"], None, True)
     query = choose(row, "query", *_QUERIES)
     pos = choose({name: row[name] for name in row if name != query}, "pos", *_POSITIVES)
+    states_positive = plain_name(mapped.get("pos", pos)) in ("pos", *_STATED_POSITIVES)
     neg = ["neg"] if "neg" in row else _negative_columns(row)
-    if fields.as_number(row.get("column_3")) is not None:
-        return Shape(query, pos, ["neg"] * ("neg" in row), "column_3")
+    if "column_3" in row and verdict(row["column_3"]) is not None:
+        return Shape(query, pos, ["neg"] * ("neg" in row), "column_3", False)
     if pos is None or neg:
-        return Shape(query, pos, neg, None)
-    is_list = _is_list(row[pos])
-    if is_list and pos not in _SECOND_TEXTS:
-        return Shape(query, pos, neg, None)
-    found = [name for name in _SCORES if name in row and _is_list(row[name]) == is_list]
-    if pos in ("pos", *_STATED_POSITIVES):  # beside a stated positive, a word such as a topic is just another column
+        return Shape(query, pos, neg, None, states_positive)
+    found = [name for name in score_columns(row) if _is_list(row[name]) == _is_list(row[pos])]
+    if states_positive and _is_list(row[pos]):
+        found = [name for name in found if "label" in name]  # scores of positives are a teacher's
+    elif states_positive:  # a word such as a topic is then just another column
         found = [name for name in found if fields.is_absent(row[name]) or verdict(row[name]) is not None]
-    return Shape(
-        query, pos, neg, next((name for name in found if not fields.is_absent(row[name])), next(iter(found), None))
-    )
+    filled = (name for name in found if not fields.is_absent(row[name]))
+    return Shape(query, pos, neg, next(filled, next(iter(found), None)), states_positive)
+
+
+def score_columns(row: Row) -> list[str]:
+    """The likeliest first; or the one that the user named."""
+    return [name for name in ("score", "label") if name in mapped_in(row)] or [name for name in _SCORES if name in row]
+
+
+def possible_score(row: Row, taken: Collection[object]) -> str | None:
+    """A column of an unknown name that might judge the row."""
+    free = (name for name in row if name not in taken and not _NO_SCORE.search(plain_name(name)))
+    return next((name for name in free if verdict(row[name]) is not None), None)
+
+
+def is_negative(score: float, least: float) -> bool:
+    """Clearly no match, where a match has at least `least`. What lies between is neither."""
+    return score < min(least, least / 2)
+
+
+def are_ids(query: str, passages: Sequence[str]) -> bool:
+    """One short number may be an answer, unless its query is one too."""
+    is_telling = len(passages) > 1 or _ID.fullmatch(query) or _LONG_ID.fullmatch(passages[0])
+    return bool(is_telling) and all(map(_ID.fullmatch, passages))
 
 
 def as_query_pos_neg(row: Row, positive_score: float | None) -> Row:
@@ -102,10 +126,13 @@ def as_query_pos_neg(row: Row, positive_score: float | None) -> Row:
         raise UnwantedRow("its paragraph is marked as not answering it.", "unanswerable")
     query, pos = fields.text(row, shape.query), fields.texts({shape.pos: passages(row[shape.pos])}, shape.pos)
     neg = [text for name in shape.neg for text in fields.optional_texts({name: passages(row[name])}, name)]
-    if _ID.fullmatch(query) and all(map(_ID.fullmatch, pos + neg)):
+    if shape.pos not in _ANSWERS and are_ids(query, pos + neg):
         raise ids_without_texts(row)
     own: Row = {"query": query, "pos": pos, "neg": neg}
-    if _is_list(row[shape.pos]) and shape.pos in _SECOND_TEXTS:
+    needs_label = neg and not shape.states_positive and JUDGED not in row
+    if needs_label and any(verdict(row[name]) in (0, -math.inf) for name in score_columns(row)):
+        raise UnwantedRow("it is labelled as no match.", "low_score")
+    if _is_list(row[shape.pos]) and (shape.score or shape.pos in _SECOND_TEXTS):
         own |= _labelled_list(row, shape, pos, positive_score)
     elif shape.score and JUDGED not in row and not fields.is_absent(row[shape.score]):
         raise BadRow(
@@ -122,7 +149,7 @@ def as_query_pos_neg(row: Row, positive_score: float | None) -> Row:
 def verdict(value: Any) -> float | None:
     """A score; or for a word, infinity for a match, its negative for none, and NaN for neither."""
     number = fields.as_number(value)
-    return _WORDS.get(plain_name(str(value)[:99])) if number is None else number
+    return _WORDS.get(plain_name(str(value)[:99])) if number is None and isinstance(value, str | bool) else number
 
 
 def passages(value: Any) -> Any:
@@ -141,7 +168,8 @@ def titled(passage: Mapping[str, Any]) -> str:
 def ids_without_texts(row: Row) -> BadRow:
     return BadRow(
         f"the columns {listed(list(row))} hold ids, not texts. Point data.source.path at the folder that also has "
-        "their corpus and queries, in files with those words in their names and the columns id and text.",
+        "their corpus and queries, in files with those words in their names and the columns id and text. If "
+        "they are texts, call the positives' column `answer`.",
         "bare_ids",
     )
 
@@ -160,7 +188,7 @@ def _negative_columns(row: Row) -> list[str]:
 
 def _labelled_list(row: Row, shape: Shape, texts: Sequence[str], positive_score: float | None) -> Row:
     if shape.score is None:
-        if len(texts) == 1 or shape.pos in ("answer", "response"):
+        if len(texts) == 1 or shape.pos in _ANSWERS:
             return {}
         raise BadRow(
             f"field {shape.pos!r} is a list, and no list of labels says which of it are positives. If all are, set "
@@ -179,10 +207,7 @@ def _labelled_list(row: Row, shape: Shape, texts: Sequence[str], positive_score:
             f"field {shape.score!r} holds more than 0 and 1. Set data.positive_score to the least score of a positive.",
             "unknown_scale",
         )
-    is_positive = [score >= (1 if positive_score is None else positive_score) for score in scores]
-    if not any(is_positive):
+    least, judged = 1 if positive_score is None else positive_score, list(zip(texts, scores, strict=True))
+    if not (pos := [text for text, score in judged if score >= least]):
         raise UnwantedRow("none of its texts is a positive.", "low_score")
-    return {
-        side: [text for text, positive in zip(texts, is_positive, strict=True) if positive == (side == "pos")]
-        for side in ("pos", "neg")
-    }
+    return {"pos": pos, "neg": [text for text, score in judged if is_negative(score, least)]}

@@ -20,7 +20,16 @@ from ldata.recipes.instruct.collator import (
     PaddedCollator,
 )
 from ldata.recipes.instruct.columns import InstructRecord, Limits, encode_records, stored_prompt
-from ldata.recipes.instruct.records import FIELDS, KNOWN_COLUMNS, Turn, describe, instances, is_tokenized, parse_row
+from ldata.recipes.instruct.records import (
+    FIELDS,
+    KNOWN_COLUMNS,
+    Turn,
+    as_mapped,
+    describe,
+    instances,
+    is_tokenized,
+    parse_row,
+)
 from ldata.recipes.instruct.template import Renderer, Template
 from ldata.report.counts import warn_about_unknown_tokens
 from ldata.sampling.packing import PackPlan, Packs
@@ -30,7 +39,6 @@ from ldata.sampling.rows import Rows
 from ldata.sampling.samplers import SameTaskSampler
 from ldata.sampling.tasks import Task, TaskRows
 from ldata.sources import fields
-from ldata.sources.columns import plain_name
 from ldata.sources.inputs import Row
 from ldata.sources.source import Locations, Source
 from ldata.splits import SPLITS
@@ -108,7 +116,7 @@ class InstructDataModule(DataModule):
         return instances(row)
 
     def parse(self, row: Row) -> InstructRecord:
-        row = self._without_mapped(row)
+        row = as_mapped(row, self._renderer.template.columns)
         if is_tokenized(row):
             return self._tokenized(row)
         parsed = parse_row(row, self._renderer.template.columns)
@@ -159,12 +167,6 @@ class InstructDataModule(DataModule):
             report |= {"packs": len(plan.packs), "pack_fill": fill, "tokens_in_packs_without_label": left_out}
         return report
 
-    def _without_mapped(self, row: Row) -> Row:
-        """A mapped column is in the row under its own name too, and would join the input once more."""
-        taken = {plain_name(column) for column in self.source.columns.values() if column}
-        taken -= {*self.source.columns, *self._renderer.template.columns}
-        return {name: value for name, value in row.items() if plain_name(name) not in taken} if taken else row
-
     def _tokenized(self, row: Row) -> InstructRecord:
         if self._encoder_decoder:
             raise BadRow("a tokenised row has no input for an encoder-decoder. Use a causal model.", "tokenized")
@@ -180,7 +182,7 @@ class InstructDataModule(DataModule):
         return (*KNOWN_COLUMNS, *self.fields, *self._renderer.template.columns)
 
     def _shape(self, row: Row) -> str:
-        return describe(self._without_mapped(row), self._renderer.template.columns)
+        return describe(as_mapped(row, self._renderer.template.columns), self._renderer.template.columns)
 
     @cached_property
     def _encoder_decoder(self) -> bool:

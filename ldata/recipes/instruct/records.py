@@ -8,7 +8,7 @@ from typing import Any
 
 from ldata.errors import BadRow, UnwantedRow
 from ldata.sources import fields
-from ldata.sources.columns import unknown_shape
+from ldata.sources.columns import mapped_in, plain_name, unknown_shape
 from ldata.sources.inputs import Row
 
 _CHATS = ("messages", "conversations")
@@ -83,6 +83,17 @@ def instances(row: Row) -> Sequence[Row]:
     return [{name: row[name] for name in row if name not in ("instances", "id")} | item for item in inner]
 
 
+def as_mapped(row: Row, columns: Sequence[str]) -> Row:
+    """Without the columns that would go before a mapped field, nor its own, which would join the input once more."""
+    if not (mapped := mapped_in(row)):
+        return row
+    hidden = {plain_name(column) for column in mapped.values()}
+    for group in (_CHATS, _QUESTIONS, _ANSWERS):
+        if named := [index for index, name in enumerate(group) if name in mapped]:
+            hidden |= {*group[: named[0]], *_CHATS}
+    return {name: row[name] for name in row if name in mapped or name in columns or plain_name(name) not in hidden}
+
+
 def is_tokenized(row: Row) -> bool:
     """Text goes before ids, which may be another tokenizer's."""
     return "input_ids" in row and all(fields.is_absent(row.get(name)) for name in (*_CHATS, *_ANSWERS, "text"))
@@ -103,7 +114,7 @@ def parse_row(row: Row, columns: Sequence[str]) -> Conversation | str:
     """A conversation, or the text of a plain document. `columns` are those that a format string names directly."""
     # A label of 0 is a verdict only in the shapes of preference data. In others it may well be a class.
     label = str(row.get("label")).strip().lower()
-    if label == "false" or (label == "0" and not row.keys().isdisjoint((*_CHATS, "completion"))):
+    if label == "false" or (fields.as_number(label) == 0 and not row.keys().isdisjoint((*_CHATS, "completion"))):
         raise UnwantedRow("the row is marked as a bad answer.", "label_false")
     present = {name for name, value in row.items() if not fields.is_absent(value)}
     if row.get("is_impossible") is True:
@@ -118,12 +129,13 @@ def parse_row(row: Row, columns: Sequence[str]) -> Conversation | str:
 
     answer = _first(_ANSWERS, present) or _first(_ANSWERS, row)
     question = _first(_QUESTIONS, present) or _first((*_QUESTIONS, "input"), row)
-    if "text" in row and answer not in present and not columns and not (answer and row[answer] == ""):
+    if "text" in row and answer not in present and question not in present and not columns:
         return fields.string(row, "text")
     if not answer or not (question or columns):
         needs = "messages, conversations, text, or an instruction (or prompt, question or input) with an output"
         raise unknown_shape(row, needs, {"instruction": question or next(iter(columns), None), "output": answer})
-    given = row[answer].get("text") if isinstance(row[answer], dict) and answer == "answers" else row[answer]
+    given = fields.structured(row[answer]) if answer == "answers" else row[answer]
+    given = given.get("text") if isinstance(given, dict) and answer == "answers" else given
     is_list = isinstance(given, list | tuple) or answer in ("answers", "outputs")
     references = fields.texts({answer: given}, answer) if is_list else [fields.text(row, answer)]
     reply = Turn("assistant", references[0])
@@ -140,7 +152,7 @@ def parse_row(row: Row, columns: Sequence[str]) -> Conversation | str:
     assert question is not None
     request = fields.text(row, question)
     # Alpaca's own files hold the whole row once more as `text`.
-    repeats_row = "input" in row or str(row.get("text")).rstrip().endswith(references[0].strip())
+    repeats_row = all(text.strip() in str(row.get("text")) for text in (request, references[0]))
     beside = [name for name in _CONTEXTS if name != question and not (name == "text" and repeats_row)]
     contexts = list(filter(None, (fields.optional_text(row, name) for name in beside)))
     if question == "dialogue":

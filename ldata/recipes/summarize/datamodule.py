@@ -14,7 +14,7 @@ from ldata.ragged import Array
 from ldata.recipes.summarize.collator import FixedLengthCollator, Layout, SummarizeTask
 from ldata.recipes.summarize.columns import Encoder
 from ldata.recipes.summarize.news import STYLES
-from ldata.recipes.summarize.options import REFERENCE, QueryOptions, ResponseOptions, options_from
+from ldata.recipes.summarize.options import QueryOptions, ResponseOptions, options_from
 from ldata.recipes.summarize.records import KNOWN_COLUMNS, RowReader, SummaryRecord
 from ldata.sampling.plan import Plan
 from ldata.sampling.tasks import Task, TaskRows
@@ -71,7 +71,7 @@ class SummarizeDataModule(DataModule):
         self.all_fields = all_fields
         self.num_queries = num_queries
         self._reads_text_files = news is not None
-        self._reader = RowReader(self._query, self._response, news, self.source.columns.get(REFERENCE))
+        self._reader = RowReader(self._query, self._response, news)
         self._encoder = Encoder(self._query, self._response, self.tokenizer)
 
     def parse(self, row: Row) -> SummaryRecord:

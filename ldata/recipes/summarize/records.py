@@ -8,7 +8,7 @@ from ldata.errors import BadRow
 from ldata.recipes.summarize import news
 from ldata.recipes.summarize.options import DOCUMENT, REFERENCE, QueryOptions, ResponseOptions
 from ldata.sources import fields
-from ldata.sources.columns import choose, listed, plain_name, unknown_shape
+from ldata.sources.columns import choose, listed, mapped_in, plain_name, unknown_shape
 from ldata.sources.inputs import Row
 
 _DOCUMENTS = (
@@ -40,7 +40,6 @@ class RowReader:
     query: QueryOptions
     response: ResponseOptions
     news: str | None
-    mapped_reference: str | None
 
     def read(self, row: Row) -> SummaryRecord:
         row = self._without_story(row)
@@ -50,7 +49,7 @@ class RowReader:
         if columns.get(DOCUMENT) == "prompt" and columns[REFERENCE] == "completion":  # formatted already
             values[DOCUMENT] = values[DOCUMENT].rstrip().removesuffix(_CUE).rstrip()
             references = [text.strip() for text in references]
-        spellings = (columns[REFERENCE], plain_name(self.mapped_reference))
+        spellings = (columns[REFERENCE], plain_name(mapped_in(row).get(REFERENCE)))
         extra = {name: value for name, value in row.items() if plain_name(name) not in spellings}
         return SummaryRecord(values, references, extra)
 

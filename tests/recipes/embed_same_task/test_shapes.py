@@ -59,6 +59,7 @@ def passage(text):
         ),
         ({"query": "q", "docs": ["a n", "a p"], "labels": [0, 1]}, ["a n"]),
         ({"query": "q", "pos": "a p", "neg": None, "label": "a topic"}, []),
+        ({"query": "q", "positive": ["a n", "a p"], "labels": [0, 1]}, ["a n"]),
         (["q", "a p"], []),
         (["q", "a p", "a n"], ["a n"]),
     ],
@@ -134,6 +135,10 @@ def test_mapped_and_bare_pairs_are_judged_too(tmp_path):
     mapped = ldata.Source(pairs([0, 1], "fit", ("a", "b")), columns={"query": "a", "pos": "b", "score": "fit"})
     bare = write_rows(tmp_path / "a.jsonl", [list(row.values()) for row in pairs([0, 1])])
     assert triples(mapped) == triples(bare) == [("q 1", ["p 1"], ["p 0"])]
+    overruled = [row | {"label": 1 - row["fit"]} for row in pairs([0, 1], "fit")]
+    assert triples(ldata.Source(overruled, columns={"score": "fit"})) == triples(mapped)
+    with pytest.warns(ldata.DataWarning, match="If 'valid' scores them"):
+        triples(ldata.Source(pairs([0, 1], "valid", ("a", "b")), columns={"query": "a", "pos": "b"}))
     assert len(triples(ldata.Source(pairs([0, 70]), columns={"score": None}))) == 2
     with pytest.warns(ldata.DataWarning, match="If 'fit' scores them, set data.source.columns.score=fit"):
         triples(pairs([0, 1], "fit"))
@@ -144,7 +149,8 @@ def test_the_scale_is_that_of_all_splits_and_class_names_say_what_numbers_mean(t
     rows = datasets.Dataset.from_list(pairs([0, 2, 1], "label", ("premise", "hypothesis")))
     named = rows.cast_column("label", datasets.ClassLabel(names=["entailment", "neutral", "contradiction"]))
     named.to_parquet(tmp_path / "a.parquet")
-    assert triples(named) == triples(tmp_path / "a.parquet") == [("q 1", ["p 0"], ["p 1"])]
+    mapped = ldata.Source(named.rename_column("label", "y"), columns={"label": "y"})
+    assert triples(named) == triples(mapped) == triples(tmp_path / "a.parquet") == [("q 1", ["p 0"], ["p 1"])]
 
 
 def labelled(labels):
@@ -205,12 +211,17 @@ def test_beir_folders(tmp_path):
     write_rows(tmp_path / "one/corpus.jsonl", [{"_id": "d0", "text": "alone"}])
     with pytest.raises(ldata.UserError, match=r"dev\.tsv, line 2: the corpus has no text for 'd2'"):
         embed_module(tmp_path).setup()
+    (tmp_path / "two/qrels/train.tsv").unlink()
+    with pytest.raises(ldata.UserError, match="all held out"):
+        embed_module(tmp_path / "two", split=ldata.HashSplit()).setup()
 
 
 ID_ROWS = [
     {"query_id": 1, "positive_id": "d0", "negative_id": "d1", "score": -3.5},
     {"query_id": 1, "doc_ids": ["d1", "d0"], "labels": [0, 1]},
     {"qid": 1, "pos": ["d0"], "neg": {"bm25": ["d1"], "dense": ["d1"]}},
+    {"qid": 1, "doc_ids": ["d1", "d0"], "rel": [0, 2]},
+    {"query": "set 1", "positive": "d0", "negative": "d1"},
     {"query": "set 1", "positive_document_ids": ["d0"], "negative_document_ids": ["d1"]},
 ]
 
@@ -228,6 +239,10 @@ def test_ids_are_joined_or_refused(tmp_path, row):
     ("rows", "options", "message"),
     [
         ([{"query": 3, "pos": [17], "neg": ["d4"]}], {}, "hold ids, not texts"),
+        ([{"query": "what is it", "pos": ["D1555982"]}], {}, "hold ids, not texts"),
+        ([{"query": "q", "positive": "", "context": "c"}], {}, "'positive' is empty"),
+        ([{"query": "q", "document": "d", "label": 0, "negatives": ["n"]}], {}, "low_score"),
+        ([["a", "b", "contradiction"]], {}, "low_score"),
         ([{"query": "q", "answer": "a", "context": "c"}], {}, r"\['answer', 'context'\].*columns.pos=answer"),
         (
             [{"url": "u", "Frage A": "q", "antwort": "a"}],
@@ -252,7 +267,7 @@ def test_ids_are_joined_or_refused(tmp_path, row):
 )
 def test_what_is_unclear_is_refused(tmp_path, rows, options, message):
     with pytest.raises(ldata.UserError, match=message):
-        embed_module(write_rows(tmp_path / "a.jsonl", rows), **options).prepare_data()
+        embed_module(write_rows(tmp_path / "a.jsonl", rows), **options).setup()
 
 
 def test_the_choice_is_printed(command, tmp_path):
