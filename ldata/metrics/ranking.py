@@ -9,12 +9,13 @@ import numpy as np
 from ldata.ragged import Array
 
 DEEPEST_RANK = 100
+RANKING_METRICS = ("ndcg@10", "mrr@10", "recall@10", "recall@100")
 
 
 def score_rankings(rankings: Sequence[Sequence[int]], grades: Sequence[Mapping[int, float]]) -> dict[str, float]:
     """Means over queries. `grades` has the gain of each relevant document of a query."""
     each = [_score_ranking(ranking, relevant) for ranking, relevant in zip(rankings, grades, strict=True)]
-    return {name: fmean(scores[name] for scores in each) for name in each[0]}
+    return {name: fmean(scores[name] for scores in each) for name in RANKING_METRICS}
 
 
 def spearman(first: Array, second: Array) -> float:

@@ -27,6 +27,11 @@ class SharedTexts:
     rows: Sequence[Sequence[str]]
 
 
+def identities_of(texts: Iterable[str]) -> Array:
+    """What `Texts.identities` would give for them."""
+    return np.frombuffer(b"".join(xxhash.xxh3_128_digest(text.encode())[8:] for text in texts), ">i8").astype(np.int64)
+
+
 def renumber(references: Ragged, shard_numbers: Array) -> Ragged:
     """The same references, with shard `i` called `shard_numbers[i]`."""
     flat = references.flat()

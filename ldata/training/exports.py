@@ -31,9 +31,15 @@ def read_settings(folder: Path, recipe: str) -> dict[str, Any]:
     return settings
 
 
+def settings_if_export(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / _FILE).read_bytes()) if (folder / _FILE).is_file() else {}
+
+
 def warn_about_other_template(folder: Path, settings: Mapping[str, Any]) -> None:
     """If `folder` is an export, compares the template that it was trained with to a data module's settings."""
-    trained = json.loads((folder / _FILE).read_bytes()).get("template", {}) if (folder / _FILE).is_file() else {}
+    exported = settings_if_export(folder)
+    lengths = {f"collator.{name}": exported[name] for name in ("query_max_len", "passage_max_len") if name in exported}
+    trained = exported.get("template", {}) | lengths
     differing = [
         f"data.{name}={json.dumps(value, ensure_ascii=False)[:200]}"
         for name, value in trained.items()

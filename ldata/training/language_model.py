@@ -59,6 +59,9 @@ class LanguageModelObjective(TokenObjective):
         metrics = {"perplexity": perplexity(means["loss"])} if "loss" in means else {}
         return metrics | self.score(self.predictions) if self.trainer.testing else metrics
 
+    def derived_names(self) -> Sequence[str]:
+        return ("perplexity",)
+
     def on_test_epoch_start(self) -> None:
         super().on_test_epoch_start()
         self.predictions = []

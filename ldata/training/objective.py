@@ -99,6 +99,10 @@ class Objective(LightningModule, ABC):
         """Metrics that follow from the means of `metric_names`."""
         return {}
 
+    def derived_names(self) -> Sequence[str]:
+        """Of the `derived_metrics` of a validation."""
+        return ()
+
     def run_settings(self) -> dict[str, Any]:
         """What a resumed run must keep. A checkpoint would otherwise overrule some of it without a word."""
         return {
@@ -222,7 +226,7 @@ class Objective(LightningModule, ABC):
         means |= self.derived_metrics(means)
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking and "loss" in means:
             self.optimizer.observe(self.lr_schedulers(), means["loss"])
-        for name, value in (means | {"rows": rows}).items():
+        for name, value in (means | ({"rows": rows} if rows else {})).items():
             # Equal on all ranks already; syncing with "max" changes nothing, and spares users Lightning's warning.
             on_bar = name in ("loss", "accuracy")
             self.log(f"{stage}/{name}", value, prog_bar=on_bar, sync_dist=True, reduce_fx="max")

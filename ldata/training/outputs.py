@@ -81,5 +81,6 @@ class Metrics(Callback):
             name: value for name, value in earlier.items() if name.startswith("train/") and earlier["step"] == step
         }
         for name, value in self.latest.items():  # they were logged as float32, and JSON has no NaN
-            values[name] = float(f"{value:.7g}") if math.isfinite(value) else None
+            rounded = value if isinstance(value, int) else float(f"{value:.7g}")
+            values[name] = rounded if math.isfinite(value) else None
         write_json(path, {"step": step, **dict(sorted(values.items()))})

@@ -61,8 +61,12 @@ def train(config: DictConfig) -> None:
     data.setup("fit")
     _check_intervals(trainer, data)
     objective.check_trainer(trainer)
-    if config.monitor is not None and not (data._validates and trainer.limit_val_batches):
-        raise UserError("monitor needs a validation. Hold out rows with data.split, or remove it.")
+    if best := _best(trainer):
+        if not (data._validates and trainer.limit_val_batches):
+            raise UserError("monitor needs a validation. Hold out rows with data.split, or remove it.")
+        best.check(objective)
+    elif config.monitor is not None:
+        raise UserError("monitor keeps a checkpoint, and trainer.enable_checkpointing is false. Remove one.")
     if checkpoint:
         check_resume(checkpoint, data, objective)
     elif config.init_from:
@@ -170,10 +174,13 @@ def _finish(
     )
 
 
+def _best(trainer: Trainer) -> BestCheckpoint | None:
+    return next((callback for callback in trainer.checkpoint_callbacks if isinstance(callback, BestCheckpoint)), None)
+
+
 def _restore_best(trainer: Trainer, objective: Objective, data: DataModule, metrics: outputs.Metrics) -> int:
     """Under `monitor`, puts the best weights in place. Returns the step of the weights."""
-    best = next((callback for callback in trainer.checkpoint_callbacks if isinstance(callback, BestCheckpoint)), None)
-    if best is None:
+    if (best := _best(trainer)) is None:
         return trainer.global_step
     if metrics.validated_at != trainer.global_step:
         trainer.validate(objective, datamodule=data, verbose=False)

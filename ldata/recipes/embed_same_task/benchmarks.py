@@ -8,9 +8,10 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from ldata.metrics.ranking import DEEPEST_RANK, score_rankings, spearman
+from ldata.metrics.ranking import DEEPEST_RANK, RANKING_METRICS, score_rankings, spearman
 from ldata.ragged import Array, Ragged
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator
+from ldata.recipes.embed_same_task.known_positives import queries_as_passages
 from ldata.recipes.embed_same_task.search import Searcher
 from ldata.recipes.embed_same_task.tasks import kind_of
 from ldata.sampling.tasks import Task
@@ -20,6 +21,8 @@ PLAIN, WITH_EXAMPLES = "", "with_examples/"
 
 
 class Benchmark(Protocol):
+    def names(self) -> list[str]: ...
+
     def score(self, searcher: Searcher) -> dict[str, float]: ...
 
 
@@ -38,6 +41,10 @@ class Retrieval:
     grades: Sequence[Mapping[int, float]]
     itself: Sequence[int]
     is_classification: bool = False
+
+    def names(self) -> list[str]:
+        kinds = ["class_accuracy"] if self.is_classification else RANKING_METRICS
+        return [prefix + kind for prefix in self.queries for kind in kinds]
 
     def score(self, searcher: Searcher) -> dict[str, float]:
         embeddings = torch.cat([searcher.embed_all(ids) for ids in self.queries.values()])
@@ -64,6 +71,9 @@ class Similarity:
     firsts: Mapping[str, Ragged]
     seconds: Ragged
     scores: Array
+
+    def names(self) -> list[str]:
+        return [f"{prefix}spearman" for prefix in self.firsts]
 
     def score(self, searcher: Searcher) -> dict[str, float]:
         seconds = searcher.embed_all(self.seconds)
@@ -103,4 +113,9 @@ def from_rows(
         prefix: renderer.finish(form, collator.query_max_len, renderer.query.ending, instructed[chosen])
         for prefix, form in forms.items()
     }
-    return Retrieval(finished, corpus, list(grades.values()), [index_of.get(query_ids[row], -1) for row in grades])
+    return Retrieval(
+        finished,
+        corpus,
+        list(grades.values()),
+        [index_of.get(text, -1) for text in queries_as_passages(store, row_ids[chosen]).tolist()],
+    )

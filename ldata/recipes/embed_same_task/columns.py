@@ -1,6 +1,7 @@
 """What the store holds for each row. Texts are stored uncut, so changing a length tokenises nothing.
 
 query            a reference to the rendered query
+_as_passage      the identity that the query's text has as a passage
 passages         references to the rendered positives, then the negatives
 responses        what the row answers as an in-context example: one for each positive, or none
 positives, negatives     how many of each `passages` holds
@@ -22,7 +23,7 @@ import numpy as np
 from ldata.ragged import Ragged
 from ldata.recipes.embed_same_task.records import CLUSTERING, TASK_TYPES, EmbedRecord
 from ldata.recipes.embed_same_task.template import Renderer
-from ldata.store.texts import SharedTexts
+from ldata.store.texts import SharedTexts, identities_of
 
 NO_TYPE = -1
 _SHUFFLED_ABOVE_CHARACTERS = 100
@@ -33,10 +34,11 @@ def encode_records(records: Sequence[EmbedRecord], renderer: Renderer) -> dict[s
     passage_instruction = renderer.template.passage_instruction_for_retrieval
     templated = [bool(record.type and record.type.templated_passages) for record in records]
 
-    queries, passages, responses = [], [], []
+    queries, as_passages, passages, responses = [], [], [], []
     for record, instruction, like_query in zip(records, instructions, templated, strict=True):
         form, lead = (renderer.query, instruction) if like_query else (renderer.passage, passage_instruction)
         queries.append([renderer.query.render(instruction, record.query)])
+        as_passages.append(form.render(lead, record.query))
         passages.append([form.render(lead, text) for text in record.pos + record.neg])
         responses.append([] if instruction is None else list(map(renderer.response, _answers(record))))
 
@@ -44,6 +46,7 @@ def encode_records(records: Sequence[EmbedRecord], renderer: Renderer) -> dict[s
     long_positives = [[len(text) > _SHUFFLED_ABOVE_CHARACTERS for text in record.pos] for record in records]
     return {
         "query": SharedTexts(queries),
+        "_as_passage": identities_of(as_passages),
         "passages": SharedTexts(passages),
         "responses": SharedTexts(responses),
         "positives": np.array([len(record.pos) for record in records], np.int32),

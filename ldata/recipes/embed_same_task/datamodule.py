@@ -115,6 +115,9 @@ class EmbedSameTaskDataModule(DataModule):
         self._group_sizes = GroupSizes(train_group_size, symmetric_train_group_size, max_class_neg)
         check_int("data.retrieval_eval_rows", retrieval_eval_rows, 0)
         self._retrieval_eval_rows = retrieval_eval_rows
+        if not isinstance(eval, Mapping | None):
+            raise UserError("data.eval holds sets by name. Give this one a name, as in data.eval.NAME=PATH.")
+        self._exported_prompts: Mapping[str, str | None] = {}  # those that the model was trained with before
         self._sets = [EvaluationSet.from_entry(str(name), entry, self.source) for name, entry in (eval or {}).items()]
         self._known_positives: dict[str, KnownPositives] = {}
 
@@ -175,15 +178,24 @@ class EmbedSameTaskDataModule(DataModule):
                 if kind_of(task).in_batch_negatives:
                     rows, examples = ids[: self._retrieval_eval_rows], trained.get(task, ids[:0])
                     found[split][task.name] = from_rows(self._store, task, rows, examples, self._texts.lengths)
+        prompts = self._exported_prompts if self._only_evaluates else self._prompts()
         for each in self._sets:
             if each.name in found["validation"]:
                 raise UserError(f"data.eval.{each.name} has the name of a task. Give it another.")
-            found["validation"][each.name] = each.load(self._texts, self.cache_dir)
+            found["validation"][each.name] = each.load(
+                self._texts, self.cache_dir, bool(prompts) and all(prompts.values())
+            )
         return found
 
     def _recipe_settings(self) -> dict[str, Any]:
         stated = {} if self._positive_score is None else {"data.positive_score": self._positive_score}
         return {f"data.{name}": value for name, value in asdict(self._renderer.template).items()} | stated
+
+    def _template(self) -> dict[str, Any]:
+        lengths = {
+            f"collator.{name}": getattr(self.collator, name, None) for name in ("query_max_len", "passage_max_len")
+        }
+        return super()._template() | lengths
 
     def _known_columns(self) -> Collection[str]:
         return (*self.fields, *recognition.KNOWN_COLUMNS)

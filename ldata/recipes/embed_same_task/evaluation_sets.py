@@ -40,6 +40,7 @@ class EvaluationSet:
     prompt: str | None = None
     examples: str | None = None
     positive_score: float | None = None
+    expects_instruction: bool = False  # whether the model is trained with one in every task
 
     @staticmethod
     def from_entry(name: str, entry: Any, like: Source) -> "EvaluationSet":
@@ -57,9 +58,11 @@ class EvaluationSet:
         options.setdefault("storage_options", like.storage_options)
         return EvaluationSet(name, Source(**options), **own)
 
-    def load(self, encoder: TextEncoder, cache_dir: Path) -> Benchmark:
+    def load(self, encoder: TextEncoder, cache_dir: Path, expects_instruction: bool) -> Benchmark:
+        if self.prompt is not None and not encoder.renderer.template.use_prompts:
+            raise UserError(f"data.eval.{self.name}.prompt is not used under data.use_prompts=false. Remove one.")
         try:
-            return self._load(encoder, cache_dir)
+            return replace(self, expects_instruction=expects_instruction)._load(encoder, cache_dir)
         except UserError as error:
             message = str(error).replace("data.source.", f"data.eval.{self.name}.")
             raise UserError(message.replace("data.positive_score", f"data.eval.{self.name}.positive_score")) from None
@@ -117,6 +120,8 @@ class EvaluationSet:
     def _forms(
         self, encoder: TextEncoder, texts: Sequence[str], prompts: Sequence[Any], examples: Any
     ) -> dict[str, Any]:
+        if self.expects_instruction and encoder.renderer.template.instruction(prompts[0]) is None:
+            warn(f"The model is trained with instructions, and data.eval.{self.name} has none. Set its prompt.")
         forms = {PLAIN: encoder.queries(texts, prompts)}
         return forms if examples is None else forms | {WITH_EXAMPLES: encoder.queries(texts, prompts, examples)}
 
@@ -136,9 +141,9 @@ class EvaluationSet:
 
         inputs = source.scan(known=recognition.KNOWN_COLUMNS, adapt=adapt, cache_dir=cache_dir).inputs
         splits = list(dict.fromkeys(item.split for item in inputs if item.split))
-        if (split is None and len(splits) > 1) or (split not in (None, *splits) and len(inputs) > 1):
-            raise UserError(f"data.source.path has the splits {splits}. Choose one with data.source.split.")
-        return [item for item in inputs if split in (None, item.split) or len(inputs) == 1]
+        if (split is None and len(splits) > 1) or split not in (None, *splits):
+            raise UserError(f"data.source.path has the splits {splits}. Choose one with data.source.split, if any.")
+        return [item for item in inputs if split in (None, item.split)]
 
     def _records(self, inputs: Sequence[Input]) -> Iterator[EmbedRecord]:
         def parsed(row: Any) -> EmbedRecord | BadRow:

@@ -8,6 +8,13 @@ from ldata.ragged import Array, Ragged, blocks
 from ldata.store.store import Store
 
 
+def queries_as_passages(store: Store, row_ids: Array) -> Array:
+    """The identity that each row's query has where it stands as a passage."""
+    if "_as_passage" in store.columns:
+        return store.read("_as_passage", row_ids)
+    return store.texts.identities(store.read("query", row_ids).flat())  # all that a store without that column knows
+
+
 class KnownPositives:
     """For the rows of one split. It holds those of repeated queries, and reads any other row's own when asked."""
 
@@ -32,7 +39,7 @@ class KnownPositives:
             known = Ragged.join([known.only(~is_repeated), self._theirs.take(places).only(is_repeated)])
         is_there = np.isin(ids := known.flat(), passages)
         counts = np.bincount(np.arange(len(known)).repeat(known.lengths)[is_there], minlength=len(known))
-        table = queries[:, None].repeat(counts.max() + 1, axis=1)
+        table = queries_as_passages(self._store, row_ids)[:, None].repeat(counts.max() + 1, axis=1)
         table[np.arange(table.shape[1]) < counts[:, None]] = ids[is_there]
         return table
 

@@ -5,16 +5,18 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from ldata.errors import BadRow, UnwantedRow, UserError, check_choice, check_int, check_number, warn
-from ldata.ragged import blocks
+from ldata.ragged import Array, blocks
 from ldata.recipes.embed_same_task.cross_encoder import CrossEncoder
 from ldata.recipes.embed_same_task.datamodule import EmbedSameTaskDataModule
 from ldata.recipes.embed_same_task.embedder import Embedder
@@ -23,8 +25,10 @@ from ldata.recipes.embed_same_task.records import EmbedRecord
 from ldata.recipes.embed_same_task.search import top_matches
 from ldata.sources.columns import ColumnMap
 from ldata.sources.inputs import Input
+from ldata.splits import TRAIN, UNPUBLISHED, HashSplit
 from ldata.store.files import local_folder, open_whole
 from ldata.store.parsing import parse_rows
+from ldata.store.store import split_keys
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +77,7 @@ class Mining:
         output, targets = local_folder("mine.output", self.output), defaultdict(list)
         for item in inputs:
             targets[output / (f"{item.task}/{item.split}.jsonl" if item.split else f"{item.task}.jsonl")].append(item)
-        if output.suffix == ".jsonl":
+        if output.suffix in (".jsonl", ".json"):
             if len(targets) > 1:
                 raise UserError(
                     f"mine.output is one file, and there are {len(targets)} tasks or splits. Give a folder."
@@ -81,6 +85,8 @@ class Mining:
             targets = defaultdict(list, {output: list(inputs)})
         if taken := [path for path in targets if path.exists()]:
             raise UserError(f"mine.output: {taken[0]} exists. Remove it, or choose another place.")
+        if not next(folder for folder in next(iter(targets)).absolute().parents if folder.exists()).is_dir():
+            raise UserError(f"mine.output: a file is in the way of {output}. Choose another place.")
         return targets
 
 
@@ -116,18 +122,33 @@ class Miner:
         known: dict[str, set[str]] = defaultdict(set)
         for record in records:
             known[record.query].update(record.pos, [record.query])
-        own = (text for record in records for text in record.pos + record.neg)
+        # What only held-out rows have comes last, and is no candidate for a training row.
+        trains = self._trains(records, inputs)
+        own = (text for record in compress(records, trains) for text in record.pos + record.neg)
         joined = (text for item in inputs if isinstance(item, JoinedIds) for text in item.corpus().values())
-        passages = {text: index for index, text in enumerate(dict.fromkeys([*own, *joined, *self._more_passages]))}
+        for_training = dict.fromkeys([*own, *joined, *self._more_passages])
+        texts = list(for_training | dict.fromkeys(text for record in records for text in record.pos + record.neg))
+        places = {text: index for index, text in enumerate(texts)}
         searches = self._options.negatives and any(map(_takes_negatives, records))
-        embeddings = self._embed_passages(list(passages), records[0]).to(self._device) if searches else None
-        texts = list(passages)
+        embeddings = self._embed_passages(texts, records[0]).to(self._device) if searches else None
         for block in blocks(len(records), _ROWS_AT_ONCE):
-            rows = records[block]
-            candidates = (
-                [[]] * len(rows) if embeddings is None else self._candidates(rows, known, passages, texts, embeddings)
+            rows, candidates = records[block], dict[int, list[str]]()
+            for side, count in ((True, len(for_training)), (False, len(texts))):
+                if embeddings is not None and (chosen := np.flatnonzero(trains[block] == side).tolist()):
+                    found = self._candidates(
+                        [rows[index] for index in chosen], known, places, texts, embeddings[:count]
+                    )
+                    candidates |= dict(zip(chosen, found, strict=True))
+            yield from zip(
+                rows, self._completed(rows, [candidates.get(index, []) for index in range(len(rows))]), strict=True
             )
-            yield from zip(rows, self._completed(rows, candidates), strict=True)
+
+    def _trains(self, records: Sequence[EmbedRecord], inputs: Sequence[Input]) -> Array:
+        """A hash split goes by the query alone, so it will divide the mined file as it does these rows."""
+        if inputs[0].split or not isinstance(self._data.split, HashSplit):
+            return np.ones(len(records), bool)
+        keys = split_keys(map(self._data.split_key, records))
+        return self._data.split.assign(keys, np.full(len(records), UNPUBLISHED, np.int8)) == TRAIN
 
     def _embed_passages(self, texts: list[str], first: EmbedRecord) -> Tensor:
         log.info("Embedding %s passages", f"{len(texts):,}")

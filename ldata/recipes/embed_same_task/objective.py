@@ -24,6 +24,7 @@ from ldata.recipes.embed_same_task.encoder import Encoder, MicroBatch, arrange, 
 from ldata.recipes.embed_same_task.losses import KD_LOSSES, Contrast, Groups, Rivals, Scores, is_repeat
 from ldata.recipes.embed_same_task.search import Searcher
 from ldata.training.distributed import gather, gather_with_gradient
+from ldata.training.exports import settings_if_export
 from ldata.training.grad_cache import cached_terms
 from ldata.training.models import check_length, fit_vocabulary
 from ldata.training.objective import Batch, Objective
@@ -92,6 +93,7 @@ class EmbedObjective(Objective):
         self.mask_false_negatives = mask_false_negatives
         self._contrast = Contrast(self.temperature, normalized, kd_loss_type, mrl_dims)
         self._holds_one_sub_batch = bool(self._collator.sub_batch_size) and self.micro_batch_tokens is None
+        data._exported_prompts = settings_if_export(Path(name).expanduser()).get("prompts", {})
         self._adapt(self.encoder.model, fit_vocabulary(self.encoder.model, data.tokenizer))
 
     def loss_terms(self, batch: Batch) -> Iterator[tuple[Tensor, bool]]:
@@ -138,6 +140,10 @@ class EmbedObjective(Objective):
                     metrics[f"{name}/{kind}"] = value
                     by_kind[kind].append(value)
         return metrics | {kind: fmean(values) for kind, values in by_kind.items()}
+
+    def derived_names(self) -> Sequence[str]:
+        each = self._data._benchmarks["validation"].items()
+        return [prefix + kind for name, benchmark in each for kind in benchmark.names() for prefix in (f"{name}/", "")]
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         self._save_model(self.encoder.model, Path(folder))

@@ -12,6 +12,7 @@ from ldata.recipes.embed_same_task.template import Renderer
 from ldata.recipes.embed_same_task.texts import TextEncoder
 from ldata.store.files import write_json
 
+_RESERVED = ("query", "document", "passage", "corpus")  # the prompts that encode_query and encode_document look for
 _FORWARD = {"method": "forward", "method_output_name": "last_hidden_state"}
 
 
@@ -24,7 +25,9 @@ def write_tokenizer_and_prompts(
     usual = template.query_instruction_for_retrieval
     if usual is None and len(shared := set(instructions.values())) == 1:
         [usual] = shared
-    named = {**instructions, "query": usual}
+    named = {f"task {name}" if name in _RESERVED else name: text for name, text in instructions.items()} | {
+        "query": usual
+    }
     prompts = {name: "" if text is None else before + text + between for name, text in named.items()}
     endings = {"query": (after + template.icl_suffix_str) * any(prompts.values()), "document": ""}
     if (lead := template.passage_instruction_for_retrieval) is not None:

@@ -15,7 +15,7 @@ import ldata
 from ldata import evaluate
 from ldata.metrics.ranking import score_rankings, spearman
 from tests.ranks import run_on_two_ranks
-from tests.support import BYTE_BPE, WORDS, embed_rows, final_weights, metrics_of, write_rows
+from tests.support import BYTE_BPE, WORDS, embed_module, embed_rows, final_weights, metrics_of, write_rows
 
 
 def trec_eval(scores, grades):
@@ -148,9 +148,35 @@ def test_the_best_weights_are_exported_and_patience_stops_a_resumed_run(command,
     assert command(*settings[:-4], "model.name=whole/export", "output_dir=again", main=evaluate.main)[0] == 0
     assert metrics_of(tmp_path / "again")["val/sts/spearman"] == metrics["val/sts/spearman"]
 
-    for epochs in (len(history) - 1, 30):
+    for epochs in (len(history) - 1, 30, 30):
         assert command(*settings, "output_dir=resumed", f"trainer.max_epochs={epochs}")[0] == 0
     torch.testing.assert_close(final_weights(tmp_path / "resumed"), final_weights(tmp_path / "whole"))
+
+
+def test_an_extended_run_keeps_the_best_that_its_closing_validation_found(command, settings, tmp_path):
+    settings += ["monitor=val/loss", "model.lr=0", "resume=auto", "output_dir=run"]
+    assert [command(*settings, f"trainer.max_steps={steps}")[0] for steps in (1, 3, 4)] == [0] * 3
+    assert (
+        metrics_of(tmp_path / "run")["best_step"]
+        == json.loads((tmp_path / "run/checkpoints/best.json").read_text())["step"]
+        == 1
+    )
+
+
+def test_a_querys_own_text_is_not_ranked_and_a_missing_instruction_is_pointed_out(command, settings, tmp_path):
+    pairs = [("red", "green"), ("green", "red"), ("blue", "stone"), ("stone", "blue")]
+    write_rows(tmp_path / "bare.jsonl", [{"query": query, "pos": text} for query, text in pairs])
+    write_rows(
+        tmp_path / "data/dev.jsonl", [{"query": query, "pos": text, "prompt": "Find it."} for query, text in pairs]
+    )
+    with pytest.warns(ldata.DataWarning, match="data.eval.bare has none"):
+        assert (
+            command(*settings, "data.eval.same=data/dev.jsonl", "data.eval.bare=bare.jsonl", "output_dir=run")[0] == 0
+        )
+    metrics = metrics_of(tmp_path / "run")
+    assert metrics["val/data/mrr@10"] == metrics["val/same/mrr@10"] >= 1 / 3
+    batch = embed_module(tmp_path / "data/dev.jsonl", sampler=ldata.SequentialSampler()).batch_at(0)
+    assert batch["passage_ids"][1] in batch["known_positives"][0]
 
 
 def test_mistakes(command, settings, sets):
@@ -162,6 +188,9 @@ def test_mistakes(command, settings, sets):
         "monitor=val/ndcg": "val/data/ndcg@10",
         "monitor=val/loss data/split=none": "needs a validation",
         "patience=2": "Set monitor",
+        "monitor=val/loss trainer.enable_checkpointing=false": "Remove one",
+        "data.eval=sts.jsonl": "Give this one a name",
+        "data.eval.x=sts.jsonl data.eval.x.split=test": "has the splits []",
     }.items():
         status, output = command(*settings, *override.split())
         assert (status, message in output) == (2, True), output

@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import ldata
 from ldata import mine
 from ldata.recipes.embed_same_task import mining
-from tests.support import WORDS, embed_module, embed_rows, write_rows
+from tests.support import WORDS, embed_module, embed_rows, epoch_of, row_ids, write_rows
 
 RNG = random.Random(0)
 PAIRS = [(f"{WORDS[index % 16]} q", " ".join([*RNG.choices(WORDS, k=4), str(index)])) for index in range(40)]
@@ -23,7 +23,12 @@ def run(command, tiny_model, tmp_path, monkeypatch):
     (tmp_path / "pairs.csv").write_text("question,answer\n" + "".join(f"{query},{text}\n" for query, text in PAIRS))
 
     def run(*overrides, status=0):
-        settings = ["data.source.path=pairs.csv", f"model.name={tiny_model()}", "mine.output=mined.jsonl"]
+        settings = [
+            "data.source.path=pairs.csv",
+            f"model.name={tiny_model()}",
+            "mine.output=mined.jsonl",
+            "data.split.validation=0",
+        ]
         actual, output = command(*settings, *overrides, main=mine.main, choices=mine.CHOICES)
         assert actual == status, output
         path = tmp_path / "mined.jsonl"
@@ -65,6 +70,15 @@ def test_random_ones_come_from_the_range(run, ranked):
         [text for _, text in own].index(text) for row, own in zip(rows, ranked, strict=True) for text in row["neg"]
     ]
     assert (len(places), set(places)) == (80, set(range(9)))
+
+
+def test_held_out_passages_are_no_negatives_of_training_rows(run, tmp_path):
+    rows = run("data.split.validation=0.4", "mine.margin=null")
+    module = embed_module(tmp_path / "mined.jsonl", split=ldata.HashSplit(0.4))
+    held_out = {rows[row]["pos"][0] for row in row_ids(epoch_of(module, "validation"))}
+    assert held_out
+    assert not held_out & {text for row in row_ids(epoch_of(module)) for text in rows[row]["neg"]}
+    assert {len(row["neg"]) for row in rows} == {7}
 
 
 def test_a_teacher_scores_every_text_and_vetoes_negatives(run, ranked, tiny_model, tmp_path):
