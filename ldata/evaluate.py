@@ -1,14 +1,39 @@
 """`python -m ldata.evaluate +data=NAME model.name=FOLDER_OR_HUB_ID [overrides]` scores a model on held-out rows."""
 
+import logging
+
 from omegaconf import DictConfig
 
 from ldata import cli
+from ldata.config import build
+from ldata.errors import UserError
+
+log = logging.getLogger("ldata")
 
 
 def main(config: DictConfig) -> None:
     from ldata.training.runner import evaluate  # imports torch, which --help and a mistyped key need not wait for
 
-    evaluate(config)
+    (evaluate if config.input_path is None else _score_samples)(config)
+
+
+def _score_samples(config: DictConfig) -> None:
+    """Needs no model, and no data but the sample files."""
+    from ldata.recipes.summarize.sample_files import SampleFolder
+    from ldata.recipes.summarize.scores import score_folder
+    from ldata.training import outputs
+    from ldata.training.assembly import choose_output_dir
+
+    data, output_dir, metrics = build(config, "data"), choose_output_dir(config), outputs.Metrics()
+    if config.init_from is not None or config.resume is not None:
+        raise UserError("input_path scores texts that are generated already, and reads no checkpoint. Remove one.")
+    outputs.check_nothing_is_overwritten(output_dir, None)
+    folder = SampleFolder(str(config.input_path), data.source.storage("input_path", data.cache_dir))
+    scores = score_folder(folder, getattr(data, "num_queries", None))
+    metrics.latest = {f"test/{name}": value for name, value in scores.items()}
+    outputs.write_config(output_dir, config)
+    metrics.write(output_dir, step=0)
+    log.info("%s\nThe results are in %s", metrics.headlines(), output_dir)
 
 
 if __name__ == "__main__":

@@ -3,14 +3,29 @@
 from omegaconf import DictConfig
 
 from ldata import cli
+from ldata.config import build
+from ldata.errors import UserError
 
 CHOICES = {"data": "embed_same_task", "mine": "default"}
 
 
 def main(config: DictConfig) -> None:
-    from ldata.training.runner import mine  # imports torch, which --help and a mistyped key need not wait for
+    import torch  # here, since --help and a mistyped key need not wait for it
 
-    mine(config)
+    from ldata.recipes.embed_same_task.embedder import Embedder
+    from ldata.recipes.embed_same_task.mining import Miner
+    from ldata.recipes.embed_same_task.objective import EmbedObjective
+    from ldata.training.assembly import build_objective, start_from
+
+    options, data = build(config, "mine"), build(config, "data")
+    targets = options.targets(data._listing.inputs)
+    if not isinstance(objective := build_objective(config, data), EmbedObjective):
+        raise UserError("ldata.mine finds negatives for +data=embed_same_task. Choose no other recipe.")
+    start_from(config, objective)
+    device = torch.device("cuda" if torch.cuda.is_available() and config.trainer.accelerator != "cpu" else "cpu")
+    miner = Miner(options, data, Embedder(objective.encoder.to(device).eval(), data._texts, {}), device)
+    for path, inputs in targets.items():
+        miner.write(path, inputs)
 
 
 if __name__ == "__main__":

@@ -44,10 +44,8 @@ class Remote:
         self.url = url
         self.option = option
         # As in fsspec, those under a scheme's name are for it alone.
-        options = {name: value for name, value in options.items() if name not in _SCHEMES} | dict(
-            options.get(url.scheme) or {}
-        )
-        self._options = options
+        for_all = {name: value for name, value in options.items() if name not in _SCHEMES}
+        self._options = options = for_all | dict(options.get(url.scheme) or {})
         self._retries = retries
         self._is_http = url.scheme in ("http", "https")
         # Two servers may have a bucket of one name, and a query may choose the object. A new signature does neither.

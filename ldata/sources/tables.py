@@ -191,27 +191,27 @@ class TableInput(Input):
             return (-1,), [""], 0
         if names := self.reading.column_names:
             return (0, _share_of_width(records, len(names))), list(names), 0
-        # Above the header there may be titles, which fill fewer cells than it does.
         width = Counter(len(record.cells) for record in reversed(records)).most_common(1)[0][0]
-        top = [record.cells for record in records[:_MOST_TITLE_ROWS]]
-        full = [index for index, cells in enumerate(top) if _may_be_header(cells, width)]
-        # A title may have the delimiter in it, but two such rows are data. One column may have it in its cells.
-        candidates = [
-            *full[: 2 if width > 1 else None],
-            *(index for index, cells in enumerate(top) if len(cells) == 1 or any(cells[1:])),
-        ]
-        before_data = (index for index in candidates if width == 1 or index <= [*full, len(top), len(top)][1])
-        named = (index for index in before_data if self._is_named(top[index], after_a_row=index > [*full, index][0]))
-        chosen = next(named, full[0] if full else 0)
+        chosen = self._header_index([record.cells for record in records[:_MOST_TITLE_ROWS]], width)
         names = [name.strip() for name in records[chosen].cells]
         evidence = (self._count_known(names), len(names) > 1 and _share_of_width(records[chosen:], len(names)), -chosen)
         while len(names) > 1 and not names[-1]:
             names.pop()
         return evidence, names, records[chosen].last_line
 
-    def _is_named(self, cells: list[str], *, after_a_row: bool) -> bool:
-        known = self._count_known(cells)
-        return known >= (min(2, len(cells)) if after_a_row else 1)
+    def _header_index(self, top: list[list[str]], width: int) -> int:
+        """`width` is that of most rows. A title fills fewer cells, unless it happens to hold the delimiter."""
+        known = list(map(self._count_known, top))
+        full = [index for index, cells in enumerate(top) if _may_be_header(cells, width)]
+        first = full[0] if full else 0
+        if known[first]:
+            return first
+        if width == 1:  # where titles are as wide as the header
+            return next((index for index in full if known[index]), first)
+        if len(full) > 1 and known[full[1]] > 1:
+            return full[1]
+        # Rows can be wider than their header, as when a lone column has the delimiter in its texts.
+        return next((index for index in range(first) if known[index] and not _is_padded(top[index])), first)
 
     def _count_known(self, cells: Iterable[str]) -> int:
         return sum(len(cell) < 99 and plain_name(cell) in self.known for cell in cells)
@@ -223,3 +223,7 @@ def _share_of_width(records: list[Any], width: int) -> float:
 
 def _may_be_header(cells: list[str], width: int) -> bool:
     return len(cells) == width and (width == 1 or any(cells[1:]))
+
+
+def _is_padded(cells: list[str]) -> bool:
+    return len(cells) > 1 and not any(cells[1:])

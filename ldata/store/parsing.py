@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ldata.errors import BadRow, UnwantedRow
+from ldata.errors import BadRow, UnwantedRow, UserError, warn
 from ldata.sources.columns import ColumnMap
 from ldata.sources.inputs import Input, Row
 from ldata.sources.source import Source
@@ -67,3 +67,17 @@ def parse_rows(item: Input, rows: Iterable[tuple[int, Row | BadRow]], recipe: Re
 
 def is_fault(record: Any) -> bool:
     return isinstance(record, BadRow) and not isinstance(record, UnwantedRow)
+
+
+def sound_rows(item: Input, rows: Iterable[tuple[int, Any]], on_bad_row: str) -> Iterator[Any]:
+    """For rows that go into no store: all but the `BadRow`s, which stop the run or are counted in a warning."""
+    dropped, first = 0, 0
+    for number, row in rows:
+        if not isinstance(row, BadRow):
+            yield row
+        elif is_fault(row) and on_bad_row == "error":
+            raise UserError(f"{item.place(number)}: {row} To leave such rows out, set data.source.on_bad_row=skip.")
+        else:
+            dropped, first = dropped + 1, first or number
+    if dropped:
+        warn(f"{dropped:,} rows are left out (first: {item.place(first)}).")

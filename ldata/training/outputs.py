@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +17,7 @@ from ldata.store.files import write_json, write_whole
 from ldata.training.checkpoints import last_checkpoint
 from ldata.training.objective import Objective
 
+_HEADLINE = re.compile(r"\w+/(rouge/|with_examples/)?[^/]+")
 _CONFIG_HEADER = b"# The config of an ldata run.\n"
 
 
@@ -72,6 +74,10 @@ class Metrics(Callback):
 
     def teardown(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         self.latest |= {name: float(value) for name, value in trainer.callback_metrics.items()}
+
+    def headlines(self) -> str:
+        """Without the figures of single tasks."""
+        return ", ".join(f"{name} {value:g}" for name, value in self.latest.items() if _HEADLINE.fullmatch(name))
 
     def write(self, output_dir: Path, step: int) -> None:
         path = output_dir / "metrics.json"

@@ -69,5 +69,21 @@ def test_so_do_those_of_the_other_recipes(tmp_path, name):
     assert batch_digests(module) == recorded["batches"]
 
 
+def summarize_module(folder):
+    settings = [f"data.source.path={folder}/posts.csv", f"data.cache_dir={folder}/cache", "data.query.length=24"]
+    settings += ["data/split=count", "data.split.validation=1", "data.split.test=1", "data.sampler.batch_size=2"]
+    return ldata.from_config("summarize", [*settings, "data.tasks.posts.weight=1.5"])
+
+
+def test_and_those_of_a_summarisation_mixture_with_its_sample_files(tmp_path):
+    folder = shutil.copytree(VERSION_1 / "summarize", tmp_path / "copy")
+    module, recorded = summarize_module(folder), json.loads((folder / "recorded.json").read_text())
+    module.encode = lambda records: pytest.fail("the stored data was prepared again")
+    module.load_state_dict(recorded["checkpoint_state"])
+    assert batch_digests(module) == recorded["batches"]
+    [sample] = ldata.read_samples(folder / "samples")
+    assert sample["context_tokens"].tolist() == module.batch_at(0, split="test")["context"]["tokens"][0].tolist()
+
+
 def test_the_order_of_a_large_task_is_the_one_that_checkpoints_count_on():
     assert permute(derive_key(42, "rows", 0, 0), 10**6, np.arange(4)).tolist() == [21684, 580284, 883025, 57846]

@@ -12,16 +12,16 @@ import numpy as np
 from ldata.datamodule import Collator, DataModule
 from ldata.errors import UserError, check_choice, check_int, check_number
 from ldata.ragged import Array
-from ldata.recipes.embed_same_task import recognition
-from ldata.recipes.embed_same_task.benchmarks import Benchmark, from_rows
 from ldata.recipes.embed_same_task.checks import check_collator, check_company, count_task
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator, InContextCollator
 from ldata.recipes.embed_same_task.columns import encode_records
-from ldata.recipes.embed_same_task.evaluation_sets import EvaluationSet
+from ldata.recipes.embed_same_task.evaluation.benchmarks import Benchmark, from_rows
+from ldata.recipes.embed_same_task.evaluation.sets import EvaluationSet
 from ldata.recipes.embed_same_task.known_positives import KnownPositives
-from ldata.recipes.embed_same_task.labelled_texts import LABELS_AS
+from ldata.recipes.embed_same_task.reading import recognition
+from ldata.recipes.embed_same_task.reading.labelled_texts import LABELS_AS
+from ldata.recipes.embed_same_task.reading.shapes import as_query_pos_neg
 from ldata.recipes.embed_same_task.records import FIELDS, EmbedRecord, parse_record
-from ldata.recipes.embed_same_task.shapes import as_query_pos_neg
 from ldata.recipes.embed_same_task.tasks import EmbedTaskOptions, GroupSizes, describe_task, kind_of
 from ldata.recipes.embed_same_task.template import Renderer, Template
 from ldata.recipes.embed_same_task.texts import TextEncoder

@@ -11,7 +11,7 @@ from torch import Tensor
 from ldata.errors import UserError, warn
 from ldata.recipes.embed_same_task.collator import InContextCollator
 from ldata.recipes.embed_same_task.encoder import Encoder
-from ldata.recipes.embed_same_task.search import Searcher
+from ldata.recipes.embed_same_task.evaluation.search import Searcher
 from ldata.recipes.embed_same_task.sentence_transformers import write_tokenizer_and_prompts
 from ldata.recipes.embed_same_task.template import Renderer, Template
 from ldata.recipes.embed_same_task.texts import TextEncoder

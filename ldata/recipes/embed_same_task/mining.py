@@ -15,19 +15,19 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ldata.errors import BadRow, UnwantedRow, UserError, check_choice, check_int, check_number, warn
+from ldata.errors import BadRow, UserError, check_choice, check_int, check_number, warn
 from ldata.ragged import Array, blocks
 from ldata.recipes.embed_same_task.cross_encoder import CrossEncoder
 from ldata.recipes.embed_same_task.datamodule import EmbedSameTaskDataModule
 from ldata.recipes.embed_same_task.embedder import Embedder
-from ldata.recipes.embed_same_task.joins import JoinedIds, passage_of
+from ldata.recipes.embed_same_task.evaluation.search import top_matches
+from ldata.recipes.embed_same_task.reading.joins import JoinedIds, passage_of
 from ldata.recipes.embed_same_task.records import EmbedRecord
-from ldata.recipes.embed_same_task.search import top_matches
 from ldata.sources.columns import ColumnMap
 from ldata.sources.inputs import Input
 from ldata.splits import TRAIN, UNPUBLISHED, HashSplit
 from ldata.store.files import local_folder, open_whole
-from ldata.store.parsing import parse_rows
+from ldata.store.parsing import parse_rows, sound_rows
 from ldata.store.store import split_keys
 
 log = logging.getLogger(__name__)
@@ -207,16 +207,9 @@ class Miner:
         ]
 
     def _records(self, item: Input) -> Iterator[EmbedRecord]:
-        source, dropped = self._data.source, []
-        for each in parse_rows(item, item.all_rows(ColumnMap(source.columns, self._data._known_columns())), self._data):
-            if not isinstance(each.record, BadRow):
-                yield each.record
-            elif isinstance(each.record, UnwantedRow) or source.on_bad_row == "skip":
-                dropped.append(each.number)
-            else:
-                raise UserError(f"{item.place(each.number)}: {each.record} Or set data.source.on_bad_row=skip.")
-        if dropped:
-            warn(f"{len(dropped):,} rows are dropped, as in training (first: {item.place(dropped[0])}).")
+        source = self._data.source
+        parsed = parse_rows(item, item.all_rows(ColumnMap(source.columns, self._data._known_columns())), self._data)
+        return sound_rows(item, ((each.number, each.record) for each in parsed), source.on_bad_row)
 
     def _read_corpus(self) -> Iterator[str]:
         if self._options.corpus is None:

@@ -21,8 +21,8 @@ from ldata.recipes.embed_same_task.collator import ContrastiveCollator
 from ldata.recipes.embed_same_task.datamodule import EmbedSameTaskDataModule
 from ldata.recipes.embed_same_task.embedder import Embedder
 from ldata.recipes.embed_same_task.encoder import Encoder, MicroBatch, arrange, micro_batches
+from ldata.recipes.embed_same_task.evaluation.search import Searcher
 from ldata.recipes.embed_same_task.losses import KD_LOSSES, Contrast, Groups, Rivals, Scores, is_repeat
-from ldata.recipes.embed_same_task.search import Searcher
 from ldata.training.distributed import gather, gather_with_gradient
 from ldata.training.exports import settings_if_export
 from ldata.training.grad_cache import cached_terms

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from itertools import chain
 
 from ldata.errors import BadRow, warn
-from ldata.recipes.embed_same_task import joins, shapes
-from ldata.recipes.embed_same_task.labelled_texts import LABELLED, LABELS, TEXTS, LabelledTexts, label_columns
+from ldata.recipes.embed_same_task.reading import joins, shapes
+from ldata.recipes.embed_same_task.reading.labelled_texts import LABELLED, LABELS, TEXTS, LabelledTexts, label_columns
+from ldata.recipes.embed_same_task.reading.scored_pairs import ScoredPairs
 from ldata.recipes.embed_same_task.records import CLASS, FIELDS
-from ldata.recipes.embed_same_task.scored_pairs import ScoredPairs
 from ldata.sources import fields
 from ldata.sources.columns import ColumnMap, mapped_in, override
 from ldata.sources.inputs import Input, Row

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from ldata.errors import BadRow, UnwantedRow, UserError
-from ldata.recipes.embed_same_task.shapes import JUDGED, Shape, is_negative, passages, shape_of, verdict
+from ldata.recipes.embed_same_task.reading.shapes import JUDGED, Shape, is_negative, passages, shape_of, verdict
 from ldata.sources import fields
 from ldata.sources.columns import ColumnMap, mapped_in
 from ldata.sources.derived import DerivedInput

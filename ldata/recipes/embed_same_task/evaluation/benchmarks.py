@@ -11,8 +11,8 @@ import torch
 from ldata.metrics.ranking import DEEPEST_RANK, RANKING_METRICS, score_rankings, spearman
 from ldata.ragged import Array, Ragged
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator
+from ldata.recipes.embed_same_task.evaluation.search import Searcher
 from ldata.recipes.embed_same_task.known_positives import queries_as_passages
-from ldata.recipes.embed_same_task.search import Searcher
 from ldata.recipes.embed_same_task.tasks import kind_of
 from ldata.sampling.tasks import Task
 from ldata.store.store import Store

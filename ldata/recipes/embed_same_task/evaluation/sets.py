@@ -9,19 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from ldata.errors import BadRow, UnwantedRow, UserError, check_choice, warn
-from ldata.recipes.embed_same_task import recognition
-from ldata.recipes.embed_same_task.benchmarks import PLAIN, WITH_EXAMPLES, Benchmark, Retrieval, Similarity
-from ldata.recipes.embed_same_task.joins import JoinedIds
+from ldata.errors import BadRow, UserError, check_choice, warn
+from ldata.recipes.embed_same_task.evaluation.benchmarks import PLAIN, WITH_EXAMPLES, Benchmark, Retrieval, Similarity
+from ldata.recipes.embed_same_task.reading import recognition
+from ldata.recipes.embed_same_task.reading.joins import JoinedIds
+from ldata.recipes.embed_same_task.reading.scored_pairs import ScoredPairs
+from ldata.recipes.embed_same_task.reading.shapes import as_query_pos_neg
 from ldata.recipes.embed_same_task.records import CLASS, CLUSTERING, EmbedRecord, parse_record
-from ldata.recipes.embed_same_task.scored_pairs import ScoredPairs
-from ldata.recipes.embed_same_task.shapes import as_query_pos_neg
 from ldata.recipes.embed_same_task.texts import TextEncoder
 from ldata.sources.columns import ColumnMap
 from ldata.sources.inputs import Input
 from ldata.sources.names import split_named
 from ldata.sources.source import Source
 from ldata.splits import SPLITS
+from ldata.store.parsing import sound_rows
 
 
 @dataclass(frozen=True)
@@ -156,16 +157,7 @@ class EvaluationSet:
             yield from self._sound(item, ((number, parsed(row)) for number, row in item.all_rows(self._columns)))
 
     def _sound(self, item: Input, rows: Iterator[tuple[int, Any]]) -> Iterator[Any]:
-        dropped = []
-        for number, row in rows:
-            if not isinstance(row, BadRow):
-                yield row
-            elif isinstance(row, UnwantedRow) or self.source.on_bad_row == "skip":
-                dropped.append(number)
-            else:
-                raise UserError(f"{item.place(number)}: {row} To leave such rows out, set data.source.on_bad_row=skip.")
-        if dropped:
-            warn(f"data.eval.{self.name} leaves out {len(dropped)} rows (first: {item.place(dropped[0])}).")
+        return sound_rows(item, rows, self.source.on_bad_row)
 
     def _check_filled(self, rows: Sequence[Any]) -> None:
         if not rows:

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from ldata.errors import BadRow, UnwantedRow, UserError
-from ldata.recipes.embed_same_task.shapes import (
+from ldata.recipes.embed_same_task.reading.shapes import (
     are_ids,
     is_negative,
     possible_score,

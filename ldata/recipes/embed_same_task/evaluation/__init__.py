@@ -1,0 +1,1 @@
+"""Scoring an embedder against whole corpora."""

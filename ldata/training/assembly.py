@@ -1,0 +1,125 @@
+"""From a composed config to the parts of a run."""
+
+import re
+import sys
+from datetime import datetime
+from pathlib import Path
+
+import torch
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.callbacks import Checkpoint, ProgressBar
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
+
+from ldata.config import build
+from ldata.datamodule import DataModule
+from ldata.errors import UserError, check_int, first_line, warn
+from ldata.sampling.randomness import derive_key
+from ldata.store.files import local_folder
+from ldata.training import outputs
+from ldata.training.best import BestCheckpoint
+from ldata.training.checkpoints import load_weights
+from ldata.training.objective import Objective
+
+_ROOT_KEYS = {
+    "seed",
+    "output_dir",
+    "resume",
+    "init_from",
+    "input_path",
+    "monitor",
+    "patience",
+    "mine",
+    "data",
+    "model",
+    "optimizer",
+    "trainer",
+    "logger",
+    "callbacks",
+}
+
+
+def assemble(config: DictConfig) -> tuple[Path, DataModule, outputs.Metrics, Trainer]:
+    for key in config.keys() - _ROOT_KEYS:
+        warn(f"ldata does not read the top-level key {key!s}. See the keys that it does with --cfg job.")
+    output_dir, metrics = choose_output_dir(config), outputs.Metrics()
+    return output_dir, build(config, "data"), metrics, _build_trainer(config, metrics)
+
+
+def build_objective(config: DictConfig, data: DataModule) -> Objective:
+    _ = data._reads_source and data._listing, data._encoding  # a wrong path or tokenizer need not wait for the model
+    torch.manual_seed(derive_key(config.seed, "new weights"))
+    return build(config, "model", data=data)
+
+
+def _is_sweep() -> bool:
+    return HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
+
+
+def choose_output_dir(config: DictConfig) -> Path:
+    if config.output_dir is None:
+        if config.resume == "auto":
+            raise UserError("resume=auto looks in output_dir, which is not set. Set output_dir to the run's folder.")
+        config.output_dir = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"[:-3]
+        if not _is_sweep():
+            sys.argv.append(f"output_dir={config.output_dir}")  # the other ranks are started with this command line
+    elif _is_sweep():
+        config.output_dir = f"{config.output_dir}/{HydraConfig.get().job.num}"
+    config.output_dir = str(local_folder("output_dir", config.output_dir))
+    return Path(config.output_dir)
+
+
+def _build_trainer(config: DictConfig, metrics: Callback) -> Trainer:
+    settings = config.trainer
+    for group in settings.keys() & {"logger", "callbacks"}:
+        raise UserError(f"trainer.{group!s} is set by the runner. Use the top-level {group!s}, as in logger=none.")
+    # The export and the metrics are taken from this process, so it must be a rank and hold the whole model.
+    if isinstance(strategy := settings.get("strategy"), str) and not re.fullmatch(
+        "auto|ddp(_find_unused.*)?", strategy
+    ):
+        raise UserError(f"trainer.strategy={strategy} does not work with the runner. Use trainer=ddp.")
+    check_int("trainer.max_epochs", settings.max_epochs, -1, optional=True)
+    check_int("trainer.max_steps", settings.max_steps, -1, optional=True)
+    if settings.max_steps is None:
+        settings.max_steps = -1
+    if settings.max_epochs is None and settings.max_steps == -1:
+        settings.max_epochs = 1  # Lightning's own default is a thousand
+
+    callbacks = [build(config, f"callbacks.{name}") for name, entry in config.callbacks.items() if entry]
+    if config.monitor is not None:  # first, so that the last checkpoint holds what it has found
+        callbacks.insert(0, BestCheckpoint(Path(config.output_dir), config.monitor, config.patience))
+    elif config.patience is not None:
+        raise UserError("patience counts validations without a better monitor, which is not set. Set monitor=val/loss.")
+    loggers = [build(config, f"logger.{name}") for name, entry in config.logger.items() if entry]
+    for switch, kind in (("enable_checkpointing", Checkpoint), ("enable_progress_bar", ProgressBar)):
+        if not settings.get(switch, True):
+            callbacks = [callback for callback in callbacks if not isinstance(callback, kind)]
+    try:
+        trainer: Trainer = build(config, "trainer", callbacks=[*callbacks, metrics], logger=loggers or False)
+    except UserError:
+        raise
+    except (MisconfigurationException, ValueError, TypeError) as error:
+        raise UserError(f"trainer: {first_line(error)} Correct the trainer.* setting.") from error
+    if trainer.world_size > 1 and _is_sweep():
+        raise UserError("--multirun does not work with several ranks, as each would start a sweep. Loop in the shell.")
+    return trainer
+
+
+def check_intervals(trainer: Trainer, data: DataModule) -> None:
+    interval, steps = trainer.val_check_interval, data.steps_per_epoch()
+    if isinstance(interval, int) and interval > steps and trainer.check_val_every_n_epoch and trainer.limit_val_batches:
+        raise UserError(
+            f"trainer.val_check_interval={interval} is more than the {steps} steps of an epoch. Lower it, or count "
+            "across epochs with trainer.check_val_every_n_epoch=null."
+        )
+    for split, option in (("train", "train"), ("validation", "val"), ("test", "test")):
+        share, steps = getattr(trainer, f"limit_{option}_batches"), data.steps_per_epoch(split)
+        if isinstance(share, float) and 0 < share * steps < 1:
+            raise UserError(f"trainer.limit_{option}_batches={share} leaves none of the {steps} batches. Raise it.")
+
+
+def start_from(config: DictConfig, objective: Objective) -> None:
+    if config.init_from:
+        load_weights(Path(str(config.init_from)).expanduser(), objective)
