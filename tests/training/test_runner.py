@@ -149,7 +149,13 @@ def test_without_validation_logger_or_output_dir(train, tmp_path):
     train("data.split.validation=0", "logger=none", "output_dir=null", "trainer.enable_checkpointing=false")
     [run] = (tmp_path / "outputs").iterdir()
     assert sorted(path.name for path in run.iterdir()) == ["config.yaml", "export", "metrics.json"]
-    assert list(metrics_of(run)) == ["step", "train/loss", "train/lr"]
+    assert list(metrics_of(run)) == [
+        "step",
+        "train/false_negatives",
+        "train/loss",
+        "train/lr",
+        "train/repeated_negatives",
+    ]
 
 
 def test_a_sweep_keeps_its_runs_apart(train, tmp_path):
