@@ -1,5 +1,5 @@
 # @package _global_
-# A plain retriever from BERT-Tiny, without instructions or examples: the learning check of docs/benchmarks.md.
+# A plain retriever from BERT-Tiny, without instructions or examples: the model of docs/embed_walkthrough.md.
 #   python -m ldata.train +experiment=tiny_retriever data.source.path=retrieval.jsonl
 defaults:
   - /data: embed_same_task
