@@ -34,6 +34,10 @@ class Ragged:
         return Ragged.from_lengths(np.fromiter(chain.from_iterable(rows), dtype, sum(lengths)), lengths)
 
     @staticmethod
+    def from_arrays(rows: Sequence[Array], dtype: DTypeLike) -> "Ragged":
+        return Ragged.from_lengths(np.concatenate([np.empty(0, dtype), *rows]).astype(dtype), list(map(len, rows)))
+
+    @staticmethod
     def repeat(row: Array, count: int) -> "Ragged":
         return Ragged(row, np.zeros(count, np.int64), np.full(count, len(row)))
 

@@ -37,6 +37,7 @@ def build_report(store: Store, listing: Listing, division: Division, plans: Mapp
     given = _rows_in_an_epoch(plan)
     if isinstance(plan, PackPlan) and len(given) == 1 < len(division.read_by("train")):  # all are packed together
         given = {}
+    total = sum(given.values())
     batch_sizes = {task: pool.batch_size for pool in pools for task in pool.tasks}
 
     return {
@@ -65,7 +66,7 @@ def build_report(store: Store, listing: Listing, division: Division, plans: Mapp
             task.name: {
                 "rows": {split: counts.get(task, 0) for split, counts in division.records.items()},
                 "batch_size": batch_sizes.get(task),
-                "share": round(given.get(task, 0) / sum(given.values()), 4) if given else None,
+                "share": round(given.get(task, 0) / total, 4) if given else None,
             }
             for task in division.tasks
         },

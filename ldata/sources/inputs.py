@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import xxhash
 
@@ -19,12 +19,13 @@ from ldata.store.files import digest_of, file_digest
 
 NumberedRows = Iterator[tuple[int, Row | BadRow]]
 Advance = Callable[[int], object]
+Result = TypeVar("Result")
 
 PART_BYTES = 32 << 20
 _ROWS_PEEKED = 100
 
 
-def _unreported(count: int) -> None:
+def unreported(count: int) -> None:
     pass
 
 
@@ -97,15 +98,15 @@ class Input(ABC):
         """Each row, or what is wrong with it, after its number. Reports bytes read to `advance`."""
 
     def mapped_rows(self, part: Part, advance: Advance, columns: ColumnMap) -> NumberedRows:
-        return _mapped(self.rows(part, advance), columns)
+        return converted(self.rows(part, advance), columns.apply)
 
-    def all_rows(self, columns: ColumnMap | None = None, advance: Advance = _unreported) -> NumberedRows:
+    def all_rows(self, columns: ColumnMap | None = None, advance: Advance = unreported) -> NumberedRows:
         for part in self.parts(""):
             yield from self.mapped_rows(part, advance, columns) if columns else self.rows(part, advance)
 
     def first_row(self, columns: ColumnMap) -> Row:
         """The first sound one, at little cost; empty if there is none near the start."""
-        rows = islice(_mapped(self._first_rows(), columns), _ROWS_PEEKED)
+        rows = islice(converted(self._first_rows(), columns.apply), _ROWS_PEEKED)
         return next((row for _, row in rows if isinstance(row, dict)), {})
 
     def class_names(self, column: str) -> Sequence[str]:
@@ -133,13 +134,14 @@ class Input(ABC):
         return [self.form, *sorted(self.reading.stated().items())]
 
 
-def _mapped(rows: NumberedRows, columns: ColumnMap) -> NumberedRows:
+def converted(rows: NumberedRows, convert: Callable[[Row], Result]) -> Iterator[tuple[int, Result | BadRow]]:
+    """Each sound row as `convert` gives it, or the `BadRow` that it raises."""
     for number, row in rows:
         try:
-            mapped = row if isinstance(row, BadRow) else columns.apply(row)
+            result = row if isinstance(row, BadRow) else convert(row)
         except BadRow as fault:
-            mapped = fault
-        yield number, mapped
+            result = fault
+        yield number, result
 
 
 @dataclass(frozen=True, kw_only=True)

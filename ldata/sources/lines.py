@@ -12,7 +12,7 @@ import xxhash
 from ldata.errors import BadRow
 from ldata.ragged import blocks
 from ldata.sources import inputs
-from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row
+from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row, unreported
 from ldata.sources.json_rows import as_row, is_too_deep, parse_json
 from ldata.sources.reading import not_utf8
 from ldata.store.files import digest_of
@@ -67,7 +67,7 @@ class _LinesInput(Input):
             return not_utf8()
 
     def _first_rows(self) -> NumberedRows:
-        return (row for part in self._parts(_RUN_BYTES, carry=True) for row in self.rows(part, int))
+        return (row for part in self._parts(_RUN_BYTES, carry=True) for row in self.rows(part, unreported))
 
     def _parts(self, size: int, *, carry: bool) -> Iterator[Part]:
         start, first, limit = 0, 1, self.reading.max_record_bytes

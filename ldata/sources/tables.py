@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from ldata.errors import BadRow, UnwantedRow, UserError
 from ldata.sources.columns import listed, plain_name
 from ldata.sources.fields import Cell
-from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row
+from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row, unreported
 from ldata.sources.reading import not_utf8
 from ldata.sources.streams import is_whole_text
 
@@ -61,7 +61,7 @@ class TableInput(Input):
         return self._rows(self._is_quoted(None), advance)
 
     def _first_rows(self) -> NumberedRows:
-        return self._rows(self._is_quoted(_ROWS_SEEN), int)
+        return self._rows(self._is_quoted(_ROWS_SEEN), unreported)
 
     def _how_it_is_read(self) -> list[Any]:
         return [*super()._how_it_is_read(), self._layout]
@@ -102,14 +102,14 @@ class TableInput(Input):
         width = len(self._layout.names)
         return len(cells) >= width and not any(cells[width:])
 
-    def _body(self, is_quoted: bool, advance: Advance = int) -> Iterator[_Record]:
+    def _body(self, is_quoted: bool, advance: Advance = unreported) -> Iterator[_Record]:
         with self.text_file.open_text() as file:
             for _ in range(self._layout.header_line):
                 file.readline()
             yield from self._records(file, self._layout.delimiter, is_quoted, self._layout.header_line, advance)
 
     def _records(
-        self, file: io.TextIOBase, delimiter: str, is_quoted: bool, before: int = 0, advance: Advance = int
+        self, file: io.TextIOBase, delimiter: str, is_quoted: bool, before: int = 0, advance: Advance = unreported
     ) -> Iterator[_Record]:
         """Those that are not blank."""
         limit, first, size = self.reading.max_record_bytes, before + 1, 0
@@ -125,19 +125,19 @@ class TableInput(Input):
         reader = csv.reader(
             lines(), delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE, strict=True
         )
-        unreported = 0
+        pending = 0
         while True:
             cells: list[str] | csv.Error
             try:
                 cells = next(reader)
             except StopIteration:
-                advance(unreported)
+                advance(pending)
                 return
             except csv.Error as error:
                 cells = error
-            if (unreported := unreported + size) >= _REPORTED_CHARACTERS:
-                advance(unreported)
-                unreported = 0
+            if (pending := pending + size) >= _REPORTED_CHARACTERS:
+                advance(pending)
+                pending = 0
             if isinstance(cells, csv.Error) or any(map(str.strip, cells)):
                 yield _Record(first, before + reader.line_num, cells)
             first, size = before + reader.line_num + 1, 0

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ldata.errors import UserError, warn
 from ldata.recipes.embed_same_task.collator import InContextCollator
-from ldata.recipes.embed_same_task.encoder import Encoder
+from ldata.recipes.embed_same_task.encoder import TOKENS_WITHOUT_GRADIENT, Encoder
 from ldata.recipes.embed_same_task.evaluation.search import Searcher
 from ldata.recipes.embed_same_task.sentence_transformers import write_tokenizer_and_prompts
 from ldata.recipes.embed_same_task.template import Renderer, Template
@@ -27,7 +27,6 @@ _LENGTHS = (
     "example_passage_max_len",
     "reserved_query_len",
 )
-_TOKENS_AT_ONCE = 1 << 14
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,7 +72,9 @@ class Embedder:
 
     @property
     def _searcher(self) -> Searcher:
-        return Searcher(lambda ids: self._encoder.embed(ids, self._texts.renderer.tokenizer.pad_id, _TOKENS_AT_ONCE))
+        return Searcher(
+            lambda ids: self._encoder.embed(ids, self._texts.renderer.tokenizer.pad_id, TOKENS_WITHOUT_GRADIENT)
+        )
 
     @staticmethod
     def _are_none(texts: Sequence[str]) -> bool:

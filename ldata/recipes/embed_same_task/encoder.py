@@ -16,6 +16,8 @@ from ldata.training.length_groups import length_groups
 from ldata.training.models import load_model
 from ldata.training.pooling import METHODS, pool, read_pooling
 
+TOKENS_WITHOUT_GRADIENT = 1 << 14  # in one pass
+
 
 @dataclass(frozen=True)
 class MicroBatch:

@@ -20,7 +20,7 @@ from ldata.recipes.embed_same_task.checks import check_company
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator
 from ldata.recipes.embed_same_task.datamodule import EmbedSameTaskDataModule
 from ldata.recipes.embed_same_task.embedder import Embedder
-from ldata.recipes.embed_same_task.encoder import Encoder, MicroBatch, arrange, micro_batches
+from ldata.recipes.embed_same_task.encoder import TOKENS_WITHOUT_GRADIENT, Encoder, MicroBatch, arrange, micro_batches
 from ldata.recipes.embed_same_task.evaluation.search import Searcher
 from ldata.recipes.embed_same_task.losses import KD_LOSSES, Contrast, Groups, Rivals, Scores, is_repeat
 from ldata.training.distributed import gather, gather_with_gradient
@@ -31,7 +31,6 @@ from ldata.training.objective import Batch, Objective
 
 _DEFAULT_TEMPERATURE = 0.02
 _PROBE_LENGTH = 512
-_TOKENS_WITHOUT_GRADIENT = 1 << 14
 
 
 class EmbedObjective(Objective):
@@ -131,7 +130,7 @@ class EmbedObjective(Objective):
         """Each benchmark's metrics, and the mean of each over the benchmarks that have it."""
         if self.trainer.sanity_checking:
             return {}
-        tokens = min(self.micro_batch_tokens or _TOKENS_WITHOUT_GRADIENT, _TOKENS_WITHOUT_GRADIENT)
+        tokens = min(self.micro_batch_tokens or TOKENS_WITHOUT_GRADIENT, TOKENS_WITHOUT_GRADIENT)
         embed = partial(self.encoder.embed, pad_id=self._data.tokenizer.pad_id, max_tokens=tokens)
         searcher, metrics, by_kind = Searcher(embed, self.global_rank, self.trainer.world_size), {}, defaultdict(list)
         with self.trainer.precision_plugin.forward_context():

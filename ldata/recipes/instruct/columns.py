@@ -105,14 +105,14 @@ def encode_records(
     return {
         RECORD_INDEX: owners,
         DROP_REASONS: reasons,
-        "input_ids": _ragged([row.ids for row in rows], tokenizer.dtype),
-        "trained": _ragged([row.trained for row in rows], np.uint8),
+        "input_ids": Ragged.from_arrays([row.ids for row in rows], tokenizer.dtype),
+        "trained": Ragged.from_arrays([row.trained for row in rows], np.uint8),
         "_length": np.array([len(row.ids) for row in rows], np.int32),
         "_labels": np.array([np.count_nonzero(row.trained) for row in rows], np.int32),
         "_lost": np.array([row.lost for row in rows], np.int64),
         "_references": np.array(references, object),
         "_example": np.array(examples, np.uint64),
-        "_prompt": _ragged(uncut, tokenizer.dtype),
+        "_prompt": Ragged.from_arrays(uncut, tokenizer.dtype),
         "_places": Ragged.from_lists([[len(ids), *context, *request] for ids, context, request in prompts], np.int32),
     }
 
@@ -124,10 +124,6 @@ def stored_prompt(ids: Array, uncut: Array, places: Array) -> Prompt:
 
 def _example_hash(identity: str | None, prompt: Any) -> int:
     return 0 if identity is None else xxhash.xxh3_64_intdigest(identity.encode() + prompt.ids.tobytes())
-
-
-def _ragged(rows: Sequence[Array], dtype: Any) -> Ragged:
-    return Ragged.from_lengths(np.concatenate([np.zeros(0, dtype), *rows]).astype(dtype), list(map(len, rows)))
 
 
 def _tokens(encoding: Encoding, span: Span, shift: int, *, inside: bool = False) -> Span:

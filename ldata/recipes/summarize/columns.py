@@ -57,9 +57,10 @@ class Encoder:
                 rows[index] = _Row(context, max(len(whole) - len(context), 0), responses, cut)
 
         kept, plain = [records[index] for index in rows], FormatString(self._response.ref_format_str)
+        dtype = self._tokenizer.dtype
         columns = {
-            "context": self._ragged([row.context for row in rows.values()]),
-            "reference": self._ragged([np.concatenate(row.references) for row in rows.values()]),
+            "context": Ragged.from_arrays([row.context for row in rows.values()], dtype),
+            "reference": Ragged.from_arrays([np.concatenate(row.references) for row in rows.values()], dtype),
             "reference_lengths": Ragged.from_lists([list(map(len, row.references)) for row in rows.values()], np.int32),
             "texts": [_json(_filled(plain, record)) for record in kept],
             "_length": np.array([len(row.context) for row in rows.values()], np.int32),
@@ -166,9 +167,6 @@ class Encoder:
             )
         stop = np.array([] if self.stop_id is None else [self.stop_id], self._tokenizer.dtype)
         return [np.concatenate([ids[: self._reference_room], stop]) for ids in references]
-
-    def _ragged(self, rows: Sequence[Array]) -> Ragged:
-        return Ragged.from_lengths(np.concatenate([np.empty(0, self._tokenizer.dtype), *rows]), list(map(len, rows)))
 
 
 def _filled(template: FormatString, record: SummaryRecord) -> list[str]:

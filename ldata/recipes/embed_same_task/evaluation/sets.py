@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ldata.errors import BadRow, UserError, check_choice, warn
+from ldata.errors import UserError, check_choice, warn
 from ldata.recipes.embed_same_task.evaluation.benchmarks import PLAIN, WITH_EXAMPLES, Benchmark, Retrieval, Similarity
 from ldata.recipes.embed_same_task.reading import recognition
 from ldata.recipes.embed_same_task.reading.joins import JoinedIds
@@ -18,7 +18,7 @@ from ldata.recipes.embed_same_task.reading.shapes import as_query_pos_neg
 from ldata.recipes.embed_same_task.records import CLASS, CLUSTERING, EmbedRecord, parse_record
 from ldata.recipes.embed_same_task.texts import TextEncoder
 from ldata.sources.columns import ColumnMap
-from ldata.sources.inputs import Input
+from ldata.sources.inputs import Input, Row, converted
 from ldata.sources.names import split_named
 from ldata.sources.source import Source
 from ldata.splits import SPLITS
@@ -147,14 +147,11 @@ class EvaluationSet:
         return [item for item in inputs if split in (None, item.split)]
 
     def _records(self, inputs: Sequence[Input]) -> Iterator[EmbedRecord]:
-        def parsed(row: Any) -> EmbedRecord | BadRow:
-            try:
-                return row if isinstance(row, BadRow) else parse_record(as_query_pos_neg(row, self.positive_score))
-            except BadRow as fault:
-                return fault
+        def parsed(row: Row) -> EmbedRecord:
+            return parse_record(as_query_pos_neg(row, self.positive_score))
 
         for item in inputs:
-            yield from self._sound(item, ((number, parsed(row)) for number, row in item.all_rows(self._columns)))
+            yield from self._sound(item, converted(item.all_rows(self._columns), parsed))
 
     def _sound(self, item: Input, rows: Iterator[tuple[int, Any]]) -> Iterator[Any]:
         return sound_rows(item, rows, self.source.on_bad_row)

@@ -20,7 +20,7 @@ from ldata.recipes.embed_same_task.reading.shapes import (
 from ldata.sources import fields
 from ldata.sources.columns import ColumnMap, choose, override
 from ldata.sources.derived import DerivedInput
-from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row
+from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row, converted, unreported
 
 JOINED = "__joined__"  # in a row whose texts were looked up
 
@@ -130,13 +130,9 @@ class JoinedIds(DerivedInput):
 
         return corpus, ((number, judged(ids)) for number, ids in self._ids(columns))
 
-    def _ids(self, columns: ColumnMap, advance: Advance = int) -> Iterator[tuple[int, _Ids | BadRow]]:
+    def _ids(self, columns: ColumnMap, advance: Advance = unreported) -> Iterator[tuple[int, _Ids | BadRow]]:
         judged: dict[str | None, tuple[int, _Ids]] = {}
-        for number, row in self.inner.all_rows(columns, advance):
-            try:
-                ids = row if isinstance(row, BadRow) else self._ids_of(row)
-            except BadRow as fault:
-                ids = fault
+        for number, ids in converted(self.inner.all_rows(columns, advance), self._ids_of):
             if isinstance(ids, BadRow) or ids.query is None or _first(ids.row, _STATED):
                 yield number, ids
             elif (first := judged.setdefault(ids.query, (number, ids))[1]) is not ids:

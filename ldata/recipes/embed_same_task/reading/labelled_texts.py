@@ -12,7 +12,7 @@ from ldata.recipes.embed_same_task.records import CLASS, CLUSTERING
 from ldata.sources import fields
 from ldata.sources.columns import ColumnMap, choose, mapped_in
 from ldata.sources.derived import DerivedInput
-from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row
+from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row, converted, unreported
 
 LABELS_AS = ("auto", "classification", "clustering")
 LABELLED = "__labelled__"  # in a row that was made from a text and a label: their columns
@@ -88,15 +88,10 @@ def _clustered(
     return row | {"type": CLUSTERING.name, "pos": positives, "neg": negatives}
 
 
-def _labelled(item: Input, columns: ColumnMap, advance: Advance = int) -> Iterator[tuple[int, Row | BadRow]]:
+def _labelled(item: Input, columns: ColumnMap, advance: Advance = unreported) -> Iterator[tuple[int, Row | BadRow]]:
     """Each row with its text as `query`, and its class as `category`."""
     names = cache(item.class_names)
-    for number, row in item.all_rows(columns, advance):
-        try:
-            labelled = row if isinstance(row, BadRow) else _with_class(row, names)
-        except BadRow as fault:
-            labelled = fault
-        yield number, labelled
+    return converted(item.all_rows(columns, advance), lambda row: _with_class(row, names))
 
 
 def _with_class(row: Row, class_names: Callable[[str], Sequence[str]]) -> Row:

@@ -12,7 +12,7 @@ from ldata.recipes.embed_same_task.reading.shapes import JUDGED, Shape, is_negat
 from ldata.sources import fields
 from ldata.sources.columns import ColumnMap, mapped_in
 from ldata.sources.derived import DerivedInput
-from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row
+from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row, converted, unreported
 
 _MATCHING_SHARE = 0.8  # of a scale's top: STS's 4 of 5, "mostly equivalent"
 
@@ -83,14 +83,9 @@ class ScoredPairs(DerivedInput):
         return self.positive_score
 
 
-def _pairs(item: Input, columns: ColumnMap, advance: Advance = int) -> Iterator[tuple[int, _Pair | BadRow]]:
+def _pairs(item: Input, columns: ColumnMap, advance: Advance = unreported) -> Iterator[tuple[int, _Pair | BadRow]]:
     names = cache(item.class_names)
-    for number, row in item.all_rows(columns, advance):
-        try:
-            pair = row if isinstance(row, BadRow) else _pair(row, shape_of(row), names)
-        except BadRow as fault:
-            pair = fault
-        yield number, pair
+    return converted(item.all_rows(columns, advance), lambda row: _pair(row, shape_of(row), names))
 
 
 def _pair(row: Row, shape: Shape, class_names: Callable[[str], Sequence[str]]) -> _Pair:
