@@ -60,6 +60,7 @@ if TYPE_CHECKING:
     from ldata.training.checkpoints import LastCheckpoint as LastCheckpoint
     from ldata.training.optimizers import SGD as SGD
     from ldata.training.optimizers import AdamW as AdamW
+    from ldata.training.preemption import Preemption as Preemption
 
 # Imported on first use, since most of them bring in torch.
 _MODULES = {
@@ -103,6 +104,7 @@ _MODULES = {
     "training.adapters": ["LoRA"],
     "training.checkpoints": ["LastCheckpoint"],
     "training.optimizers": ["SGD", "AdamW"],
+    "training.preemption": ["Preemption"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

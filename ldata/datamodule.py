@@ -14,26 +14,26 @@ import torch
 from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
-from ldata import resume
+from ldata import ranks, resume
 from ldata.errors import UserError, check_choice, check_int, some
 from ldata.ragged import Array, blocks
 from ldata.report.counts import build_report, warn_about_inputs
 from ldata.sampling.division import Division, check_for_training, divide, for_evaluation
 from ldata.sampling.loader import make_loader
-from ldata.sampling.packing import PackPlan
 from ldata.sampling.plan import Plan
-from ldata.sampling.randomness import Randomness, derive_key, scramble
+from ldata.sampling.randomness import Randomness
 from ldata.sampling.replicas import replica_of
-from ldata.sampling.rows import Rows, share, share_packs
+from ldata.sampling.rows import FILLER, GlobalBatch, RowRandomness, Rows
 from ldata.sampling.samplers import Sampler, ShuffleSampler
 from ldata.sampling.tasks import Task, TaskOptions, TaskRows, is_within
 from ldata.sources.derived import WithFields
 from ldata.sources.inputs import Input, Row
 from ldata.sources.source import Listing, Locations, Source
 from ldata.splits import SPLITS, HashSplit, Split
-from ldata.store.build import open_store
+from ldata.store.build import open_store, reopen_store
 from ldata.store.files import cache_folder
-from ldata.store.store import Store, StoredInput
+from ldata.store.recall import Recall
+from ldata.store.store import Store
 from ldata.store.user_code import user_code_digest
 from ldata.text.tokenizer import Tokenizer
 
@@ -70,6 +70,7 @@ class DataModule(LightningDataModule, ABC):
     _options_class: ClassVar[type[Any]] = TaskOptions
     _reads_text_files = False
     _generates: ClassVar[bool] = False  # whether its test batches are prompts
+    _from_memo: ClassVar[tuple[str, ...]] = ("_division", "_plans")
 
     def __init__(
         self,
@@ -112,7 +113,10 @@ class DataModule(LightningDataModule, ABC):
                 raise UserError(f"data.source.columns.{field} is no field. Choose from: {', '.join(self.fields)}.")
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"trainer": None}  # a spawned process needs no trainer, nor the model that hangs from it
+        # A spawned process needs no trainer, nor the model that hangs from it. It maps a memo's arrays for itself.
+        has_memo = "_division" in vars(self) and self._division.memo.folder
+        mapped = self._from_memo if has_memo else ()
+        return {name: value for name, value in vars(self).items() if name not in mapped} | {"trainer": None}
 
     # Hooks
 
@@ -163,27 +167,8 @@ class DataModule(LightningDataModule, ABC):
     ) -> dict[str, Any]:
         """Exactly what the loader of that rank yields at that step of that epoch. Evaluation ignores the epoch."""
         replica_of(rank, world_size)
-        split = _split_name(split)
-        plan, training = self._plans[split], split == "train"
-        if not 0 <= step < len(plan):
-            raise UserError(
-                f"Step {step} is outside the {len(plan)} steps of a {split} epoch. "
-                "For a run's global step, use `epoch, step = divmod(global_step, steps_per_epoch)`."
-            )
-        if isinstance(plan, PackPlan):
-            all_packs = plan.packs_at(epoch if training else 0, step)
-            ids = all_packs.rows.flat()
-            positions, is_real, packs = share_packs(all_packs, rank, world_size)
-        else:
-            ids, packs = np.asarray(plan.row_ids(epoch if training else 0, step), np.int64), None
-            positions, is_real = share(len(ids), rank, world_size)
-        if training:
-            keys = scramble(derive_key(self.seed, split, int(epoch), int(step)), np.arange(len(ids)))
-        else:  # by row, so that the batch size does not change what a row draws
-            keys = scramble(derive_key(self.seed, split), ids)
-        tasks = self._division.tasks_of(self._store.input_of(ids))
-        rows = Rows(self._store, ids, positions, is_real, tasks, split, self.tokenizer, packs)
-        batch = self.collate(rows, Randomness(keys).take(positions))
+        rows = self._global_batch(_split_name(split), epoch, step).share(rank, world_size)
+        batch = self.collate(rows, RowRandomness(rows))
         if not isinstance(batch, Mapping):
             raise UserError(f"The collator returned a {type(batch).__name__}. Return a dict, which gets `row_ids` too.")
         return {**batch, "row_ids": torch.from_numpy(rows.ids)}
@@ -194,7 +179,7 @@ class DataModule(LightningDataModule, ABC):
 
     def report(self) -> dict[str, Any]:
         """Counts, as JSON values. `rows_read` is the sum of `rows` and `rows_dropped`."""
-        return build_report(self._store, self._listing, self._division, self._plans)
+        return build_report(self._store, self._division, self._plans)
 
     def dataloader(
         self,
@@ -221,9 +206,13 @@ class DataModule(LightningDataModule, ABC):
     # Lightning
 
     def prepare_data(self) -> None:
-        _ = self._reads_source and self._store
+        # Lightning would have the other ranks wait here, until they time out. They share the work in `setup` instead.
+        if self._reads_source and not self._has_other_ranks:
+            _ = self._store
 
     def setup(self, stage: str | None = None) -> None:
+        if self._has_other_ranks:
+            ranks.check_agreement(self._settings_of_all_ranks)
         _ = self._plans
 
     def train_dataloader(self, **options: Any) -> DataLoader:
@@ -251,6 +240,17 @@ class DataModule(LightningDataModule, ABC):
             raise resume.other_class_error(type(self).__qualname__)
 
     @property
+    def _has_other_ranks(self) -> bool:
+        """Whether a running trainer calls each hook on several."""
+        return self.trainer is not None and self.trainer.state.status == "running" and ranks.are_joined()
+
+    def _settings_of_all_ranks(self) -> dict[str, Any]:
+        steps = {f"{split} steps": len(plan) for split, plan in self._plans.items()}
+        if self._only_evaluates:
+            return steps | (self._data_settings() if self._reads_source else {})
+        return self._run_settings() | steps
+
+    @property
     def _validates(self) -> bool:
         return self.steps_per_epoch("validation") > 0
 
@@ -258,15 +258,25 @@ class DataModule(LightningDataModule, ABC):
     def _reads_source(self) -> bool:
         return True
 
-    def _sources_at(self, global_step: int) -> Counter[str]:
-        """The rows that each source of the mixture gives to a training step."""
-        epoch, step = divmod(global_step, self.steps_per_epoch())
-        inputs = self._store.input_of(np.asarray(self._plans["train"].row_ids(epoch, step), np.int64))
+    def _global_batch(self, split: str, epoch: int, step: int) -> GlobalBatch:
+        plan, epoch = self._plans[split], int(epoch) if split == "train" else 0
+        if not 0 <= step < len(plan):
+            raise UserError(
+                f"Step {step} is outside the {len(plan)} steps of a {split} epoch. "
+                "For a run's global step, use `epoch, step = divmod(global_step, steps_per_epoch)`."
+            )
+        return GlobalBatch(self._store, self._division, self.tokenizer, plan, self.seed, split, epoch, int(step))
+
+    def _sources_at(self, global_step: int, rank: int, world_size: int) -> Counter[str]:
+        """The rows that each source of the mixture gives to a rank in a training step."""
+        ids = self._global_batch("train", *divmod(global_step, self.steps_per_epoch())).share(rank, world_size).ids
+        inputs = self._store.input_of(ids[ids != FILLER])
         return Counter(task.source for index in inputs.tolist() if (task := self._division.task_of_input[index]))
 
     def _sum(self, column: str, split: str, add: Callable[[Array], Any] = np.sum) -> int:
-        tasks = self._division.rows[split].values()
-        return sum(int(add(self._store.read(column, ids[block]))) for ids in tasks for block in blocks(len(ids)))
+        pieces = (ids[block] for ids in self._division.rows[split].values() for block in blocks(len(ids)))
+        key = ["sum", column, split, add.__name__]
+        return self._division.memo(key, lambda: sum(int(add(self._store.read(column, ids))) for ids in pieces))
 
     def _count_chunks(self) -> dict[str, Any]:
         """For the report of a recipe that stores each row's `_length`, and the tokens that it has `_lost`."""
@@ -277,8 +287,8 @@ class DataModule(LightningDataModule, ABC):
             "tokens_lost": sum(self._sum("_lost", split) for split in SPLITS),
         }
 
-    def _run_settings(self) -> dict[str, Any]:
-        """Everything that decides the training batches."""
+    def _data_settings(self) -> dict[str, Any]:
+        """Everything that decides the rows of each split."""
         inputs = defaultdict(list)
         for stored in self._store.inputs:
             inputs[stored.input.task].append(f"{stored.input.split or 'content'} {stored.manifest.digest[:16]}")
@@ -289,6 +299,12 @@ class DataModule(LightningDataModule, ABC):
             "data.max_example_num_per_dataset": self.max_example_num_per_dataset,
             **self._encoding,
             **resume.settings_of("data.split", self.split),
+        }
+
+    def _run_settings(self) -> dict[str, Any]:
+        """Everything that decides the training batches."""
+        return {
+            **self._data_settings(),
             **resume.settings_of("data.sampler", self.sampler),
             **resume.settings_of("data.collator", self.collator),
             "weights, caps and batch sizes in data.tasks": {
@@ -302,16 +318,26 @@ class DataModule(LightningDataModule, ABC):
     # The stages, each computed on first use
 
     @cached_property
+    def _recall(self) -> Recall:
+        given = {key: values for key, entry in self._task_options.items() if (values := entry.row_fields())}
+        settings = [self._recipe_name, self._reads_text_files, self._reads_as_shipped, given, self._listing_settings()]
+        return Recall(self.source, self.cache_dir, settings, self._known_columns())
+
+    @cached_property
     def _listing(self) -> Listing:
-        known, text_files = self._known_columns(), self._reads_text_files
-        listing = self.source.scan(known=known, text_files=text_files, adapt=self._adapt, cache_dir=self.cache_dir)
+        listing = self._recall.listing() or self._scan()
         names = list(dict.fromkeys(item.task for item in listing.inputs))
         if unknown := [key for key in self._task_options if not any(is_within(name, key) for name in names)]:
             raise UserError(f"data.tasks.{unknown[0]} names no task. Choose from: {some(names, 40)}.")
+        return listing
+
+    def _scan(self) -> Listing:
+        known, text_files = self._known_columns(), self._reads_text_files
+        with self._recall.scanning():
+            listing = self.source.scan(known=known, text_files=text_files, adapt=self._adapt, cache_dir=self.cache_dir)
         given = ((item, self._options_of(item.task).row_fields()) for item in listing.inputs)
-        return replace(
-            listing, inputs=[WithFields.of(item, values=values) if values else item for item, values in given]
-        )
+        inputs = [WithFields.of(item, values=values) if values else item for item, values in given]
+        return replace(listing, inputs=inputs)
 
     def _options_of(self, task: str) -> Any:
         return self._options_class.of_task(task, self._task_options)
@@ -323,6 +349,17 @@ class DataModule(LightningDataModule, ABC):
     def _adapt(self, inputs: list[Input]) -> list[Input]:
         """A recipe replaces the inputs whose rows cannot be read one by one."""
         return inputs
+
+    def _listing_settings(self) -> dict[str, Any]:
+        """The options that `_adapt` depends on."""
+        return {}
+
+    @property
+    def _recipe_name(self) -> str:
+        """Recipes that inherit their encoding from one class share a store."""
+        return next(
+            cls.__name__ for cls in type(self).__mro__ if cls.__module__.startswith("ldata.") and "encode" in vars(cls)
+        )
 
     @property
     def _reads_as_shipped(self) -> bool:
@@ -342,7 +379,7 @@ class DataModule(LightningDataModule, ABC):
     def _encoding(self) -> dict[str, Any]:
         hooks = ("unpack", "parse", "split_key", "encode")
         return {
-            "recipe": next(cls.__name__ for cls in type(self).__mro__ if _is_own_encoder(cls)),
+            "recipe": self._recipe_name,
             "code of parse, split_key and encode": user_code_digest(self, hooks),
             "data.tokenizer": self.tokenizer.digest,
             "data.source.columns": dict(self.source.columns),
@@ -360,27 +397,30 @@ class DataModule(LightningDataModule, ABC):
 
     @cached_property
     def _store(self) -> Store:
-        inputs = self._listing.inputs  # first, so that a wrong path is reported before a tokenizer downloads
-        return open_store(self.cache_dir, self._encoding, inputs, self)
+        listing = self._listing  # first, so that a wrong path is reported before a tokenizer downloads
+        if listing.is_recalled:
+            if store := reopen_store(self.cache_dir, self._encoding, listing, self):
+                return store
+            self._recall.check_source_is_there()
+            listing = self._listing = self._scan()
+        store = open_store(self.cache_dir, self._encoding, listing, self)
+        self._recall.keep(listing, [stored.manifest.digest for stored in store.inputs])
+        return store
 
     @cached_property
     def _division(self) -> Division:
-        warn_about_inputs(self._store, self._listing)
-        by_name = defaultdict(list)
-        for stored in self._store.inputs:
-            by_name[stored.input.task].append(stored)
+        warn_about_inputs(self._store)
         tasks = {}
-        for name, inputs in by_name.items():
-            if len(row_ids := np.concatenate([stored.row_ids for stored in inputs])):
-                task = self._options_of(name).apply(self._task(name, inputs, row_ids))
-                tasks[replace(task, max_rows=task.max_rows or self.max_example_num_per_dataset)] = row_ids
-        division = divide(self._store, self._listing, tasks, self.split, self._stages, self.seed)
+        for name, inputs in self._store.tasks.items():
+            task = self._options_of(name).apply(self._task(name))
+            tasks[replace(task, max_rows=task.max_rows or self.max_example_num_per_dataset)] = inputs
+        division = divide(self._store, tasks, self.split, self._stages, self.seed)
         if self._only_evaluates:
             return for_evaluation(division, self.split, generates=self._generates)
         check_for_training(division, self._listing, self.split)
         return division
 
-    def _task(self, name: str, inputs: Sequence[StoredInput], row_ids: Array) -> Task:
+    def _task(self, name: str) -> Task:
         """A recipe adds what the task's stored rows say about it."""
         return Task(name=name)
 
@@ -405,11 +445,6 @@ class DataModule(LightningDataModule, ABC):
 
     def _check_plans(self, plans: Mapping[str, Plan]) -> None:
         """A recipe refuses, or warns about, batches that would teach nothing."""
-
-
-def _is_own_encoder(cls: type) -> bool:
-    """Recipes that inherit their encoding from one class share a store."""
-    return cls.__module__.startswith("ldata.") and "encode" in vars(cls)
 
 
 def _takes_rng(collator: Callable[..., Any]) -> bool:

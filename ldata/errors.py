@@ -2,9 +2,13 @@
 
 import math
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from ldata.urls import redact
+
+_records: ContextVar[tuple[list[str], ...]] = ContextVar("records", default=())
 
 
 class UserError(ValueError):
@@ -34,7 +38,20 @@ class DataWarning(UserWarning):
 
 
 def warn(message: str) -> None:
+    for record in _records.get():
+        record.append(redact(message))
     warnings.warn(redact(message), DataWarning, stacklevel=2)
+
+
+@contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    """The messages of `warn`, which are given as usual."""
+    record: list[str] = []
+    token = _records.set((*_records.get(), record))
+    try:
+        yield record
+    finally:
+        _records.reset(token)
 
 
 def check_int(option: str, value: object, minimum: int = 1, *, optional: bool = False) -> None:

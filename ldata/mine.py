@@ -18,7 +18,7 @@ def main(config: DictConfig) -> None:
     from ldata.training.assembly import build_objective, start_from
 
     options, data = build(config, "mine"), build(config, "data")
-    targets = options.targets(data._listing.inputs)
+    targets = options.targets(data._scan().inputs)
     if not isinstance(objective := build_objective(config, data), EmbedObjective):
         raise UserError("ldata.mine finds negatives for +data=embed_same_task. Choose no other recipe.")
     start_from(config, objective)

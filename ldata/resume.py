@@ -38,16 +38,18 @@ def check_same(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
     """Refuses a checkpoint whose record differs. An option that is newer than the checkpoint is not compared."""
     check_format("The checkpoint has", saved["format"], CHECKPOINT_FORMAT)
     before, now = saved["settings"], record(settings)["settings"]
-    changes = [line for key in before if key in now for line in _changes(key, before[key], now[key])]
+    changes = [line for key in before if key in now for line in differences(before[key], now[key], key)]
     if changes:
         listed = "\n".join(f"  {line}" for line in changes)
         raise UserError(f"The checkpoint was made with other data or settings:\n{listed}\nRestore them. {START_AFRESH}")
 
 
-def _changes(key: str, before: Any, now: Any) -> list[str]:
-    if isinstance(before, dict) and isinstance(now, dict):
-        return [line for name in before | now for line in _changes(f"{key}[{name}]", before.get(name), now.get(name))]
-    return [] if before == now else [f"{key}: was {json.dumps(before)}, is now {json.dumps(now)}"]
+def differences(before: Any, now: Any, key: str = "", form: str = "was {}, is now {}") -> list[str]:
+    """A line for each value in which two records' settings differ."""
+    if not (isinstance(before, dict) and isinstance(now, dict)):
+        return [] if before == now else [f"{key}: {form.format(json.dumps(before), json.dumps(now))}"]
+    keys = {name: f"{key}[{name}]" if key else name for name in before | now}
+    return [line for name in keys for line in differences(before.get(name), now.get(name), keys[name], form)]
 
 
 def _plain(value: Any) -> Any:

@@ -2,9 +2,12 @@
 
 import copy
 import json
+import os
 import random
+import signal
 import subprocess
 import sys
+import time
 from functools import cache
 from pathlib import Path
 
@@ -224,6 +227,24 @@ class ToyDataModule(ldata.DataModule):
         }
 
 
+class Logging(ToyDataModule):
+    """Notes which process parses which row, and dies at the row that the environment names."""
+
+    def parse(self, row):
+        if row.get("text", "") == os.environ.get("DIE_AT"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        with Path(os.environ["PARSE_LOG"]).open("a") as log:
+            log.write(json.dumps([os.getpid(), row.get("text")]) + "\n")
+        time.sleep(0.002)
+        return super().parse(row)
+
+
+class SlowOnRankOne(ldata.BertCorpusDataModule):
+    def encode(self, records):
+        time.sleep(2 * (os.environ["RANK"] == "1"))
+        return super().encode(records)
+
+
 def toy_rows(count):
     return [{"text": f"row {index} {WORDS[index % len(WORDS)] * (1 + index % 3)}"} for index in range(count)]
 
@@ -262,6 +283,8 @@ def contents(batch):
             items = [row[row >= 0].tolist() for row in value]
         elif mask is not None and key != "row_ids":
             items = [_without_padding(row, length) for row, length in zip(value, mask.sum(dim=1).tolist(), strict=True)]
+        elif key == "known_positives":  # each rank fills its table up to a width of its own
+            items = [sorted(set(row)) for row in value.tolist()]
         elif isinstance(value, torch.Tensor):
             items = value.tolist()
         elif isinstance(value, dict) or (isinstance(value, list) and isinstance(value[0], dict)):

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ldata.corpus.columns import Chunking, encode_documents
 from ldata.datamodule import DataModule
 from ldata.errors import BadRow, UserError, check_choice, check_flag, check_int
-from ldata.ragged import Array
 from ldata.report.counts import warn_about_unknown_tokens
 from ldata.sampling.plan import Plan
 from ldata.sampling.rows import Rows, task_of
@@ -20,7 +19,6 @@ from ldata.sources.columns import choose, unknown_shape
 from ldata.sources.inputs import Row
 from ldata.sources.source import Locations, Source
 from ldata.splits import SPLITS, HashSplit, Split
-from ldata.store.store import StoredInput
 from ldata.text.masking import PaddedTexts
 from ldata.text.tokenizer import Tokenizer
 from ldata.text.words import CHINESE_WORDS
@@ -150,7 +148,7 @@ class CorpusDataModule(DataModule):
         self._check_tokenizer()  # here, so that it is refused before anything is prepared with it
         return {f"data.{name}": value for name, value in asdict(self._chunking).items()}
 
-    def _task(self, name: str, inputs: Sequence[StoredInput], row_ids: Array) -> Task:
+    def _task(self, name: str) -> Task:
         return CorpusTask(name=name, max_length=self._chunking.max_length)
 
     def _as_list(self, rows: Rows) -> list[dict[str, Any]]:

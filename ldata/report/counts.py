@@ -14,7 +14,6 @@ from ldata.sampling.packing import PackPlan
 from ldata.sampling.plan import Plan, PoolPlan
 from ldata.sampling.tasks import Task
 from ldata.sources.columns import plain_name
-from ldata.sources.source import Listing
 from ldata.store.store import Store
 from ldata.text.tokenizer import Tokenizer
 
@@ -22,7 +21,7 @@ _STRETCHES, _STRETCH_ROWS = 8, 25
 _MOST_UNKNOWN = 0.1
 
 
-def build_report(store: Store, listing: Listing, division: Division, plans: Mapping[str, Plan]) -> dict[str, Any]:
+def build_report(store: Store, division: Division, plans: Mapping[str, Plan]) -> dict[str, Any]:
     dropped = _dropped(store)
     if division.over_cap:
         dropped["over_task_cap"] = sum(division.over_cap.values())
@@ -47,7 +46,7 @@ def build_report(store: Store, listing: Listing, division: Division, plans: Mapp
         "rows_per_epoch": rows_per_epoch,
         "steps_per_epoch": len(plan),
         "overlap": division.overlap,
-        "published_splits": {item.origin: item.split for item in listing.inputs if item.split},
+        "published_splits": {item.origin: item.split for item in store.listing.inputs if item.split},
         "inputs": [
             {
                 "path": stored.input.origin,
@@ -60,7 +59,7 @@ def build_report(store: Store, listing: Listing, division: Division, plans: Mapp
             for stored in store.inputs
         ],
         "rejected_rows": store.rejected and str(store.rejected),
-        "files_skipped": listing.skipped,
+        "files_skipped": store.listing.skipped,
         "store": str(store.folder),
         "tasks": {
             task.name: {
@@ -85,7 +84,8 @@ def _rows_in_an_epoch(plan: Plan) -> dict[Task, float]:
     return {task: float(count) for task, count in given.items()}
 
 
-def warn_about_inputs(store: Store, listing: Listing) -> None:
+def warn_about_inputs(store: Store) -> None:
+    listing = store.listing
     if listing.skipped:
         warn(f"Passed over files that are not data of a kind that the source reads: {some(listing.skipped)}.")
     filled = {stored.input.origin for stored in store.inputs if stored.manifest.rows_read}

@@ -2,17 +2,20 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from ldata.errors import UserError, some, warn
-from ldata.ragged import Array
+from ldata.ragged import Array, Ragged
+from ldata.resume import settings_of
 from ldata.sampling.randomness import derive_key, permute
 from ldata.sampling.tasks import Task
 from ldata.sources.inputs import Input
 from ldata.sources.source import Listing
 from ldata.splits import SPLITS, TRAIN, UNPUBLISHED, NoSplit, Split, count_overlap
-from ldata.store.store import Store
+from ldata.store.memo import Memo
+from ldata.store.store import Store, StoredInput
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Division:
         stages: The split that each loader reads.
         over_cap: For each capped task, the training records that it lost.
         overlap: See `count_overlap`.
+        memo: For whatever is computed from these rows.
     """
 
     tasks: list[Task]
@@ -33,6 +37,7 @@ class Division:
     over_cap: dict[Task, int]
     overlap: dict[str, int]
     task_of_input: list[Task | None]
+    memo: Memo
 
     def read_by(self, stage: str) -> dict[Task, Array]:
         return self.rows[self.stages[stage]]
@@ -46,7 +51,7 @@ class Division:
 
 
 def divide(
-    store: Store, listing: Listing, tasks: Mapping[Task, Array], split: Split, stages: Mapping[str, str], seed: int
+    store: Store, tasks: Mapping[Task, Sequence[StoredInput]], split: Split, stages: Mapping[str, str], seed: int
 ) -> Division:
     """Splits and caps count source records, whose rows stay together."""
     if not len(store):
@@ -58,31 +63,57 @@ def divide(
         fix += " Set data.source.on_bad_row=error to see why." * any(entry.is_fault for entry in dropped.values())
         raise UserError(f"The training split is empty: {read} rows were read from {origins}, and none was kept. {fix}")
 
+    published = _published_splits(store.listing.inputs, are_shards=_are_shards(tasks))
+    caps = [[task.name, task.max_rows, stages["train"], seed] for task in tasks if task.max_rows]
+    memo = store.memo.within(settings_of("split", split), published, caps)
+    if not type(split).__module__.startswith("ldata."):  # a user's class may be edited
+        memo = Memo(None)
+    found = memo("division", lambda: _assign(store, tasks, split, published, stages["train"], seed))
+
+    rows: dict[str, dict[Task, Array]] = {}
+    records: dict[str, dict[Task, int]] = {}
+    for name, (ids, sizes, counts) in found["splits"].items():
+        by_task = zip(tasks, Ragged.from_lengths(ids, sizes), counts, strict=True)
+        rows[name] = {task: own for task, own, count in by_task if count}
+        records[name] = {task: count for task, count in zip(tasks, counts, strict=True) if count}
+    by_name = {task.name: task for task in tasks}
+    over_cap = {by_name[name]: count for name, count in found["over_cap"].items()}
+    task_of_input = [by_name.get(stored.input.task) for stored in store.inputs]
+    return Division(list(tasks), rows, records, stages, over_cap, found["overlap"], task_of_input, memo)
+
+
+def _assign(
+    store: Store,
+    tasks: Mapping[Task, Sequence[StoredInput]],
+    split: Split,
+    published: list[int],
+    capped: str,
+    seed: int,
+) -> dict[str, Any]:
+    """For each split its row ids, task after task, with each task's number of rows and of records."""
     is_first = store.starts_record()
-    sides, overlap = _sides(store, is_first, split, _published_splits(listing.inputs, are_shards=_are_shards(tasks)))
-    rows: dict[str, dict[Task, Array]] = {name: {} for name in SPLITS}
-    records: dict[str, dict[Task, int]] = {name: {} for name in SPLITS}
-    over_cap = {}
-    for task, ids in tasks.items():
-        for index, name in enumerate(SPLITS):
-            chosen = ids[sides[ids] == index]
+    sides, overlap = _sides(store, is_first, split, published)
+    splits, over_cap = {}, {}
+    for index, name in enumerate(SPLITS):
+        ids, filled, sizes, counts = np.empty(np.count_nonzero(sides == index), np.int64), 0, [], []
+        for task, inputs in tasks.items():
+            chosen = np.concatenate([np.flatnonzero(sides[each.rows] == index) + each.first_row for each in inputs])
             count = int(np.count_nonzero(is_first[chosen]))
-            if name == stages["train"] and task.max_rows and count > task.max_rows:
+            if name == capped and task.max_rows and count > task.max_rows:
                 kept = permute(derive_key(seed, "cap", task.name), count, np.arange(task.max_rows))
                 chosen = chosen[np.isin(np.cumsum(is_first[chosen]) - 1, kept)]
-                over_cap[task], count = count - task.max_rows, task.max_rows
-            if count:
-                rows[name][task], records[name][task] = chosen, count
-
-    by_name = {task.name: task for task in tasks}
-    task_of_input = [by_name.get(stored.input.task) for stored in store.inputs]
-    return Division(list(tasks), rows, records, stages, over_cap, overlap, task_of_input)
+                over_cap[task.name], count = count - task.max_rows, task.max_rows
+            ids[filled : filled + len(chosen)], filled = chosen, filled + len(chosen)
+            sizes.append(len(chosen))
+            counts.append(count)
+        splits[name] = [ids[:filled], sizes, counts]
+    return {"splits": splits, "over_cap": over_cap, "overlap": overlap}
 
 
 def _sides(store: Store, is_first: Array, split: Split, published: list[int]) -> tuple[Array, dict[str, int]]:
     """Each stored row's index into `SPLITS`, and the overlap among those."""
     keys = store.keys(is_first)
-    counts = [np.count_nonzero(is_first[item.first_row :][: item.manifest.rows]) for item in store.inputs]
+    counts = [np.count_nonzero(is_first[item.rows]) for item in store.inputs]
     sides = split.assign(keys, np.repeat(np.array(published, np.int8), counts))
     overlap = count_overlap(keys, sides) if max(published) > TRAIN else {}  # a drawn split has none
     del keys

@@ -1,13 +1,18 @@
 """A `DataLoader` whose items are whole batches and which saves no position of its own."""
 
+import os
+import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from pytorch_lightning import Trainer
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, get_worker_info
 
+from ldata.errors import DataWarning
 from ldata.sampling.replicas import replica_of
+from ldata.sampling.workers import obey_only_the_rank, signals_held_back
 
 if TYPE_CHECKING:
     from ldata.datamodule import DataModule
@@ -91,7 +96,9 @@ class Loader(DataLoader):
         # A generator, so nothing happens before the first batch is asked for. Lightning can call `iter` before it
         # restores its counters (through `estimated_stepping_batches`), and workers would prefetch from step 0.
         self._before_first_batch()
-        yield from super().__iter__()
+        with signals_held_back():
+            batches = super().__iter__()
+        yield from batches
         if isinstance(self.sampler, OwnLoopSteps):
             self.sampler.epoch += 1
 
@@ -129,6 +136,7 @@ def make_loader(module: "DataModule", split: str, replica: tuple[int, int] | Non
         sampler=steps,
         collate_fn=_unchanged,
         num_workers=module.num_workers,
+        worker_init_fn=partial(_start_worker, os.getpid()),
         persistent_workers=module.num_workers > 0,
         pin_memory=trainer is not None and trainer.strategy.root_device.type == "cuda",
         generator=torch.Generator(),  # without one, starting a pass draws from the generator that dropout uses
@@ -139,6 +147,13 @@ def placeholder_loader() -> DataLoader:
     """One batch without rows, on every rank."""
     batches: Any = {(0, 0): {"row_ids": torch.empty(0, dtype=torch.int64)}}
     return DataLoader(batches, batch_size=None, sampler=Steps(1), collate_fn=_unchanged, generator=torch.Generator())
+
+
+def _start_worker(rank_process: int, worker: int) -> None:
+    obey_only_the_rank(rank_process)
+    info: Any = get_worker_info()
+    with warnings.catch_warnings(action="ignore", category=DataWarning):  # its rank has given them
+        len(info.dataset)  # a spawned worker makes its own plans
 
 
 def _current_replica(trainer: Trainer | None) -> tuple[int, int]:

@@ -1,12 +1,13 @@
 """Mixtures: how many rows each task gives to an epoch, and which."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from ldata.ragged import Array
-from ldata.sampling.randomness import derive_key, permute
+from ldata.sampling.randomness import derive_key
 from ldata.sampling.tasks import Task, TaskRows
 
 
@@ -36,7 +37,9 @@ class Streams:
     sizes: Array
     quotas: Array
 
-    def indices(self, positions: Array, epoch: int, seed: int | None) -> Array:
+    def indices(
+        self, positions: Array, epoch: int, seed: int | None, permute: Callable[[int, int, Array], Array]
+    ) -> Array:
         """Into the pool's rows, for positions in an epoch's share."""
         ends = np.cumsum(self.quotas)
         tasks = np.searchsorted(ends, positions, side="right")

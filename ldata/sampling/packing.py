@@ -7,6 +7,7 @@ import numpy as np
 
 from ldata.ragged import Array, Ragged
 from ldata.sampling.plan import Plan, PoolPlan
+from ldata.store.memo import Memo
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,14 @@ class Packs:
 
     def take(self, packs: Array) -> "Packs":
         return Packs(self.rows.take(packs), self.skips[packs], self.tokens[packs], self.continues[packs])
+
+    def as_arrays(self) -> list[Array]:
+        starts, lengths = self.rows.starts, self.rows.lengths
+        return [self.rows.values, starts, lengths, self.skips, self.tokens, self.continues]
+
+    @staticmethod
+    def from_arrays(arrays: list[Array]) -> "Packs":
+        return Packs(Ragged(*arrays[:3]), *arrays[3:])
 
     @staticmethod
     def stack(parts: "list[Packs]") -> "Packs":
@@ -80,22 +89,23 @@ def stream(row_ids: Array, lengths: Array, size: int, is_label: Iterable[Array])
 
 @dataclass(frozen=True)
 class PackPlan:
-    """Batches of packs. `order` is a plan over the packs' indices."""
+    """Batches of packs. `order` is a plan over the packs' indices, and `memo` is for what follows from both."""
 
     packs: Packs
     order: Plan
+    memo: Memo
 
     def __len__(self) -> int:
         return len(self.order)
 
-    def packs_at(self, epoch: int, step: int) -> Packs:
-        return self.packs.take(self.order.row_ids(epoch, step))
-
     def row_ids(self, epoch: int, step: int) -> Array:
-        return self.packs_at(epoch, step).rows.flat()
+        return self.packs.rows.take(self.order.row_ids(epoch, step)).flat()
 
     def rows_per_epoch(self) -> int:
         """In the first epoch, where `drop_last` leaves packs out."""
+        return self.memo("rows per epoch", self._count_rows)
+
+    def _count_rows(self) -> int:
         if isinstance(self.order, PoolPlan) and self.order.is_whole(len(self.packs)):
-            return len(np.unique(self.packs.rows.flat()))
+            return len(self.packs.rows.flat()) - int(self.packs.continues.sum())
         return len(np.unique(np.concatenate([self.row_ids(0, step) for step in range(len(self))])))

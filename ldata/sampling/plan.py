@@ -1,15 +1,18 @@
 """The order of an epoch, computed one step at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 import numpy as np
 
 from ldata.ragged import Array
+from ldata.sampling.blocks import Blocks, interleave
 from ldata.sampling.mixture import Streams
 from ldata.sampling.randomness import derive_key, permute
 from ldata.sampling.tasks import Task
+from ldata.store.shards import gather
 
 
 class Plan(Protocol):
@@ -20,12 +23,28 @@ class Plan(Protocol):
     def row_ids(self, epoch: int, step: int) -> Array: ...
 
 
+class Chain:
+    """Arrays end to end, without a copy of them."""
+
+    def __init__(self, parts: Sequence[Array]) -> None:
+        self._parts = parts
+        self._starts = np.cumsum([0, *map(len, parts)])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, positions: Array) -> Array:
+        owners = np.searchsorted(self._starts, positions, side="right") - 1
+        places = positions - self._starts[owners]
+        return gather(owners, lambda part, selection: self._parts[part][places[selection]])
+
+
 @dataclass(frozen=True)
 class Pool:
     """Rows that are cut into batches together."""
 
     tasks: tuple[Task, ...]
-    row_ids: Array
+    row_ids: Chain
     batch_size: int
     drop_last: bool = False
     task_sizes: tuple[int, ...] = ()
@@ -64,25 +83,42 @@ class Pool:
         return tail == 1 and full > 0 and not self.drop_last and self.needs_company
 
 
+@dataclass(frozen=True)
+class BatchOfPool:
+    """The row ids of a global batch, of which only those that are indexed are computed."""
+
+    pool: Pool
+    positions: range  # in the pool's order for the epoch
+    ids_at: Callable[[Array], Array]
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, places: Array) -> Array:
+        return np.asarray(self.ids_at(places + self.positions.start), np.int64)
+
+
 class PoolPlan:
     """Batches that each come from one pool. A seed shuffles the rows of each pool, and all batches, every epoch."""
 
-    def __init__(self, pools: Sequence[Pool], seed: int | None) -> None:
+    def __init__(self, pools: Sequence[Pool], seed: int | None, blocks: Blocks | None = None) -> None:
         self.pools = list(pools)
         self._seed = seed
+        self._blocks = blocks
         self._first_batch = np.cumsum([0, *(pool.steps for pool in pools)])
 
     def __len__(self) -> int:
         return int(self._first_batch[-1])
 
     def row_ids(self, epoch: int, step: int) -> Array:
-        [batch] = self._shuffle(np.array([step]), len(self), "batches", epoch)
-        index = int(np.searchsorted(self._first_batch, batch, side="right")) - 1
-        pool, within = self.pools[index], int(batch - self._first_batch[index])
-        positions = np.arange(pool.boundary(within), pool.boundary(within + 1))
-        if pool.streams is None or len(pool.tasks) > 1:  # one stream is shuffled already, with its repeats far apart
-            positions = self._shuffle(positions, pool.size, "rows", epoch, index)
-        return pool.row_ids[pool.streams.indices(positions, epoch, self._seed) if pool.streams else positions]
+        batch = self.batch(epoch, step)
+        return batch[np.arange(len(batch))]
+
+    def batch(self, epoch: int, step: int) -> BatchOfPool:
+        index, within = self._place(epoch, step)
+        pool = self.pools[index]
+        positions = range(pool.boundary(within), pool.boundary(within + 1))
+        return BatchOfPool(pool, positions, partial(self._ids_at, epoch, index))
 
     def rows_per_epoch(self) -> int:
         return sum(pool.boundary(pool.steps) for pool in self.pools)
@@ -91,5 +127,22 @@ class PoolPlan:
         """Whether an epoch holds each of that many rows once."""
         return self.rows_per_epoch() == rows and not any(pool.streams for pool in self.pools)
 
-    def _shuffle(self, positions: Array, size: int, *purpose: int | str) -> Array:
-        return positions if self._seed is None else permute(derive_key(self._seed, *purpose), size, positions)
+    def _place(self, epoch: int, step: int) -> tuple[int, int]:
+        """The index of a step's pool, and of its batch there."""
+        if self._seed is not None:
+            key = derive_key(self._seed, "batches", epoch)
+            if self._blocks:
+                return interleave(key, np.diff(self._first_batch), step)
+            [step] = permute(key, len(self), np.array([step]))
+        index = int(np.searchsorted(self._first_batch, step, side="right")) - 1
+        return index, int(step - self._first_batch[index])
+
+    def _ids_at(self, epoch: int, index: int, positions: Array) -> Array:
+        pool, blocks = self.pools[index], self._blocks
+        # One stream is shuffled already, with its repeats far apart.
+        if self._seed is not None and (pool.streams is None or len(pool.tasks) > 1 or blocks):
+            key = derive_key(self._seed, "rows", epoch, index)
+            positions = (blocks.permute if blocks else permute)(key, pool.size, positions)
+        if pool.streams:
+            positions = pool.streams.indices(positions, epoch, self._seed, blocks.permute_whole if blocks else permute)
+        return pool.row_ids[positions]

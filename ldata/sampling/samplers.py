@@ -10,8 +10,9 @@ import numpy as np
 
 from ldata.errors import UserError, check_flag, check_int, check_number, warn
 from ldata.resume import MAY_CHANGE
+from ldata.sampling.blocks import Blocks
 from ldata.sampling.mixture import Streams, quotas
-from ldata.sampling.plan import Plan, Pool, PoolPlan
+from ldata.sampling.plan import Chain, Plan, Pool, PoolPlan
 from ldata.sampling.tasks import Task, TaskRows
 
 
@@ -25,6 +26,8 @@ class Sampler(ABC):
         eval_batch_size: Rows in a global evaluation batch; by default as in training.
         test_batch_size: The same for the test split alone; by default `eval_batch_size`.
         mix_temperature: Above 1, small sources get more of an epoch than their size; at infinity, all get the same.
+        block_size: Shuffles blocks of this many neighbouring rows, so that the store is read in long runs.
+        blocks_at_once: The blocks whose rows are shuffled together.
     """
 
     _shuffles: ClassVar[bool] = True
@@ -34,6 +37,8 @@ class Sampler(ABC):
     eval_batch_size: int | None = field(default=None, metadata=MAY_CHANGE)
     test_batch_size: int | None = field(default=None, metadata=MAY_CHANGE, kw_only=True)
     mix_temperature: float = field(default=1.0, kw_only=True)
+    block_size: int | None = field(default=None, kw_only=True)
+    blocks_at_once: int = field(default=64, kw_only=True)
 
     def __post_init__(self) -> None:
         check_int("data.sampler.batch_size", self.batch_size)
@@ -41,6 +46,12 @@ class Sampler(ABC):
         check_int("data.sampler.test_batch_size", self.test_batch_size, optional=True)
         check_flag("data.sampler.drop_last", self.drop_last)
         check_number("data.sampler.mix_temperature", self.mix_temperature, 0.01)
+        check_int("data.sampler.block_size", self.block_size, optional=True)
+        check_int("data.sampler.blocks_at_once", self.blocks_at_once)
+        if self.block_size and not self._shuffles:
+            raise UserError("data.sampler.block_size shuffles, and data/sampler=sequential does not. Remove one.")
+        if not self.block_size and self.blocks_at_once != Sampler.blocks_at_once:
+            raise UserError("data.sampler.blocks_at_once needs blocks. Set data.sampler.block_size.")
 
     def plan_training(self, tasks: TaskRows, seed: int) -> Plan:
         shares = quotas(tasks, self.mix_temperature)
@@ -49,7 +60,8 @@ class Sampler(ABC):
         pools = [
             self._training_pool(group, tasks, shares) for group in self._groups({task: tasks[task] for task in shares})
         ]
-        return PoolPlan(pools, seed if self._shuffles else None)
+        blocks = Blocks(self.block_size, self.blocks_at_once) if self.block_size else None
+        return PoolPlan(pools, seed if self._shuffles else None, blocks)
 
     def mixes(self, tasks: TaskRows) -> bool:
         return self.mix_temperature != 1 or any(task.weight != 1 for task in tasks)
@@ -67,7 +79,7 @@ class Sampler(ABC):
 
     def _pool(self, group: Sequence[Task], tasks: TaskRows, split: str = "train") -> Pool:
         size = min(map(self._batch_size, group))
-        rows = tasks[group[0]] if len(group) == 1 else np.concatenate([tasks[task] for task in group])
+        rows = Chain([tasks[task] for task in group])
         if split != "train":
             return Pool(tuple(group), rows, (split == "test" and self.test_batch_size) or self.eval_batch_size or size)
         return Pool(tuple(group), rows, size, self.drop_last, tuple(len(tasks[task]) for task in group))

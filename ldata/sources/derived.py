@@ -37,6 +37,14 @@ class DerivedInput(Input):
     def description(self) -> str:
         return self.inner.description
 
+    @property
+    def row_unit(self) -> str:
+        return self.inner.row_unit
+
+    @property
+    def row_origins(self) -> Sequence[str]:
+        return self.inner.row_origins
+
     @abstractmethod
     def mapped_rows(self, part: Part, advance: Advance, columns: ColumnMap) -> NumberedRows: ...
 
@@ -48,12 +56,6 @@ class DerivedInput(Input):
 
     def digest(self, memo_dir: Path) -> str:
         return digest_of([self.form, self._settings(), *(item.digest(memo_dir) for item in (self.inner, *self.others))])
-
-    def locate(self, number: int) -> tuple[str, int]:
-        return self.inner.locate(number)
-
-    def place(self, number: int) -> str:
-        return self.inner.place(number)
 
     def _first_rows(self) -> NumberedRows:
         return self.inner._first_rows()

@@ -86,6 +86,15 @@ class Input(ABC):
         return self.container
 
     @property
+    def row_unit(self) -> str:
+        return self.unit
+
+    @property
+    def row_origins(self) -> Sequence[str]:
+        """Where each row is a file of its own."""
+        return ()
+
+    @property
     def text_file(self) -> TextFile:
         return TextFile(self.files[0], self.origin, self.reading)
 
@@ -118,11 +127,11 @@ class Input(ABC):
 
     def locate(self, number: int) -> tuple[str, int]:
         """The file of a row, and its number there."""
-        return self.origin, number
+        return (self.row_origins[number - 1], 1) if self.row_origins else (self.origin, number)
 
     def place(self, number: int) -> str:
         origin, number = self.locate(number)
-        return f"{origin}, {self.unit} {number}"
+        return f"{origin}, {self.row_unit} {number}"
 
     def changed_error(self) -> UserError:
         return UserError(f"{self.origin} changed while it was being read. Run again once it is complete.")

@@ -31,6 +31,7 @@ class Listing:
     inputs: list[Input] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     splits_are_stated: bool = False  # by the user, rather than read from names
+    is_recalled: bool = False  # from an earlier run, so that its inputs cannot be read
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Source(Reading):
         format: Reads only that kind of data, also from files whose names do not say so.
         storage_options: For the fsspec file system of a URL.
         retries: How often a failed request to a URL is made again.
+        prepared_only: Uses what was last prepared from this path, without looking at it.
     """
 
     path: Locations | Mapping[str, Locations] = field(repr=False)  # a URL may hold credentials
@@ -59,6 +61,7 @@ class Source(Reading):
     format: str | None = None
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     retries: int = 3
+    prepared_only: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,6 +69,7 @@ class Source(Reading):
         check_flag("data.source.splits_from_names", self.splits_from_names)
         check_choice("data.source.format", self.format, (None, *FORMATS))
         check_int("data.source.retries", self.retries, 0)
+        check_flag("data.source.prepared_only", self.prepared_only)
         names = self.columns.values() if isinstance(self.columns, Mapping) else [0]
         if not all(isinstance(name, str | None) for name in names):
             raise UserError(f"data.source.columns is {self.columns!r}. Set data.source.columns.FIELD=COLUMN.")
@@ -90,16 +94,14 @@ class Source(Reading):
             text_files: Whether the recipe can use rows that are only a text.
             adapt: Replaces the inputs whose rows the recipe cannot read one by one.
         """
-        object.__setattr__(self, "path", _kept(self.path))
         mapped = (
             name for column in self.columns.values() if column for name in (column, re.split(r"[.\[]", column)[0])
         )
         names = frozenset(map(plain_name, (*known, *mapped)))
         opener = Opener(self.storage(option, cache_dir), Reading(**self.stated()), self.format, names, text_files)
-        by_split: Any = self.path if isinstance(self.path, Mapping) and not hf_datasets.given_splits(self.path) else {}
-        listing = Listing(splits_are_stated=bool(by_split or self.split_column))
-        for word, value in by_split.items() or [(None, self.path)]:
-            split = word and _stated_split(word)
+        by_split = self._by_split()
+        listing = Listing(splits_are_stated=bool(by_split[0][0] or self.split_column))
+        for split, value in by_split:
             found = _in_memory(value, split, opener) or [
                 item for location in _locations(value) for item in self._find(location, opener, listing.skipped)
             ]
@@ -107,6 +109,13 @@ class Source(Reading):
         _refuse_repeats(listing.inputs)
         listing.inputs = self._name(adapt(self._name(self._by_column(listing.inputs))))
         return listing
+
+    def locations(self) -> list[tuple[str | None, str]]:
+        """Each after its stated split. Empty where any rows are in memory."""
+        by_split = self._by_split()
+        if any(hf_datasets.given_splits(value) or _are_rows(value) for _, value in by_split):
+            return []
+        return [(split, location) for split, value in by_split for location in _locations(value)]
 
     def rows_at(
         self, location: str, option: str, known: Collection[str], cache_dir: Location | None, columns: Any = None
@@ -118,6 +127,11 @@ class Source(Reading):
                 if isinstance(row, BadRow):
                     raise UserError(f"{option}: {item.place(number)}: {row}")
                 yield item.place(number), row
+
+    def _by_split(self) -> list[tuple[str | None, Any]]:
+        object.__setattr__(self, "path", _kept(self.path))
+        stated: Any = self.path if isinstance(self.path, Mapping) and not hf_datasets.given_splits(self.path) else {}
+        return [(_stated_split(word), value) for word, value in stated.items()] or [(None, self.path)]
 
     def _find(self, location: str, opener: Opener, skipped: list[str]) -> list[Input]:
         if (files := opener.storage.find(location)) is None:
@@ -222,9 +236,13 @@ def _in_memory(value: Any, split: str | None, opener: Opener) -> list[Input]:
     if loaded := hf_datasets.given_splits(value):
         # Its files say nothing of a filter or a renaming since it was loaded, so its rows are hashed instead.
         return [replace(item, files=()) for item in opener.datasets(f"the {split or 'given'} dataset", "data", loaded)]
-    if isinstance(value, Sequence) and value and isinstance(value[0], Mapping):
+    if _are_rows(value):
         return [RowsInput(origin=f"the {split or 'given'} rows", full_name="data", files=(), items=value)]
     return []
+
+
+def _are_rows(value: Any) -> bool:
+    return isinstance(value, Sequence) and bool(value) and isinstance(value[0], Mapping)
 
 
 def _locations(value: Any) -> Iterator[str]:

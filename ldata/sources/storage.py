@@ -14,7 +14,7 @@ from tqdm import tqdm
 from ldata.errors import UserError
 from ldata.sources.remote import Remote, RemoteObject
 from ldata.store.files import open_whole
-from ldata.urls import Url
+from ldata.urls import Url, redact_location
 
 _DOWNLOADS_AT_ONCE = 8
 
@@ -61,6 +61,14 @@ class Storage:
         found = dict.fromkeys(file for match in matches for file in self._walk(match))  # `**` matches folders too
         return list(map(_local_file, found)) if matches else None
 
+    def is_remote(self, location: str) -> bool:
+        url = Url.parse(location)
+        return url is not None and url.scheme != "file"
+
+    def absolute(self, location: str) -> str:
+        """The same from any working folder, and without credentials."""
+        return redact_location(location) if self.is_remote(location) else os.path.abspath(_local(location))  # noqa: PTH100
+
     def children(self, folder: str) -> list[File]:
         """The files directly in a folder."""
         if remote := self._remote(folder):
@@ -104,8 +112,7 @@ class Storage:
             (_local(folder) / name).unlink()
 
     def _remote(self, location: str) -> Remote | None:
-        url = Url.parse(location)
-        if url is None or url.scheme == "file":
+        if not (self.is_remote(location) and (url := Url.parse(location))):
             return None
         return Remote(url, self.option, self.cache_dir / "downloads", self.options, self.retries)
 

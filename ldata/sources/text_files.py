@@ -57,8 +57,9 @@ class WholeFilesInput(Input):
             [*self._how_it_is_read(), [path.name for path in self.files], file_digest(self.files, memo_dir)]
         )
 
-    def locate(self, number: int) -> tuple[str, int]:
-        return self.origins[number - 1], 1
+    @property
+    def row_origins(self) -> tuple[str, ...]:
+        return self.origins
 
 
 def _row(text: str, **more: str) -> Row | BadRow:

@@ -1,22 +1,23 @@
-"""Prepares what a store does not hold yet."""
+"""Prepares what a store does not hold yet. Ranks and jobs that share a cache share the work, part by part."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
-from filelock import FileLock
 from tqdm import tqdm
 
 from ldata.errors import UserError
+from ldata.launch import Launch
 from ldata.sources.columns import check_mapped_columns
 from ldata.sources.inputs import PART_BYTES, Advance, Input, Part
+from ldata.sources.source import Listing
 from ldata.store import processes
 from ldata.store.encode import PartWriter
-from ldata.store.files import digest_of, write_json
+from ldata.store.files import digest_of, locked, remove_old_drafts, write_json
 from ldata.store.manifest import PARTS, Manifest, read_manifest, shard_folder
 from ldata.store.parsing import Recipe, find_faults
 from ldata.store.rejections import FAULTS_SHOWN, Faults, faults_error, write_rejected
@@ -24,72 +25,46 @@ from ldata.store.shards import Shard
 from ldata.store.store import Store
 from ldata.store.texts import TextWriter
 
+Item = TypeVar("Item")
+
 _USUAL_EXPANSION = 3
 
 
-def open_store(cache_dir: Path, encoding: Mapping[str, Any], inputs: Sequence[Input], recipe: Recipe) -> Store:
+def open_store(cache_dir: Path, encoding: Mapping[str, Any], listing: Listing, recipe: Recipe) -> Store:
     """The store for `encoding`, which must describe everything but the inputs that decides what is stored."""
-    folder = cache_dir / "stores" / digest_of(encoding)
+    build = _Build(cache_dir, encoding, listing, recipe)
+    with _disk_errors(cache_dir):
+        if missing := build.missing():
+            write_json(build.folder / "encoding.json", encoding)
+            remove_old_drafts(build.folder)
+            build.prepare(missing, wait=False)
+            build.prepare(build.missing(), wait=True)
+    return build.store()
+
+
+def reopen_store(cache_dir: Path, encoding: Mapping[str, Any], listing: Listing, recipe: Recipe) -> Store | None:
+    """The same, if nothing needs preparing."""
+    build = _Build(cache_dir, encoding, listing, recipe)
+    with _disk_errors(cache_dir):
+        return None if build.missing() else build.store()
+
+
+@contextmanager
+def _disk_errors(cache_dir: Path) -> Iterator[None]:
     try:
-        digests = [item.digest(cache_dir / "digests") for item in inputs]
-        manifests = _read_manifests(folder, digests, recipe)
-        if not manifests.keys() >= set(digests):
-            folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder / "build.lock"):
-                write_json(folder / "encoding.json", encoding)
-                manifests = _read_manifests(folder, digests, recipe)  # another job may have done the work meanwhile
-                missing = {
-                    digest: item for digest, item in zip(digests, inputs, strict=True) if digest not in manifests
-                }
-                try:
-                    _prepare(cache_dir, folder, missing, manifests, recipe)
-                except Faults as faults:
-                    unread = [item for digest, item in missing.items() if digest not in manifests][1:]
-                    raise _with_faults_of(unread, list(faults.args), recipe) from None
+        yield
     except OSError as error:
         raise UserError(
             f"Cannot prepare the data: {error}. Check that the inputs are readable, and that data.cache_dir "
-            f"({cache_dir}) is a writable folder with room to spare."
+            f"({cache_dir}) is a writable folder with room to spare. A rerun keeps what is finished."
         ) from error
-    check_mapped_columns(recipe.source.columns, {name for manifest in manifests.values() for name in manifest.columns})
-    ordered = [manifests[digest] for digest in digests]
-    return Store(folder, inputs, ordered, write_rejected(folder, inputs, ordered))
 
 
-def _with_faults_of(inputs: Sequence[Input], faults: list[tuple[str, str]], recipe: Recipe) -> UserError:
-    with suppress(Exception):  # whatever else is wrong comes up once these are mended
-        faults.extend(islice(find_faults(inputs, recipe), FAULTS_SHOWN - len(faults)))
-    return faults_error(faults, recipe.source.columns)
-
-
-def _read_manifests(folder: Path, digests: Sequence[str], recipe: Recipe) -> dict[str, Manifest]:
-    found = {digest: read_manifest(folder, digest) for digest in digests}
-    return {digest: item for digest, item in found.items() if item and item.serves(recipe.source.on_bad_row)}
-
-
-def _prepare(
-    cache_dir: Path, folder: Path, missing: Mapping[str, Input], manifests: dict[str, Manifest], recipe: Recipe
-) -> None:
-    if not missing:
-        return
-    known_texts = [shard for manifest in manifests.values() for shard in manifest.text_shards]
-    work = _PartWork(folder, missing, recipe, known_texts)
-    total = sum(item.size for item in missing.values())
-    expands = any(item.is_compressed for item in missing.values())
-    count = processes.count(recipe.num_proc, worthwhile=total * (_USUAL_EXPANSION if expands else 1) // PART_BYTES + 1)
-    recipe.tokenizer.encode([])  # sets it up, so that the processes need not each do so
-    with (
-        tqdm(desc="Preparing", total=None if expands else total, unit="B", unit_scale=True) as bar,
-        closing(processes.in_order(work, _jobs(missing), count, bar.update)) as results,
-    ):
-        finished: list[Manifest] = []
-        for (digest, _, is_last), part in results:
-            finished.append(part)
-            if is_last:
-                if missing[digest].digest(cache_dir / "digests") != digest:
-                    raise missing[digest].changed_error()
-                manifests[digest], finished = Manifest.join(digest, finished), []
-                manifests[digest].write(folder)
+def _own_share_first(items: Sequence[Item]) -> list[Item]:
+    """Each rank starts elsewhere. With a shared cache, it finds the rest done by the others."""
+    launch = Launch.detect()
+    start = len(items) * launch.rank // launch.world_size
+    return [*items[start:], *items[:start]]
 
 
 class _Job(NamedTuple):
@@ -98,10 +73,84 @@ class _Job(NamedTuple):
     is_last: bool
 
 
-def _jobs(inputs: Mapping[str, Input]) -> Iterator[_Job]:
-    for digest, item in inputs.items():
-        for part, following in pairwise(chain(item.parts(digest), [None])):
-            yield _Job(digest, cast(Part, part), following is None)
+class _Build:
+    def __init__(self, cache_dir: Path, encoding: Mapping[str, Any], listing: Listing, recipe: Recipe) -> None:
+        self.folder = cache_dir / "stores" / digest_of(encoding)
+        self.digest_memo = cache_dir / "digests"
+        self.listing = listing
+        self.recipe = recipe
+        self.manifests: dict[str, Manifest] = {}
+
+    @cached_property
+    def digests(self) -> list[str]:
+        inputs = self.listing.inputs
+        found = {index: inputs[index].digest(self.digest_memo) for index in _own_share_first(range(len(inputs)))}
+        return [found[index] for index in range(len(inputs))]
+
+    def missing(self) -> dict[str, Input]:
+        inputs = zip(self.digests, self.listing.inputs, strict=True)
+        return {digest: item for digest, item in inputs if not self._is_prepared(digest)}
+
+    def store(self) -> Store:
+        manifests = [self.manifests[digest] for digest in self.digests]
+        check_mapped_columns(self.recipe.source.columns, {name for each in manifests for name in each.columns})
+        return Store(self.folder, self.listing, manifests, write_rejected(self.folder, self.listing.inputs, manifests))
+
+    def prepare(self, inputs: Mapping[str, Input], *, wait: bool) -> None:
+        """Unless it is to `wait`, it passes over the parts that another process is at, and leaves their inputs open."""
+        if not inputs:
+            return
+        known_texts = [shard for manifest in self.manifests.values() for shard in manifest.text_shards]
+        work = _PartWork(self.folder, self.digest_memo, inputs, self.recipe, known_texts, wait)
+        unread, launch = dict(_own_share_first(list(inputs.items()))), Launch.detect()
+        total = sum(item.size for item in inputs.values())
+        expands = any(item.is_compressed for item in inputs.values())
+        worthwhile = total * (_USUAL_EXPANSION if expands else 1) // PART_BYTES + 1
+        count = processes.count(self.recipe.num_proc, worthwhile, launch.local_world_size)
+        self.recipe.tokenizer.encode([])  # sets it up, so that the processes need not each do so
+        title = "Waiting for other processes" if wait else "Preparing"
+        with (
+            tqdm(
+                desc=title, total=None if expands else total, unit="B", unit_scale=True, disable=launch.rank > 0
+            ) as bar,
+            closing(processes.in_order(work, self._jobs(dict(unread), bar.update), count, bar.update)) as results,
+        ):
+            parts: list[Manifest | None] = []
+            try:
+                for (digest, _, is_last), part in results:
+                    parts.append(part)
+                    if is_last:
+                        self._publish(digest, parts)
+                        del unread[digest]
+                        parts = []
+            except Faults as faults:
+                later = [item for digest, item in unread.items() if digest not in self.manifests][1:]
+                raise _with_faults_of(later, list(faults.args), self.recipe) from None
+
+    def _is_prepared(self, digest: str) -> bool:
+        manifest = self.manifests.get(digest) or read_manifest(self.folder, digest)
+        if manifest and manifest.serves(self.recipe.source.on_bad_row):
+            self.manifests[digest] = manifest
+        return digest in self.manifests
+
+    def _jobs(self, inputs: Mapping[str, Input], advance: Advance) -> Iterator[_Job]:
+        for digest, item in inputs.items():
+            if self._is_prepared(digest):  # by another process, meanwhile
+                advance(item.size)
+                continue
+            for part, following in pairwise(chain(item.parts(digest), [None])):
+                yield _Job(digest, cast(Part, part), following is None)
+
+    def _publish(self, digest: str, parts: Sequence[Manifest | None]) -> None:
+        if all(parts):
+            self.manifests[digest] = Manifest.join(digest, cast(Sequence[Manifest], parts))
+            self.manifests[digest].write(self.folder)
+
+
+def _with_faults_of(inputs: Sequence[Input], faults: list[tuple[str, str]], recipe: Recipe) -> UserError:
+    with suppress(Exception):  # whatever else is wrong comes up once these are mended
+        faults.extend(islice(find_faults(inputs, recipe), FAULTS_SHOWN - len(faults)))
+    return faults_error(faults, recipe.source.columns)
 
 
 @dataclass
@@ -109,21 +158,29 @@ class _PartWork:
     """What a process does with each part. It has its own index of texts, so processes do not share those."""
 
     folder: Path
+    digest_memo: Path
     inputs: Mapping[str, Input]
     recipe: Recipe
     known_texts: Sequence[Shard]
+    wait: bool
 
     @cached_property
     def _texts(self) -> TextWriter:
         return TextWriter(shard_folder(self.folder), self.recipe.tokenizer, self.known_texts)
 
-    def __call__(self, job: _Job, advance: Advance) -> Manifest:
-        manifest = read_manifest(self.folder, job.part.digest, PARTS)
-        if manifest and manifest.serves(self.recipe.source.on_bad_row):
-            advance(job.part.size)
+    def __call__(self, job: _Job, advance: Advance) -> Manifest | None:
+        """None for a part that another process is at."""
+        with locked(self.folder / PARTS / job.part.digest, wait=self.wait) as is_free:
+            manifest = read_manifest(self.folder, job.part.digest, PARTS)
+            if manifest and not manifest.serves(self.recipe.source.on_bad_row):
+                manifest = None
+            if manifest or not is_free:
+                advance(job.part.size)
+            item = self.inputs[job.input_digest]
+            if is_new := is_free and not manifest:
+                manifest = PartWriter(self.folder, item, job.part, self.recipe, self._texts, advance).write()
+            if (is_new or job.is_last) and item.digest(self.digest_memo) != job.input_digest:
+                raise item.changed_error()
+            if is_new and manifest:
+                manifest.write(self.folder, PARTS)
             return manifest
-        writer = PartWriter(self.folder, self.inputs[job.input_digest], job.part, self.recipe, self._texts, advance)
-        manifest = writer.write()
-        if job.part.start or not job.is_last:  # an only part is recorded by its input's manifest
-            manifest.write(self.folder, PARTS)
-        return manifest

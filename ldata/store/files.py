@@ -1,4 +1,4 @@
-"""Writing files whole, and hashing them without reading them twice."""
+"""Writing files whole, locking them, and hashing them without reading them twice."""
 
 import contextlib
 import json
@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import xxhash
+from filelock import FileLock, Timeout
 
 from ldata.errors import UserError
 from ldata.urls import Url
 
 _SETTLED_NS = 2 * 10**9  # a file changed more recently could change again within the same clock tick
+DAY = 24 * 3600
 
 
 def cache_folder(given: str | os.PathLike[str] | None) -> Path:
@@ -43,6 +45,36 @@ def open_whole(path: Path) -> Iterator[BinaryIO]:
         draft.unlink(missing_ok=True)
 
 
+def remove_old_drafts(folder: Path) -> None:
+    """Those that a killed process has left."""
+    for draft in folder.glob("**/.*.tmp"):
+        with contextlib.suppress(OSError):
+            if time.time() - draft.stat().st_mtime > DAY:
+                draft.unlink()
+
+
+@contextlib.contextmanager
+def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
+    """Whether the work on `path` is this process's to do. The lock ends with the process, however that ends.
+
+    Locks only save work, so a folder that cannot hold any counts as free.
+    """
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(FileLock(f"{path}.lock", blocking=wait, fallback_to_soft=False))
+            is_free = True
+        except OSError as error:
+            is_free = not isinstance(error, Timeout)
+        yield is_free
+
+
+def note_use(path: Path) -> None:
+    """Keeps the modification time within a day of the last use, which `ldata.stores` goes by."""
+    with contextlib.suppress(OSError):
+        if time.time() - path.stat().st_mtime > DAY:
+            os.utime(path)
+
+
 def write_whole(path: Path, content: bytes | memoryview) -> None:
     with open_whole(path) as file:
         file.write(content)
@@ -56,19 +88,26 @@ def digest_of(value: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
-def file_digest(paths: Sequence[Path], memo_dir: Path) -> str:
-    """A hash of the bytes of one file or several, remembered until one of them changes.
+def state_of(stats: Sequence[os.stat_result]) -> str:
+    """Has the inode's change time as well, which, unlike the modification time, cannot be set back."""
+    return digest_of([[stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino] for stat in stats])
 
-    The memo goes by the inode's change time as well, which, unlike the modification time, cannot be set back.
-    """
+
+def is_settled(stats: Sequence[os.stat_result]) -> bool:
+    """Whether any further change of those files would show in their state."""
+    return time.time_ns() - max(stat.st_ctime_ns for stat in stats) > _SETTLED_NS
+
+
+def file_digest(paths: Sequence[Path], memo_dir: Path) -> str:
+    """A hash of the bytes of one file or several, remembered until one of them changes."""
     stats = [path.stat() for path in paths]
-    state = digest_of([[stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino] for stat in stats])
+    state = state_of(stats)
     memo = memo_dir / f"{digest_of(str(paths[0].resolve()))}.json"
     with contextlib.suppress(OSError, ValueError):
         known_state, known_digest = json.loads(memo.read_bytes())
         if known_state == state:
             return known_digest
-    settled = time.time_ns() - max(stat.st_ctime_ns for stat in stats) > _SETTLED_NS
+    settled = is_settled(stats)
     # The sizes say where one file ends and the next starts.
     hasher = xxhash.xxh3_128(b"".join(b"%d," % stat.st_size for stat in stats[1:]))
     for path in paths:

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from ldata.errors import check_format
-from ldata.store.files import write_json
+from ldata.store.files import note_use, write_json
 from ldata.store.shards import Shard
+
+Form = TypeVar("Form")
 
 STORE_FORMAT = 1
 INPUTS, PARTS = "inputs", "parts"
@@ -77,16 +80,23 @@ def shard_folder(store: Path) -> Path:
 
 def read_manifest(store: Path, digest: str, kind: str = INPUTS) -> Manifest | None:
     """None unless that content is prepared and all its shards are whole."""
-    path = _path(store, kind, digest)
+    path, shards = _path(store, kind, digest), shard_folder(store)
+    manifest = decode(path, Manifest)
+    if manifest is None or not all(shard.is_whole(shards) for shard in manifest.shards + manifest.text_shards):
+        return None
+    note_use(path)
+    return manifest
+
+
+def decode(path: Path, form: type[Form]) -> Form | None:
+    """A JSON file with the store's format version; None if it is missing or damaged."""
     try:
         content = path.read_bytes()
         version = msgspec.json.decode(content, type=_Version).format
         check_format(f"{path} has store", version, STORE_FORMAT, ", or set another data.cache_dir")
-        manifest = msgspec.json.decode(content, type=Manifest)
-    except (FileNotFoundError, msgspec.DecodeError):
+        return msgspec.json.decode(content, type=form)
+    except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
         return None
-    whole = all(shard.is_whole(shard_folder(store)) for shard in manifest.shards + manifest.text_shards)
-    return manifest if whole else None
 
 
 def _path(store: Path, kind: str, digest: str) -> Path:

@@ -24,7 +24,7 @@ _JOBS_AHEAD = 4  # for each process, so that one slow job does not idle the othe
 _REPORTED_BYTES = 1 << 16
 
 
-def count(asked: int | None, worthwhile: int) -> int:
+def count(asked: int | None, worthwhile: int, local_ranks: int) -> int:
     """Without a number asked for: one for each core, where starting them costs nothing and there is enough to do."""
     if multiprocessing.current_process().daemon:  # may have no children
         return 1
@@ -32,7 +32,7 @@ def count(asked: int | None, worthwhile: int) -> int:
         return asked
     if not hasattr(os, "sched_getaffinity") or multiprocessing.get_start_method(allow_none=True) not in (None, "fork"):
         return 1
-    return min(len(os.sched_getaffinity(0)), _MOST_BY_DEFAULT, worthwhile)
+    return min(max(len(os.sched_getaffinity(0)) // local_ranks, 1), _MOST_BY_DEFAULT, worthwhile)
 
 
 def in_order(
@@ -113,7 +113,7 @@ class _Worker:
 
 
 def _exit_with_parent() -> None:
-    """An orphan would wait for jobs forever, holding the store's lock that it inherited."""
+    """An orphan would wait for jobs forever, or hold the lock of its part."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

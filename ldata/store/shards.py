@@ -10,11 +10,13 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from ldata.errors import UserError
 from ldata.ragged import Array, Ragged
 from ldata.store.files import write_whole
 
 Column = Array | Ragged
 SHARD_BYTES = 64 << 20
+_MOST_MAPPED = 16384  # Linux allows a process 65,530 mappings; they hold no file open
 
 
 class Shard(msgspec.Struct, frozen=True):
@@ -23,8 +25,10 @@ class Shard(msgspec.Struct, frozen=True):
     size: int
 
     def is_whole(self, folder: Path) -> bool:
-        path = folder / self.name
-        return path.is_file() and path.stat().st_size == self.size
+        try:
+            return (folder / self.name).stat().st_size == self.size
+        except FileNotFoundError:
+            return False
 
 
 class ShardWriter:
@@ -63,11 +67,10 @@ class ShardReader:
     def __init__(self, folder: Path, shards: Sequence[Shard]) -> None:
         self._folder = folder
         self.shards = list(shards)
-        self._open: dict[int, pa.RecordBatch] = {}
-        self._views: dict[tuple[int, str], tuple[Any, Array | None]] = {}
+        self._mapped: dict[int, tuple[pa.RecordBatch, dict[str, tuple[Any, Array | None]]]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_open": {}, "_views": {}}  # pickling a view would copy the whole shard
+        return vars(self) | {"_mapped": {}}  # pickling a view would copy the whole shard
 
     def read(self, shard: int, column: str, rows: Array) -> Any:
         values, offsets = self._view(shard, column)
@@ -88,18 +91,24 @@ class ShardReader:
             yield reader._view(0, column)[0] if column in reader.columns() else np.zeros(shard.rows, np.uint8)
 
     def columns(self) -> list[str]:
-        return self._batch(0).schema.names
+        return self._map(0)[0].schema.names
 
-    def _batch(self, shard: int) -> pa.RecordBatch:
-        if shard not in self._open:
-            with pa.memory_map(str(self._folder / self.shards[shard].name)) as file:  # the mapping outlives the handle
-                self._open[shard] = pa.ipc.open_file(file).get_batch(0)
-        return self._open[shard]
+    def _map(self, index: int) -> tuple[pa.RecordBatch, dict[str, tuple[Any, Array | None]]]:
+        if index not in self._mapped:
+            path = self._folder / self.shards[index].name
+            if not self.shards[index].is_whole(self._folder):
+                raise UserError(f"{path} was removed or cut short during the run. Start again, which prepares it anew.")
+            if len(self._mapped) >= _MOST_MAPPED:
+                del self._mapped[next(iter(self._mapped))]
+            with pa.memory_map(str(path)) as file:  # the mapping outlives the handle
+                self._mapped[index] = pa.ipc.open_file(file).get_batch(0), {}
+        return self._mapped[index]
 
     def _view(self, shard: int, column: str) -> tuple[Any, Array | None]:
-        if (shard, column) not in self._views:
-            self._views[shard, column] = _from_arrow(self._batch(shard).column(column))
-        return self._views[shard, column]
+        batch, views = self._map(shard)
+        if column not in views:
+            views[column] = _from_arrow(batch.column(column))
+        return views[column]
 
 
 def concatenate(parts: Sequence[Any]) -> Any:

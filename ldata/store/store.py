@@ -1,5 +1,6 @@
 """Read access to prepared inputs, as one table."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,11 +12,14 @@ import xxhash
 
 from ldata.ragged import Array
 from ldata.sources.inputs import Input
+from ldata.sources.source import Listing
 from ldata.store.manifest import Manifest, shard_folder
+from ldata.store.memo import Memo
 from ldata.store.shards import ShardReader, gather
 from ldata.store.texts import Texts, renumber
 
 KEY, LINE, ITEM = "_key", "_line", "_item"
+_WORTH_A_MEMO = 50_000  # rows; opening a shard costs as much as reading 200
 
 
 def split_keys(keys: Iterable[str]) -> Array:
@@ -30,20 +34,23 @@ class StoredInput:
     first_row: int
 
     @property
+    def rows(self) -> slice:
+        return slice(self.first_row, self.first_row + self.manifest.rows)
+
+    @property
     def row_ids(self) -> Array:
-        return np.arange(self.first_row, self.first_row + self.manifest.rows)
+        return np.arange(self.rows.start, self.rows.stop)
 
 
 class Store:
     """A row's id is its position among the stored rows of all inputs, in the source's order."""
 
-    def __init__(
-        self, folder: Path, inputs: Sequence[Input], manifests: Sequence[Manifest], rejected: Path | None
-    ) -> None:
+    def __init__(self, folder: Path, listing: Listing, manifests: Sequence[Manifest], rejected: Path | None) -> None:
         self.folder = folder
+        self.listing = listing
         self.rejected = rejected
         self._input_starts = np.cumsum([0, *(manifest.rows for manifest in manifests)])
-        self.inputs = list(map(StoredInput, inputs, manifests, self._input_starts.tolist()))
+        self.inputs = list(map(StoredInput, listing.inputs, manifests, self._input_starts.tolist()))
 
         text_shards = dict.fromkeys(shard for manifest in manifests for shard in manifest.text_shards)
         numbers = {shard: number for number, shard in enumerate(text_shards)}
@@ -56,6 +63,18 @@ class Store:
 
         self._reader = ShardReader(shard_folder(folder), [shard for item in manifests for shard in item.shards])
         self._shard_starts = np.cumsum([0, *(shard.rows for shard in self._reader.shards)])
+
+        is_large = len(self) + 200 * len(self._reader.shards) >= _WORTH_A_MEMO
+        content = [[each.manifest.digest, each.input.task, each.input.split] for each in self.inputs]
+        self.memo = Memo(folder / "derived" if is_large else None).within(content)
+
+    @cached_property
+    def tasks(self) -> dict[str, list[StoredInput]]:
+        """The inputs of each task that has rows."""
+        by_name = defaultdict(list)
+        for stored in self.inputs:
+            by_name[stored.input.task].append(stored)
+        return {name: inputs for name, inputs in by_name.items() if any(each.manifest.rows for each in inputs)}
 
     def __len__(self) -> int:
         return int(self._shard_starts[-1])

@@ -4,6 +4,7 @@ import re
 import sys
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import torch
 from hydra.core.hydra_config import HydraConfig
@@ -11,17 +12,21 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import Checkpoint, ProgressBar
+from pytorch_lightning.plugins.io import TorchCheckpointIO
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
+from ldata import ranks
 from ldata.config import build
 from ldata.datamodule import DataModule
 from ldata.errors import UserError, check_int, first_line, warn
 from ldata.sampling.randomness import derive_key
 from ldata.store.files import local_folder
-from ldata.training import outputs
+from ldata.training import cluster, outputs
 from ldata.training.best import BestCheckpoint
 from ldata.training.checkpoints import load_weights
 from ldata.training.objective import Objective
+from ldata.training.preemption import Preemption
+from ldata.training.saving import DirectCheckpointIO
 
 _ROOT_KEYS = {
     "seed",
@@ -44,7 +49,10 @@ _ROOT_KEYS = {
 def assemble(config: DictConfig) -> tuple[Path, DataModule, outputs.Metrics, Trainer]:
     for key in config.keys() - _ROOT_KEYS:
         warn(f"ldata does not read the top-level key {key!s}. See the keys that it does with --cfg job.")
-    output_dir, metrics = choose_output_dir(config), outputs.Metrics()
+    _check_trainer_settings(config.trainer)
+    cluster.join(config, lambda: _trainer(config, logger=False))
+    config.output_dir = str(output_dir := ranks.from_rank(0, lambda: choose_output_dir(config)))
+    metrics = outputs.Metrics()
     return output_dir, build(config, "data"), metrics, _build_trainer(config, metrics)
 
 
@@ -71,8 +79,7 @@ def choose_output_dir(config: DictConfig) -> Path:
     return Path(config.output_dir)
 
 
-def _build_trainer(config: DictConfig, metrics: Callback) -> Trainer:
-    settings = config.trainer
+def _check_trainer_settings(settings: DictConfig) -> None:
     for group in settings.keys() & {"logger", "callbacks"}:
         raise UserError(f"trainer.{group!s} is set by the runner. Use the top-level {group!s}, as in logger=none.")
     # The export and the metrics are taken from this process, so it must be a rank and hold the whole model.
@@ -87,6 +94,8 @@ def _build_trainer(config: DictConfig, metrics: Callback) -> Trainer:
     if settings.max_epochs is None and settings.max_steps == -1:
         settings.max_epochs = 1  # Lightning's own default is a thousand
 
+
+def _build_trainer(config: DictConfig, metrics: Callback) -> Trainer:
     callbacks = [build(config, f"callbacks.{name}") for name, entry in config.callbacks.items() if entry]
     if config.monitor is not None:  # first, so that the last checkpoint holds what it has found
         callbacks.insert(0, BestCheckpoint(Path(config.output_dir), config.monitor, config.patience))
@@ -94,10 +103,19 @@ def _build_trainer(config: DictConfig, metrics: Callback) -> Trainer:
         raise UserError("patience counts validations without a better monitor, which is not set. Set monitor=val/loss.")
     loggers = [build(config, f"logger.{name}") for name, entry in config.logger.items() if entry]
     for switch, kind in (("enable_checkpointing", Checkpoint), ("enable_progress_bar", ProgressBar)):
-        if not settings.get(switch, True):
+        if not config.trainer.get(switch, True):
             callbacks = [callback for callback in callbacks if not isinstance(callback, kind)]
+    trainer = _trainer(config, callbacks=[*callbacks, metrics, Preemption()], logger=loggers or False)
+    if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+        trainer.strategy.checkpoint_io = DirectCheckpointIO()
+    return trainer
+
+
+def _trainer(config: DictConfig, **arguments: Any) -> Trainer:
+    if "plugins" not in config.trainer:
+        arguments["plugins"] = cluster.environment_plugins()
     try:
-        trainer: Trainer = build(config, "trainer", callbacks=[*callbacks, metrics], logger=loggers or False)
+        trainer: Trainer = build(config, "trainer", **arguments)
     except UserError:
         raise
     except (MisconfigurationException, ValueError, TypeError) as error:

@@ -10,8 +10,9 @@ from pytorch_lightning.callbacks import Checkpoint
 
 from ldata.errors import UserError, check_int, some, warn
 from ldata.store.files import write_json
-from ldata.training.checkpoints import last_checkpoint, save_whole
+from ldata.training.checkpoints import last_checkpoint
 from ldata.training.objective import Objective
+from ldata.training.saving import save_whole
 
 
 class BestCheckpoint(Checkpoint):
@@ -67,6 +68,8 @@ class BestCheckpoint(Checkpoint):
             save_whole(trainer, self.path, weights_only=True)
             if trainer.is_global_zero:
                 write_json(self._record, {"score": score, "step": trainer.global_step})
+        elif trainer.global_step <= self.step:  # a resumed run on its way back to the best step
+            self._state["misses"] = 0
         else:
             self._state["misses"] += 1
             self._stop_if_due(trainer)

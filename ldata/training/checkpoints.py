@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -9,22 +10,32 @@ import torch
 from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint
 
-from ldata import resume
+from ldata import ranks, resume
 from ldata.datamodule import DataModule
-from ldata.errors import UserError, check_int, first_line
+from ldata.errors import UserError, check_int, first_line, warn
 from ldata.training.objective import Objective
+from ldata.training.saving import is_whole, save_whole
 
 log = logging.getLogger(__name__)
+
+_PREVIOUS = "previous.ckpt"
 
 
 def last_checkpoint(output_dir: str | Path) -> Path:
     return Path(output_dir, "checkpoints", "last.ckpt")
 
 
+def kept_checkpoints(output_dir: str | Path) -> list[Path]:
+    """Those that a run can go on from, the newest first."""
+    last = last_checkpoint(output_dir)
+    return [path for path in (last, last.with_name(_PREVIOUS)) if path.exists()]
+
+
 class LastCheckpoint(Checkpoint):
     """Keeps `last.ckpt` current: every `every_n_steps`, after each epoch, and when the run stops within one.
 
-    `ModelCheckpoint` takes only one of these triggers, and files a run stopped mid-epoch as an epoch's end.
+    `ModelCheckpoint` takes only one of these triggers, files a run stopped mid-epoch as an epoch's end, and saves
+    before a validation that is due, which a resumed run then skips. The one before is kept as `previous.ckpt`.
     """
 
     def __init__(self, output_dir: str, every_n_steps: int | None = None) -> None:
@@ -32,60 +43,74 @@ class LastCheckpoint(Checkpoint):
         self._path = last_checkpoint(output_dir)
         self._every_n_steps = every_n_steps
         self._saved_step: int | None = None
+        self._owes_validation = False
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        step = trainer.global_step
-        is_due = _is_stopping(trainer) or (self._every_n_steps and step % self._every_n_steps == 0)
-        if is_due and not trainer.is_last_batch:  # an epoch's last batch is saved after its validation
+        if self._is_due(trainer) and is_between_steps(trainer):
             self._save(trainer)
 
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._owes_validation = trainer.state.fn == "fit"
+
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn == "fit" and _is_stopping(trainer) and not trainer.is_last_batch:
+        self._owes_validation = False
+        is_within_epoch = trainer.state.fn == "fit" and not trainer.sanity_checking and not trainer.is_last_batch
+        if is_within_epoch and self._is_due(trainer):
             self._save(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save(trainer)
 
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._owes_validation and "loops" in checkpoint:
+            # Lightning runs it whole on resume if it finds it broken off in its first batch
+            progress = checkpoint["loops"]["fit_loop"]["epoch_loop.val_loop.batch_progress"]
+            progress["total"] = {"ready": 1, "started": 1, "processed": 0, "completed": 0}
+            progress["current"], progress["is_last_batch"] = dict(progress["total"]), False
+
+    def _is_due(self, trainer: Trainer) -> bool:
+        step, every = trainer.global_step, self._every_n_steps
+        is_stopping = step == trainer.max_steps or (trainer.should_stop and trainer.fit_loop._can_stop_early)
+        return (is_stopping or bool(every and step % every == 0)) and not trainer.fit_loop._should_accumulate()
+
     def _save(self, trainer: Trainer) -> None:
-        if self._saved_step == trainer.global_step or trainer.sanity_checking:
-            return
-        save_whole(trainer, self._path, weights_only=False)
-        self._saved_step = trainer.global_step
+        if self._saved_step != trainer.global_step:
+            save_whole(trainer, self._path, weights_only=False, keep_as=self._path.with_name(_PREVIOUS))
+            self._saved_step = trainer.global_step
 
 
-def save_whole(trainer: Trainer, path: Path, *, weights_only: bool) -> None:
-    check_finite(trainer)
-    draft = path.with_suffix(".tmp")
-    trainer.save_checkpoint(draft, weights_only=weights_only)
-    if trainer.is_global_zero:
-        draft.replace(path)
-
-
-def _is_stopping(trainer: Trainer) -> bool:
-    return trainer.global_step == trainer.max_steps or (trainer.should_stop and trainer.fit_loop._can_stop_early)
-
-
-def check_finite(trainer: Trainer) -> None:
-    """Keeps diverged weights from replacing a good checkpoint, or from being exported as a success."""
-    if not all(weight.isfinite().all() for weight in trainer.lightning_module.parameters()):
-        raise UserError(
-            f"Training has diverged: by step {trainer.global_step}, weights are NaN or infinite. They were not saved. "
-            "Lower model.lr, or set trainer.gradient_clip_val."
-        )
+def is_between_steps(trainer: Trainer) -> bool:
+    """At a batch's end: whether the next optimiser step comes next, rather than a validation or the epoch's end."""
+    loop: Any = trainer.fit_loop
+    validates = getattr(getattr(trainer, "datamodule", None), "_validates", True)
+    is_validation_due = validates and loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
+    return not (trainer.is_last_batch or is_validation_due or loop._should_accumulate())
 
 
 def find_resume(setting: Any, output_dir: Path) -> Path | None:
     """The checkpoint that `resume` asks for."""
+    if setting is None:
+        return None
     if setting != "auto":
-        return None if setting is None else Path(str(setting)).expanduser()
-    if (last := last_checkpoint(output_dir)).exists():
-        return last
-    log.info("resume=auto: there is no %s yet, so the run starts at step 0", last)
-    return None
+        if (path := Path(str(setting)).expanduser()).is_file() and zipfile.is_zipfile(path) and not is_whole(path):
+            raise UserError(f"resume: {path} is damaged. Choose another checkpoint.")
+        return path
+    if not (kept := kept_checkpoints(output_dir)):
+        log.info("resume=auto: there is no %s yet, so the run starts at step 0", last_checkpoint(output_dir))
+        return None
+    if not (whole := next(filter(is_whole, kept), None)):
+        names = " and ".join(map(str, kept))
+        raise UserError(f"resume=auto finds only damaged checkpoints: {names}. To start at step 0, remove them.")
+    for damaged in kept[: kept.index(whole)]:  # or the next save would keep it in place of the whole one
+        aside = damaged.replace(f"{damaged}.damaged")
+        warn(f"resume=auto passes over {damaged}, which is damaged. It is now {aside.name}.")
+    return whole
 
 
 def check_resume(path: Path, data: DataModule, objective: Objective) -> None:
     """What Lightning's restore would refuse on every rank at once, refused here once."""
+    if ranks.are_joined() and not path.exists():
+        raise UserError(f"resume: this node cannot see {path}. Put output_dir on a file system that all nodes share.")
     checkpoint = _read("resume", path)
     name = type(data).__qualname__
     if name not in checkpoint or resume.OBJECTIVE_KEY not in checkpoint:

@@ -2,7 +2,6 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -66,7 +65,9 @@ class Objective(LightningModule, ABC):
         self._adapter: Adapter | None = None
         self._frozen_digest: str | None = None
         self.predictions: list[dict[str, Any]] = []
-        self._rows_seen: Counter[str] = Counter()
+        self._sources: list[str] = []
+        self._rows_seen = torch.zeros(0, dtype=torch.int64)  # of each source
+        self._rows_seen_before: Mapping[str, int] = {}
         self.lr = lr
         self.optimizer = optimizer or AdamW()
         self.micro_batch_tokens = micro_batch_tokens if isinstance(micro_batch_tokens, int) else None
@@ -162,6 +163,9 @@ class Objective(LightningModule, ABC):
 
     def on_train_start(self) -> None:
         self._sources = list(dict.fromkeys(task.source for task in self._data._division.read_by("train")))
+        self._rows_seen = torch.tensor(
+            [self._rows_seen_before.get(name, 0) for name in self._sources], device=self.device
+        )
         # A checkpoint holds the rate of the schedule it was made under, which is 0 at the end of a run now extended.
         scheduler: Any = self.lr_schedulers()
         for group, factor in zip(scheduler.optimizer.param_groups, scheduler.lr_lambdas, strict=True):
@@ -186,19 +190,20 @@ class Objective(LightningModule, ABC):
                 self.trainer.strategy.backward(term, optimizer)
             earlier = earlier + term.detach()
         self.log("train/lr", optimizer.param_groups[0]["lr"], batch_size=1)
-        self._log_mix()
         return term + earlier
-
-    def _log_mix(self) -> None:
-        """Each source's share of all rows so far."""
-        if 1 < len(self._sources) <= _MOST_SOURCES_LOGGED:
-            self._rows_seen += self._data._sources_at(self.global_step)
-            for source in self._sources:
-                self.log(f"train/mix/{source}", self._rows_seen[source] / self._rows_seen.total(), batch_size=1)
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
         # Not before the backward pass: until then, ranks may differ in which collective calls they have made.
         self.log("train/loss", outputs["loss"], prog_bar=True, sync_dist=True, batch_size=1)
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Logs each source's share of all rows so far."""
+        if 1 < len(self._sources) <= _MOST_SOURCES_LOGGED:
+            own = self._data._sources_at(self.global_step, self.global_rank, self.trainer.world_size)
+            counts = torch.tensor([own[source] for source in self._sources]).to(self.device, non_blocking=True)
+            self._rows_seen = self._rows_seen + self.trainer.strategy.reduce(counts, reduce_op="sum")
+            for source, share in zip(self._sources, self._rows_seen / self._rows_seen.sum(), strict=True):
+                self.log(f"train/mix/{source}", share, batch_size=1)
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
         """Lightning calls this after `training_step`, where it would wipe the earlier micro-batches' gradients."""
@@ -241,12 +246,15 @@ class Objective(LightningModule, ABC):
         self.on_validation_epoch_end()
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[resume.OBJECTIVE_KEY] = resume.record(self.run_settings()) | {"rows_seen": dict(self._rows_seen)}
+        seen = {name: count for name, count in zip(self._sources, self._rows_seen.tolist(), strict=True) if count}
+        checkpoint[resume.OBJECTIVE_KEY] = resume.record(self.run_settings()) | {
+            "rows_seen": seen or self._rows_seen_before
+        }
         for name in self._frozen():
             del checkpoint["state_dict"][name]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._trainer is not None and self.trainer.state.fn == "fit" and resume.OBJECTIVE_KEY in checkpoint:
             resume.check_same(checkpoint[resume.OBJECTIVE_KEY], self.run_settings())
-            self._rows_seen = Counter(checkpoint[resume.OBJECTIVE_KEY].get("rows_seen", {}))
+            self._rows_seen_before = checkpoint[resume.OBJECTIVE_KEY].get("rows_seen", {})
         checkpoint["state_dict"] = self._frozen() | checkpoint["state_dict"]

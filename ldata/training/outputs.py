@@ -12,10 +12,11 @@ from omegaconf import DictConfig, OmegaConf
 from pytorch_lightning import Callback, Trainer
 
 from ldata.config import without_credentials
-from ldata.errors import UserError
+from ldata.errors import UserError, first_line
 from ldata.store.files import write_json, write_whole
-from ldata.training.checkpoints import last_checkpoint
+from ldata.training.checkpoints import kept_checkpoints, last_checkpoint
 from ldata.training.objective import Objective
+from ldata.training.saving import flush_to_disk
 
 _HEADLINE = re.compile(r"\w+/(rouge/|with_examples/)?[^/]+")
 _CONFIG_HEADER = b"# The config of an ldata run.\n"
@@ -24,7 +25,7 @@ _CONFIG_HEADER = b"# The config of an ldata run.\n"
 def check_nothing_is_overwritten(output_dir: Path, resumed: Path | None) -> None:
     if resumed and resumed.resolve().is_relative_to(last_checkpoint(output_dir).parent.resolve()):
         return
-    if last_checkpoint(output_dir).exists():
+    if kept_checkpoints(output_dir):
         raise UserError(
             f"output_dir: {output_dir} holds a run. Continue it with resume=auto, or choose another folder."
         )
@@ -49,11 +50,24 @@ def write_config(output_dir: Path, config: DictConfig) -> None:
 
 
 def write_export(output_dir: Path, objective: Objective) -> None:
-    draft, folder = output_dir / ".export.tmp", output_dir / "export"
-    shutil.rmtree(draft, ignore_errors=True)
-    objective.export(draft)
-    shutil.rmtree(folder, ignore_errors=True)
+    """`export` is whole or absent at every moment."""
+    draft, old, folder = output_dir / ".export.tmp", output_dir / ".export.old", output_dir / "export"
+    for left_over in (draft, old):
+        shutil.rmtree(left_over, ignore_errors=True)
+    try:
+        objective.export(draft)
+        flush_to_disk(draft)
+    except Exception as error:
+        shutil.rmtree(draft, ignore_errors=True)
+        if isinstance(error, OSError) or "os error" in str(error):  # as the Rust libraries put it
+            raise UserError(
+                f"output_dir: cannot write {folder} ({first_line(error)}). Make room, and run again with resume=auto."
+            ) from error
+        raise
+    if folder.exists():
+        folder.rename(old)
     draft.rename(folder)
+    shutil.rmtree(old, ignore_errors=True)
 
 
 def write_predictions(output_dir: Path, predictions: Sequence[Mapping[str, Any]]) -> None:

@@ -1,23 +1,23 @@
 """One run of training or evaluation, from a composed config to its results."""
 
 import logging
-import signal
-import sys
 from pathlib import Path
 
 from omegaconf import DictConfig
 from pytorch_lightning import Trainer
-from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
+from ldata import ranks
 from ldata.datamodule import DataModule
 from ldata.errors import UserError, first_line
 from ldata.report.summary import print_summary
 from ldata.training import outputs
 from ldata.training.assembly import assemble, build_objective, check_intervals, start_from
 from ldata.training.best import BestCheckpoint
-from ldata.training.checkpoints import check_finite, check_resume, find_resume, load_weights
+from ldata.training.checkpoints import check_resume, find_resume, load_weights
 from ldata.training.exports import warn_about_other_template
 from ldata.training.objective import Objective
+from ldata.training.saving import check_finite
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +27,10 @@ def train(config: DictConfig) -> None:
         raise UserError("input_path names sample files for ldata.evaluate to score. To train, set data.source.path.")
     # Under DDP, `fit` starts the other ranks, so all that can be refused is refused before it, by one process.
     output_dir, data, metrics, trainer = assemble(config)
-    checkpoint = find_resume(config.resume, output_dir)
+    checkpoint = ranks.from_rank(0, lambda: find_resume(config.resume, output_dir))
     outputs.check_nothing_is_overwritten(output_dir, checkpoint)
     objective = build_objective(config, data)  # first, as preparing can take hours, and be for a wrong length
-    data.prepare_data()
-    data.setup("fit")
+    _set_up(data, "fit")
     check_intervals(trainer, data)
     objective.check_trainer(trainer)
     if best := _best(trainer):
@@ -50,8 +49,6 @@ def train(config: DictConfig) -> None:
 
     try:
         trainer.fit(objective, datamodule=data, ckpt_path=checkpoint, weights_only=True)
-    except SIGTERMException:
-        sys.exit(128 + signal.SIGTERM)  # Lightning would exit with 0, which a scheduler takes for success
     except MisconfigurationException as error:
         raise UserError(f"trainer: {first_line(error)}") from error
     _finish(trainer, objective, data, metrics, output_dir)
@@ -66,7 +63,7 @@ def evaluate(config: DictConfig) -> None:
     outputs.check_nothing_is_overwritten(output_dir, None)
     data._only_evaluates = True
     objective = build_objective(config, data)
-    data.setup("test")
+    _set_up(data, "test")
     start_from(config, objective)
     warn_about_other_template(Path(str(config.model.name)).expanduser(), data._template())
     if trainer.is_global_zero:
@@ -83,6 +80,13 @@ def evaluate(config: DictConfig) -> None:
         outputs.write_config(output_dir, config)
     _measure(trainer, objective, data, metrics, output_dir)
     log.info("%s\nThe results are in %s", metrics.headlines(), output_dir)
+
+
+def _set_up(data: DataModule, stage: str) -> None:
+    data.prepare_data()
+    data.setup(stage)
+    if ranks.are_joined():
+        ranks.check_agreement(data._settings_of_all_ranks)
 
 
 def _finish(

@@ -1,11 +1,9 @@
 """Large inputs are prepared in parts, by several processes."""
 
-import json
 import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import datasets
@@ -13,8 +11,8 @@ import pytest
 from filelock import FileLock
 
 import ldata
-from ldata.sources import inputs
 from tests.support import (
+    Logging,
     ToyDataModule,
     contents,
     corpus_module,
@@ -29,43 +27,12 @@ from tests.support import (
 )
 
 
-@pytest.fixture
-def small_parts(monkeypatch):
-    return lambda: monkeypatch.setattr(inputs, "PART_BYTES", 500)
-
-
 def outcome(module):
     return (
         list(map(contents, epoch_of(module))),
         module.report() | {"store": None, "rejected_rows": None, "texts_stored": None},
         module.state_dict(),
     )
-
-
-class Logging(ToyDataModule):
-    """Notes which process parses which row, and dies at the row that the environment names."""
-
-    def parse(self, row):
-        if row.get("text", "") == os.environ.get("DIE_AT"):
-            os.kill(os.getpid(), signal.SIGKILL)
-        with Path(os.environ["PARSE_LOG"]).open("a") as log:
-            log.write(json.dumps([os.getpid(), row.get("text")]) + "\n")
-        time.sleep(0.002)
-        return super().parse(row)
-
-
-@pytest.fixture
-def parsed(tmp_path, monkeypatch):
-    """The (process, text) of each row parsed since the last call."""
-    log = tmp_path / "parsed.log"
-    monkeypatch.setenv("PARSE_LOG", str(log))
-
-    def take():
-        lines = log.read_text().splitlines()
-        log.unlink()
-        return list(map(json.loads, lines))
-
-    return take
 
 
 @pytest.mark.parametrize("num_proc", [1, 3])
@@ -184,7 +151,7 @@ toy_module(sys.argv[1], Killer, num_proc=2, cache_dir=sys.argv[2]).prepare_data(
 def test_no_process_outlives_a_killed_run_with_its_lock(tmp_path):
     command = [sys.executable, "-c", ORPHANING, write_rows(tmp_path / "a.jsonl", toy_rows(1)), tmp_path]
     assert subprocess.run(command, cwd=Path(__file__).parents[2]).returncode == -signal.SIGKILL
-    [lock] = tmp_path.glob("stores/*/build.lock")
+    [lock] = tmp_path.glob("stores/*/parts/*.lock")
     with FileLock(lock, timeout=60) as held:
         assert held.is_locked
 

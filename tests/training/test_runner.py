@@ -1,6 +1,5 @@
 import csv
 import json
-import signal
 
 import pytest
 import torch
@@ -10,21 +9,6 @@ import ldata
 from ldata import prepare
 from ldata.training import memory
 from tests.support import embed_rows, final_weights, metrics_of, run_python, write_rows
-
-
-@pytest.fixture
-def train(command, tiny_model, tmp_path):
-    """Five steps an epoch."""
-    write_rows(tmp_path / "task.jsonl", embed_rows(24))
-    defaults = ["data=embed_same_task", "data.source.path=task.jsonl", f"model.name={tiny_model()}", "output_dir=out"]
-    defaults += ["data/split=count", "data.split.validation=4", "data.sampler.batch_size=4", "model.lr=0.01"]
-
-    def train(*overrides, status=0):
-        actual, output = command(*defaults, *overrides)
-        assert actual == status, output
-        return output
-
-    return train
 
 
 def logged(tmp_path, name, version=0):
@@ -102,11 +86,6 @@ def test_a_run_stopped_within_an_epoch_resumes_there(train, tmp_path, stop):
     assert metrics_of(tmp_path / "out")["step"] < 5
     train(*settings, "resume=auto")
     torch.testing.assert_close(final_weights(tmp_path / "out"), final_weights(tmp_path / "whole"), rtol=0, atol=0)
-
-
-def test_sigterm_is_not_a_success(train, monkeypatch):
-    monkeypatch.setattr(ldata.EmbedObjective, "on_train_batch_start", lambda *_: signal.raise_signal(signal.SIGTERM))
-    train(status=143)
 
 
 def test_diverged_weights_are_not_saved(train, tmp_path):

@@ -18,3 +18,4 @@ max_expansion: 250  # of a compressed file
 
 storage_options: {}  # for fsspec, such as endpoint_url or anon
 retries: 3
+prepared_only: false  # true: use what was last prepared from this path, without looking at it

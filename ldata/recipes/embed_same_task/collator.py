@@ -12,7 +12,7 @@ from ldata.recipes.embed_same_task.tasks import EmbedKind, kind_of
 from ldata.recipes.embed_same_task.template import Renderer, cut
 from ldata.resume import MAY_CHANGE
 from ldata.sampling.randomness import Randomness
-from ldata.sampling.rows import Rows
+from ldata.sampling.rows import RowRandomness, Rows
 from ldata.text.padding import ModelInputs, pad
 
 _SLICES = 3
@@ -116,7 +116,7 @@ class ContrastiveCollator:
 
     def _teacher_scores(self, rows: Rows, slots: Array) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         # By the global batch, so that all ranks agree on whether there are any.
-        if not self.knowledge_distillation or not rows.global_batch["scored"].any():
+        if not self.knowledge_distillation or not (rows["scored"].any() or rows.global_batch["scored"].any()):
             return None, None
         scored = (rows["scored"] > 0) & rows.is_real
         scores = np.zeros(slots.shape, np.float32)
@@ -198,13 +198,16 @@ class InContextCollator(ContrastiveCollator):
 
         others = rng.sample("examples", len(pool) - 1, most)  # [B, most]
         others += others >= rows.positions[:, None]
-        responses = pool["responses"]
+        candidates = rows._others(others.ravel())
+        responses = candidates["responses"]
         wanted = np.arange(most) < rng.integers("example count", allowed + 1)[:, None]
-        wanted &= (rows["instructed"] > 0)[:, None] & (responses.lengths[others] > 0)
+        wanted &= (rows["instructed"] > 0)[:, None] & (responses.lengths.reshape(others.shape) > 0)
 
-        givers = others[wanted]
-        answers = responses.take(givers).pick(_draw_positives(pool, rng.global_batch)[givers, None])[:, 0]
-        queries = pool["query"].flat()[givers]
+        givers = np.flatnonzero(wanted)
+        answers = responses.take(givers).pick(_draw_positives(candidates, RowRandomness(candidates))[givers, None])[
+            :, 0
+        ]
+        queries = candidates["query"].flat()[givers]
         pieces = self.example_pieces(rows.texts.tokens(queries), rows.texts.tokens(answers), kind.renderer)
 
         lengths = np.zeros(wanted.shape, np.int64)
@@ -216,11 +219,13 @@ class InContextCollator(ContrastiveCollator):
 
 
 def _known_positives(rows: Rows, rng: Randomness, kind: EmbedKind, identities: Array) -> Array:
-    pool = rows.global_batch
-    if len(pool) != len(rows) or rows.positions[0]:  # another rank has the other passages
+    def of_all_ranks() -> Array:
+        if (pool := rows.global_batch) is rows:
+            return identities
         slots, _ = _draw_slots(pool, rng.global_batch, kind.group_size)
-        identities = rows.texts.identities(pool["passages"].pick(slots).ravel())
-    return kind.known_positives[rows.split].among(pool.ids, identities)[rows.positions]
+        return rows.texts.identities(pool["passages"].pick(slots).ravel())
+
+    return kind.known_positives[rows.split].among(rows._stored_ids, identities, of_all_ranks)
 
 
 def _draw_positives(rows: Rows, rng: Randomness) -> Array:

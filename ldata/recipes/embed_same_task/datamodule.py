@@ -4,15 +4,14 @@ import math
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ldata.datamodule import Collator, DataModule
 from ldata.errors import UserError, check_choice, check_int, check_number
-from ldata.ragged import Array
-from ldata.recipes.embed_same_task.checks import check_collator, check_company, count_task
+from ldata.recipes.embed_same_task.checks import check_collator, check_company, count_tasks
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator, InContextCollator
 from ldata.recipes.embed_same_task.columns import encode_records
 from ldata.recipes.embed_same_task.evaluation.benchmarks import Benchmark, from_rows
@@ -22,9 +21,17 @@ from ldata.recipes.embed_same_task.reading import recognition
 from ldata.recipes.embed_same_task.reading.labelled_texts import LABELS_AS
 from ldata.recipes.embed_same_task.reading.shapes import as_query_pos_neg
 from ldata.recipes.embed_same_task.records import FIELDS, EmbedRecord, parse_record
-from ldata.recipes.embed_same_task.tasks import EmbedTaskOptions, GroupSizes, describe_task, kind_of
+from ldata.recipes.embed_same_task.tasks import (
+    EmbedTaskOptions,
+    GroupSizes,
+    RowFacts,
+    describe_task,
+    kind_of,
+    read_row_facts,
+)
 from ldata.recipes.embed_same_task.template import Renderer, Template
 from ldata.recipes.embed_same_task.texts import TextEncoder
+from ldata.resume import settings_of
 from ldata.sampling.loader import placeholder_loader
 from ldata.sampling.plan import Plan, PoolPlan
 from ldata.sampling.samplers import SameTaskSampler, Sampler
@@ -33,7 +40,7 @@ from ldata.sources.columns import ColumnMap
 from ldata.sources.inputs import Input, Row
 from ldata.sources.source import Locations, Source
 from ldata.splits import SPLITS
-from ldata.store.store import StoredInput
+from ldata.store.memo import Memo
 from ldata.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -70,6 +77,7 @@ class EmbedSameTaskDataModule(DataModule):
 
     fields = FIELDS
     _options_class = EmbedTaskOptions
+    _from_memo = (*DataModule._from_memo, "_known_positives")
 
     def __init__(
         self,
@@ -119,7 +127,6 @@ class EmbedSameTaskDataModule(DataModule):
             raise UserError("data.eval holds sets by name. Give this one a name, as in data.eval.NAME=PATH.")
         self._exported_prompts: Mapping[str, str | None] = {}  # those that the model was trained with before
         self._sets = [EvaluationSet.from_entry(str(name), entry, self.source) for name, entry in (eval or {}).items()]
-        self._known_positives: dict[str, KnownPositives] = {}
 
     def parse(self, row: Row) -> EmbedRecord:
         return parse_record(as_query_pos_neg(row, self._positive_score))
@@ -138,9 +145,9 @@ class EmbedSameTaskDataModule(DataModule):
     def report(self) -> dict[str, Any]:
         report: dict[str, Any] = super().report() | {"texts_stored": len(self._store.texts)}
         if isinstance(self.collator, ContrastiveCollator):
-            for task in self._division.tasks:
-                row_ids = np.concatenate([rows[task] for rows in self._division.rows.values() if task in rows])
-                report["tasks"][task.name] |= count_task(self.collator, task, row_ids, self._store)
+            counts = self._checks_memo("task counts", partial(count_tasks, self.collator, self._division, self._store))
+            for name, own in counts.items():
+                report["tasks"][name] |= own
         return report
 
     def __getstate__(self) -> dict[str, Any]:
@@ -159,7 +166,11 @@ class EmbedSameTaskDataModule(DataModule):
         if not self._reads_source:
             return {split: PoolPlan([], None) for split in SPLITS[1:]}
         for split in SPLITS:
-            self._known_positives[split] = KnownPositives(self._store, self._division.read_by(split).values())
+            rows, memo = (
+                self._division.read_by(split).values(),
+                self._division.memo.within(self._division.stages[split]),
+            )
+            self._known_positives[split] = KnownPositives(self._store, rows, memo)
         return super()._make_plans()
 
     @cached_property
@@ -206,6 +217,9 @@ class EmbedSameTaskDataModule(DataModule):
         columns = ColumnMap(self.source.columns, self._known_columns())
         return recognition.adapt(inputs, columns, self._positive_score, self._labels_as)
 
+    def _listing_settings(self) -> dict[str, Any]:
+        return {"positive_score": self._positive_score, "labels_as": self._labels_as}
+
     def _shape(self, row: Row) -> str:
         return recognition.describe(row)
 
@@ -217,14 +231,30 @@ class EmbedSameTaskDataModule(DataModule):
         names = [task.name for task in self._division.rows["train"]]
         return {name: self._store.read("instruction", np.array([first_rows[name]]))[0] or None for name in names}
 
-    def _task(self, name: str, inputs: Sequence[StoredInput], row_ids: Array) -> Task:
+    @cached_property
+    def _row_facts(self) -> dict[str, RowFacts]:
+        return read_row_facts(self._store)
+
+    @cached_property
+    def _known_positives(self) -> dict[str, KnownPositives]:
+        """By split, once it is planned."""
+        return {}
+
+    def _task(self, name: str) -> Task:
         shared = self._group_sizes, self._renderer, self._known_positives
-        return describe_task(name, inputs, row_ids, self._store, self._options_of(name), *shared)
+        return describe_task(name, self._row_facts[name], self._store, self._options_of(name), *shared)
+
+    @property
+    def _checks_memo(self) -> Memo:
+        if not type(self.collator).__module__.startswith("ldata."):  # a user's class may be edited
+            return Memo(None)
+        kinds = [str(task.kind) for task in self._division.tasks]
+        return self._division.memo.within(settings_of("collator", self.collator), kinds)
 
     def _check_plans(self, plans: Mapping[str, Plan]) -> None:
         check_company(plans)
         if isinstance(self.collator, ContrastiveCollator):
-            check_collator(self.collator, self._division.rows, self._store)
+            self._checks_memo("checks", partial(check_collator, self.collator, self._division.rows, self._store))
 
     def _run_settings(self) -> dict[str, Any]:
         tasks = {

@@ -1,10 +1,11 @@
 """The texts that must never count against a query: the positives of every row with that query, and the query itself."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from ldata.ragged import Array, Ragged, blocks
+from ldata.store.memo import Memo
 from ldata.store.store import Store
 
 
@@ -18,30 +19,36 @@ def queries_as_passages(store: Store, row_ids: Array) -> Array:
 class KnownPositives:
     """For the rows of one split. It holds those of repeated queries, and reads any other row's own when asked."""
 
-    def __init__(self, store: Store, tasks: Iterable[Array]) -> None:
+    def __init__(self, store: Store, tasks: Iterable[Array], memo: Memo) -> None:
         self._store = store
-        rows = np.concatenate([np.empty(0, np.int64), *tasks])
-        queries = np.concatenate([rows[:0], *(self._queries(rows[block]) for block in blocks(len(rows)))])
-        distinct, group, sizes = np.unique(queries, return_inverse=True, return_counts=True)
-        repeated = np.flatnonzero(sizes[group] > 1)
-        positives = self._positives(rows[repeated])
-        pairs = np.unique(np.stack([group[repeated].repeat(positives.lengths), positives.flat()], axis=1), axis=0)
-        self._repeated = distinct[sizes > 1]
-        self._theirs = Ragged.from_lengths(pairs[:, 1], np.bincount(pairs[:, 0], minlength=len(sizes))[sizes > 1])
+        self._repeated, *theirs = memo("known positives", lambda: self._of_repeated_queries(tasks))
+        self._theirs = Ragged(*theirs)
 
-    def among(self, row_ids: Array, passages: Array) -> Array:
-        """[rows, most]: each row's that are among `passages`, filled up with its query's own id."""
+    def among(self, row_ids: Array, own_passages: Array, all_passages: Callable[[], Array]) -> Array:
+        """[rows, most]: each row's that are among the passages of all ranks, filled up with its query's own id."""
         queries = self._queries(row_ids)
         known = self._positives(row_ids)
         if len(self._repeated):
             places = np.searchsorted(self._repeated, queries).clip(max=len(self._repeated) - 1)
             is_repeated = self._repeated[places] == queries
             known = Ragged.join([known.only(~is_repeated), self._theirs.take(places).only(is_repeated)])
-        is_there = np.isin(ids := known.flat(), passages)
+        if not (is_there := np.isin(ids := known.flat(), own_passages)).all():
+            is_there = np.isin(ids, all_passages())
         counts = np.bincount(np.arange(len(known)).repeat(known.lengths)[is_there], minlength=len(known))
         table = queries_as_passages(self._store, row_ids)[:, None].repeat(counts.max() + 1, axis=1)
         table[np.arange(table.shape[1]) < counts[:, None]] = ids[is_there]
         return table
+
+    def _of_repeated_queries(self, tasks: Iterable[Array]) -> list[Array]:
+        """Their sorted identities, and their positives as the arrays of a `Ragged`."""
+        rows = np.concatenate([np.empty(0, np.int64), *tasks])
+        queries = np.concatenate([rows[:0], *(self._queries(rows[block]) for block in blocks(len(rows)))])
+        distinct, group, sizes = np.unique(queries, return_inverse=True, return_counts=True)
+        repeated = np.flatnonzero(sizes[group] > 1)
+        positives = self._positives(rows[repeated])
+        pairs = np.unique(np.stack([group[repeated].repeat(positives.lengths), positives.flat()], axis=1), axis=0)
+        theirs = Ragged.from_lengths(pairs[:, 1].copy(), np.bincount(pairs[:, 0], minlength=len(sizes))[sizes > 1])
+        return [distinct[sizes > 1], theirs.values, theirs.starts, theirs.lengths]
 
     def _queries(self, row_ids: Array) -> Array:
         return self._store.texts.identities(self._store.read("query", row_ids).flat())

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -86,57 +86,68 @@ class GroupSizes:
         return self.symmetric_train_group_size if task_type.symmetric else self.train_group_size
 
 
+class RowFacts(NamedTuple):
+    """What a task's rows say about it."""
+
+    type: int  # its index in `TASK_TYPES`
+    is_typed: bool  # whether any row names it
+    batch_size: int | None
+    group_size: int | None
+    most_negatives: int
+    fewest_negatives: int
+    row_with_fewest: int
+
+
+def read_row_facts(store: Store) -> dict[str, RowFacts]:
+    found = store.memo("row facts", lambda: {name: _row_facts(store, inputs) for name, inputs in store.tasks.items()})
+    return {name: RowFacts(*facts) for name, facts in found.items()}
+
+
 def describe_task(
     name: str,
-    inputs: Sequence[StoredInput],
-    row_ids: Array,
+    facts: RowFacts,
     store: Store,
     options: EmbedTaskOptions,
     sizes: GroupSizes,
     renderer: Renderer,
     known_positives: Mapping[str, KnownPositives],
 ) -> Task:
-    task_type, is_typed = _task_type(store, row_ids)
-    negatives = store.read("negatives", row_ids)
-
+    inputs, task_type = store.tasks[name], TASK_TYPES[facts.type]
     unread = [column for stored in inputs for column in stored.manifest.columns if _LIKE_NEGATIVES.search(column)]
-    if unread and not negatives.any():
+    if unread and not facts.most_negatives:
         warn(f"Task {name} has no negatives. If its column {unread[0]!r} holds them, set data.source.columns.neg.")
-    rows_batch_size = _rows_setting(store, row_ids, "batch_size")
-    if rows_batch_size and not options.batch_size:
+    if facts.batch_size and not options.batch_size:
         warn(
-            f"Task {name} takes a batch size of {rows_batch_size}, over all ranks, from its rows rather than from "
+            f"Task {name} takes a batch size of {facts.batch_size}, over all ranks, from its rows rather than from "
             f"data.sampler. Set data.tasks.{name}.batch_size to confirm or change it."
         )
-
-    rows_group_size = _rows_setting(store, row_ids, "train_group_size")
-    if rows_group_size and is_typed and not options.train_group_size:
+    if facts.group_size and facts.is_typed and not options.train_group_size:
         warn(
             f"Task {name} gives a train_group_size in its rows, which holds only for rows without a type. "
-            f"Set data.tasks.{name}.train_group_size={rows_group_size} to use it."
+            f"Set data.tasks.{name}.train_group_size={facts.group_size} to use it."
         )
-    group_size = options.train_group_size or (not is_typed and rows_group_size) or sizes.of(task_type)
+    group_size = options.train_group_size or (not facts.is_typed and facts.group_size) or sizes.of(task_type)
     # Other types repeat their negatives to fill the group; repeating a few labels up to a thousand would be waste.
-    if task_type == CLASS or not negatives.any():
-        group_size = min(group_size, int(negatives.max()) + 1)
+    if task_type == CLASS or not facts.most_negatives:
+        group_size = min(group_size, facts.most_negatives + 1)
 
     in_batch = task_type.in_batch_negatives and not any(_is_named_no_in_batch(stored.input) for stored in inputs)
     if options.no_in_batch_neg is not None:
         in_batch = not options.no_in_batch_neg
 
-    lacking = (negatives == 0) | (group_size == 1)
-    if lacking.any() and not in_batch:
+    is_lacking = not facts.fewest_negatives or group_size == 1
+    if is_lacking and not in_batch:
         raise UserError(
-            f"{store.place(row_ids[lacking][0])}: the query has no negative at all, because task {name} has no "
-            f"in-batch negatives and {_why_lacking(negatives[lacking][0])}, or set "
+            f"{store.place(facts.row_with_fewest)}: the query has no negative at all, because task {name} has no "
+            f"in-batch negatives and {_why_lacking(facts.fewest_negatives)}, or set "
             f"data.tasks.{name}.no_in_batch_neg=false."
         )
     return Task(
         name=name,
         kind=EmbedKind(task_type, group_size, in_batch, renderer, known_positives),
-        batch_size=rows_batch_size,
+        batch_size=facts.batch_size,
         symmetric=task_type.symmetric,
-        needs_company=bool(lacking.any()),
+        needs_company=is_lacking,
     )
 
 
@@ -150,7 +161,15 @@ def _why_lacking(negatives: int) -> str:
     return "its group size is 1. Raise the group size" if negatives else "field 'neg' is empty. Give it negatives"
 
 
-def _task_type(store: Store, row_ids: Array) -> tuple[TaskType, bool]:
+def _row_facts(store: Store, inputs: Sequence[StoredInput]) -> RowFacts:
+    row_ids = np.concatenate([stored.row_ids for stored in inputs])
+    negatives = store.read("negatives", row_ids)
+    sizes = _rows_setting(store, row_ids, "batch_size"), _rows_setting(store, row_ids, "train_group_size")
+    extremes = int(negatives.max()), int(negatives.min()), int(row_ids[negatives.argmin()])
+    return RowFacts(*_task_type(store, row_ids), *sizes, *extremes)
+
+
+def _task_type(store: Store, row_ids: Array) -> tuple[int, bool]:
     """The type that all rows share, and whether any of them names it."""
     given = store.read("type", row_ids)
     types = np.where(given == NO_TYPE, TASK_TYPES.index(NORMAL), given)
@@ -159,7 +178,7 @@ def _task_type(store: Store, row_ids: Array) -> tuple[TaskType, bool]:
             f"{store.place(row_ids[others[0]])}: field 'type' makes this row {TASK_TYPES[types[others[0]]].name}, but "
             f"the task starts as {TASK_TYPES[types[0]].name}. Give each type a file of its own."
         )
-    return TASK_TYPES[types[0]], bool((given != NO_TYPE).any())
+    return int(types[0]), bool((given != NO_TYPE).any())
 
 
 def _rows_setting(store: Store, row_ids: Array, column: str) -> int | None:

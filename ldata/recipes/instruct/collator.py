@@ -102,7 +102,8 @@ class PackCollator(ABC):
         check_int("data.collator.chunk_size", self.chunk_size, 2, optional=True)
 
     @abstractmethod
-    def _pack(self, row_ids: Array, read: Read, max_length: int, seed: int) -> packing.Packs: ...
+    def _pack(self, row_ids: Array, read: Read, max_length: int, seed: int, stretch: int | None) -> packing.Packs:
+        """`stretch` keeps the rows of a pack within so many neighbours."""
 
     def _lay_out(self, rows: Rows, values: Ragged, filler: int) -> Tensor:
         """[packs, chunk_size], from a value for each token of each row."""
@@ -118,10 +119,13 @@ class PackCollator(ABC):
 class PackedCollator(PackCollator):
     """Whole rows, packed by best fit. Positions restart with each row, and rows do not attend to one another."""
 
-    def _pack(self, row_ids: Array, read: Read, max_length: int, seed: int) -> packing.Packs:
-        # Shuffled, or rows of equal length would share a pack with their neighbours in the file.
-        row_ids = row_ids[np.argsort(scramble(derive_key(seed, "packs"), row_ids))]
-        return packing.best_fit(row_ids, read("_length", row_ids), self.chunk_size or max_length)
+    def _pack(self, row_ids: Array, read: Read, max_length: int, seed: int, stretch: int | None) -> packing.Packs:
+        parts = []
+        for block in blocks(len(row_ids), stretch or len(row_ids)):
+            # Shuffled, or rows of equal length would share a pack with their neighbours in the file.
+            ids = row_ids[block][np.argsort(scramble(derive_key(seed, "packs"), row_ids[block]))]
+            parts.append(packing.best_fit(ids, read("_length", ids), self.chunk_size or max_length))
+        return packing.Packs.stack(parts)
 
     def __call__(self, rows: Rows, rng: Randomness) -> InstructBatch:
         _task(rows)
@@ -139,7 +143,7 @@ class PackedCollator(PackCollator):
 class StreamCollator(PackCollator):
     """All rows end to end in file order, cut every `chunk_size` tokens. Rows straddle chunks and see one another."""
 
-    def _pack(self, row_ids: Array, read: Read, max_length: int, seed: int) -> packing.Packs:
+    def _pack(self, row_ids: Array, read: Read, max_length: int, seed: int, stretch: int | None) -> packing.Packs:
         is_label = (read("trained", row_ids[block]).flat() for block in blocks(len(row_ids), _ROWS_AT_ONCE))
         return packing.stream(row_ids, read("_length", row_ids), self.chunk_size or max_length, is_label)
 

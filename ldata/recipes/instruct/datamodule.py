@@ -32,6 +32,7 @@ from ldata.recipes.instruct.records import (
 )
 from ldata.recipes.instruct.template import Renderer, Template
 from ldata.report.counts import warn_about_unknown_tokens
+from ldata.resume import settings_of
 from ldata.sampling.packing import PackPlan, Packs
 from ldata.sampling.plan import Plan
 from ldata.sampling.randomness import Randomness
@@ -43,7 +44,7 @@ from ldata.sources.inputs import Row
 from ldata.sources.source import Locations, Source
 from ldata.splits import SPLITS
 from ldata.store.files import digest_of
-from ldata.store.store import StoredInput
+from ldata.store.memo import Memo
 from ldata.text.masking import IGNORED
 from ldata.text.padding import pad
 from ldata.text.tokenizer import Tokenizer
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 _SHORTEST = 8
+_FEWEST_PACKED_TOGETHER = 1024  # rows; fewer would leave packs emptier
 
 
 class InstructDataModule(DataModule):
@@ -76,6 +78,7 @@ class InstructDataModule(DataModule):
 
     fields = FIELDS
     _generates = True
+    _from_memo = (*DataModule._from_memo, "_examples")
 
     def __init__(
         self,
@@ -144,14 +147,7 @@ class InstructDataModule(DataModule):
             return super().plan(split, {task: ids for task in tasks if len(ids := self._examples[0][task])})
         if not isinstance(self.collator, PackCollator) or not tasks:
             return super().plan(split, tasks)
-        if not (isinstance(self.sampler, SameTaskSampler) or self.sampler.mixes(tasks)):
-            tasks = {next(iter(tasks)): np.concatenate(list(tasks.values()))}
-        parts = [
-            self.collator._pack(ids, self._store.read, self._limits.max_length, self.seed) for ids in tasks.values()
-        ]
-        ends = np.cumsum(list(map(len, parts)))
-        numbers = {task: np.arange(end - len(part), end) for task, part, end in zip(tasks, parts, ends, strict=True)}
-        return PackPlan(Packs.stack(parts), super().plan(split, numbers))
+        return self._pack_plan(self.collator, split, tasks)
 
     def collate(self, rows: Rows, rng: Randomness) -> Mapping[str, Any]:
         return self._generation_batch(rows) if rows.split == "test" else super().collate(rows, rng)
@@ -194,19 +190,53 @@ class InstructDataModule(DataModule):
         longest = self._limits.max_length
         return longest if self._encoder_decoder else max(longest - self.max_new_tokens, longest // 2)
 
+    def _pack_plan(self, collator: PackCollator, split: str, tasks: TaskRows) -> PackPlan:
+        keeps_apart = isinstance(self.sampler, SameTaskSampler) or self.sampler.mixes(tasks)
+        groups = [[task] for task in tasks] if keeps_apart else [list(tasks)]
+        stretch = self.sampler.block_size and max(self.sampler.block_size, _FEWEST_PACKED_TOGETHER)
+
+        def pack() -> dict[str, Any]:
+            rows = (np.concatenate([tasks[task] for task in group]) for group in groups)
+            parts = [collator._pack(ids, self._store.read, self._limits.max_length, self.seed, stretch) for ids in rows]
+            packs = Packs.stack(parts)
+            return {"packs": packs.as_arrays(), "numbers": np.arange(len(packs)), "counts": list(map(len, parts))}
+
+        memo = self._memo_for(split, tasks).within(
+            settings_of("collator", collator), keeps_apart, stretch, self.seed * isinstance(collator, PackedCollator)
+        )
+        found = memo("packs", pack)
+        numbers = zip(groups, Ragged.from_lengths(found["numbers"], found["counts"]), strict=True)
+        order = super().plan(split, {group[0]: own for group, own in numbers})
+        order_settings = settings_of("sampler", self.sampler), self.seed, [[t.weight, t.batch_size] for t in tasks]
+        return PackPlan(Packs.from_arrays(found["packs"]), order, memo.within(order_settings))
+
+    def _memo_for(self, split: str, tasks: TaskRows) -> Memo:
+        """A subclass may plan other rows than the split's own, and those have no key."""
+        is_own = tasks is self._division.read_by(split)
+        return (
+            self._division.memo.within(self._division.stages[split], list(map(len, tasks.values())))
+            if is_own
+            else Memo(None)
+        )
+
     @cached_property
-    def _examples(self) -> tuple[dict[Task, Array], dict[int, list[int]]]:
+    def _examples(self) -> tuple[dict[Task, Array], dict[str, list[int]]]:
         """The test rows to generate from, and for some the later rows that only add references to them."""
-        chosen, repeats = {}, dict[int, list[int]]()
-        for task, ids in self._division.read_by("test").items():
+        tasks = self._division.read_by("test")
+        chosen, repeats = self._memo_for("test", tasks)("examples", lambda: self._find_examples(tasks))
+        return dict(zip(tasks, chosen, strict=True)), repeats
+
+    def _find_examples(self, tasks: TaskRows) -> list[Any]:
+        chosen, repeats = [], dict[str, list[int]]()
+        for ids in tasks.values():
             ids = ids[self._store.read("_references", ids) != ""]
             firsts: dict[int, int] = {}
             for row, example in zip(ids.tolist(), self._store.read("_example", ids).tolist(), strict=True):
                 if example and (first := firsts.setdefault(example, row)) != row:
-                    repeats.setdefault(first, []).append(row)
-            chosen[task] = ids
+                    repeats.setdefault(str(first), []).append(row)
+            chosen.append(ids)
         later = [row for rows in repeats.values() for row in rows]
-        return {task: ids[~np.isin(ids, later)] for task, ids in chosen.items()}, repeats
+        return [[ids[~np.isin(ids, later)] for ids in chosen], repeats]
 
     def _generation_batch(self, rows: Rows) -> InstructBatch:
         bos = self.tokenizer.pretrained.bos_token_id
@@ -219,7 +249,7 @@ class InstructDataModule(DataModule):
         inputs = pad(cut, self.tokenizer.pad_id, side="right" if self._encoder_decoder else "left")
         references = []
         for row, own in zip(rows.ids.tolist(), rows["_references"], strict=True):
-            more = self._store.read("_references", np.array(self._examples[1].get(row, []), np.int64))
+            more = self._store.read("_references", np.array(self._examples[1].get(str(row), []), np.int64))
             references.append([text for stored in (own, *more) for text in json.loads(stored)])
         answers = self.tokenizer.encode([texts[0] for texts in references]).only(rows.is_real)
         return InstructBatch(
@@ -242,7 +272,7 @@ class InstructDataModule(DataModule):
             "data.tokenizer's template": digest_of(named)
         }
 
-    def _task(self, name: str, inputs: Sequence[StoredInput], row_ids: Array) -> Task:
+    def _task(self, name: str) -> Task:
         return InstructTask(name=name, max_length=self._limits.max_length, encoder_decoder=self._encoder_decoder)
 
     def _check_plans(self, plans: Mapping[str, Plan]) -> None:

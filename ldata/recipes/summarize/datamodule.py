@@ -22,7 +22,7 @@ from ldata.sources.inputs import Row
 from ldata.sources.source import Locations, Source
 from ldata.splits import SPLITS
 from ldata.store.files import digest_of
-from ldata.store.store import KEY, StoredInput, split_keys
+from ldata.store.store import KEY, split_keys
 from ldata.text.templates import FormatString
 from ldata.text.tokenizer import Tokenizer
 
@@ -179,7 +179,7 @@ class SummarizeDataModule(DataModule):
             "data.query.padding": digest_of(self._padding.tolist())[:16],
         }
 
-    def _task(self, name: str, inputs: Sequence[StoredInput], row_ids: Array) -> Task:
+    def _task(self, name: str) -> Task:
         pads_left = self._query.pad_side != "right"
         unused = (self._shortest_context, 0) if pads_left else (0, self._shortest_context)
         padding = np.pad(self._padding.astype(np.int64), unused)

@@ -1,0 +1,59 @@
+"""What the ranks of a job tell one another. It goes over the host, so that no device has to be waited for."""
+
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ldata import resume
+from ldata.errors import UserError, some
+from ldata.store.files import digest_of
+
+Value = TypeVar("Value")
+
+_PATIENCE = timedelta(days=30)  # preparing may take any time; a rank that dies is still noticed at once
+_DIFFERENCES_SHOWN = 8
+
+
+def are_joined() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def highest(value: int) -> int:
+    if not are_joined():
+        return value
+    dist.all_reduce(tensor := torch.tensor([value]), dist.ReduceOp.MAX, _host_group(dist.group.WORLD, None))
+    return int(tensor)
+
+
+def from_rank(rank: int, compute: Callable[[], Value]) -> Value:
+    """What that rank computes, on all."""
+    if not are_joined():
+        return compute()
+    group = _host_group(dist.group.WORLD, _PATIENCE)
+    box: list[Any] = [compute() if dist.get_rank() == rank else None]
+    dist.broadcast_object_list(box, rank, group)
+    return box[0]
+
+
+def check_agreement(describe: Callable[[], Mapping[str, Any]]) -> None:
+    """Waits until all ranks have described their data, however long that takes, and stops all if they differ."""
+    group = _host_group(dist.group.WORLD, _PATIENCE)
+    own, digests = resume.record(describe())["settings"], [""] * dist.get_world_size()
+    dist.all_gather_object(digests, digest_of(own), group)
+    if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+        first, other = from_rank(0, lambda: own), from_rank(others[0], lambda: own)
+        lines = resume.differences(first, other, form=f"{{}} on rank 0, {{}} on rank {others[0]}")[:_DIFFERENCES_SHOWN]
+        listed = "".join(f"  {line}\n" for line in lines)
+        raise UserError(
+            f"These ranks see other data or settings than rank 0: {some(list(map(str, others)))}.\n{listed}"
+            "Give every node the same files, tokenizer, code and command."
+        )
+
+
+@cache
+def _host_group(world: Any, timeout: timedelta | None) -> Any:
+    return dist.new_group(backend="gloo", timeout=timeout)

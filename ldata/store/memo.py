@@ -1,0 +1,75 @@
+"""Results of passes over all rows, kept beside a large store so that reopening it reads none."""
+
+import contextlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from ldata.errors import recorded_warnings, warn
+from ldata.store.files import digest_of, locked, note_use, open_whole
+
+Result = TypeVar("Result")
+
+RULES_VERSION = 1  # raise it when a remembered result would now come out differently
+_ARRAY = "\0array"
+
+
+@dataclass(frozen=True)
+class Memo:
+    """Arrays come back memory-mapped, so all processes of a machine share them. Without a folder it keeps nothing."""
+
+    folder: Path | None
+    key: str = ""
+
+    def within(self, *key: Any) -> "Memo":
+        """For results that also depend on those JSON values."""
+        return Memo(self.folder, digest_of([self.key, key])) if self.folder else self
+
+    def __call__(self, key: Any, compute: Callable[[], Result]) -> Result:
+        """The result is made of lists, dicts by name, JSON scalars and flat arrays. Its warnings are given again."""
+        if self.folder is None:
+            return compute()
+        path = self.folder / f"{digest_of([RULES_VERSION, self.key, key])}.arrow"
+        if (found := _read(path)) is None:
+            with locked(path):  # so that one rank does the work, and needs the memory for it
+                if (found := _read(path)) is None:
+                    with recorded_warnings() as messages:
+                        result = compute()
+                    with contextlib.suppress(OSError):  # a read-only store costs only the time to compute again
+                        _write(path, {"result": result, "warnings": messages})
+                    return (_read(path) or {"result": result})["result"]
+        for message in found["warnings"]:
+            warn(message)
+        return found["result"]
+
+
+def _write(path: Path, value: Any) -> None:
+    columns: dict[str, pa.Array] = {}
+
+    def as_column(array: np.ndarray) -> dict[str, Any]:
+        stored = array.view(np.uint8) if array.dtype == bool else array  # Arrow's booleans are bits
+        columns[name := str(len(columns))] = pa.LargeListArray.from_arrays([0, len(array)], stored)
+        return {_ARRAY: [name, array.dtype.name]}
+
+    text = json.dumps(value, default=as_column)
+    batch = pa.record_batch(columns | {"json": pa.array([text], pa.large_string())})
+    with open_whole(path) as file, pa.ipc.new_file(file, batch.schema) as writer:
+        writer.write_batch(batch)
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    def as_array(node: dict[str, Any]) -> Any:
+        return batch[node[_ARRAY][0]].values.to_numpy().view(node[_ARRAY][1]) if _ARRAY in node else node
+
+    try:
+        with pa.memory_map(str(path)) as file:
+            batch = pa.ipc.open_file(file).get_batch(0)
+        note_use(path)
+        return json.loads(batch["json"][0].as_py(), object_hook=as_array)
+    except (OSError, ValueError):
+        return None

@@ -1,0 +1,79 @@
+"""Looks into a cache, and clears it out."""
+
+import json
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import xxhash
+
+from ldata.store.files import DAY
+from ldata.store.manifest import INPUTS, PARTS, Manifest, decode, shard_folder
+from ldata.store.recall import records_in
+
+
+def stores_in(cache: Path) -> list[Path]:
+    return sorted(filter(Path.is_dir, cache.glob("stores/*")))
+
+
+def manifests_in(store: Path, kind: str = INPUTS) -> dict[Path, Manifest]:
+    return {path: manifest for path in store.glob(f"{kind}/*.json") if (manifest := decode(path, Manifest))}
+
+
+def sources_by_input(cache: Path) -> dict[str, set[str]]:
+    """Where each input's content was last found, by its digest."""
+    places = defaultdict(set)
+    for record in records_in(cache):
+        for entry in record.inputs:
+            places[entry["known_digest"]].update(record.locations)
+    return places
+
+
+def recipe_of(store: Path) -> str:
+    try:
+        return json.loads((store / "encoding.json").read_bytes())["recipe"]
+    except (OSError, ValueError):
+        return "unknown recipe"
+
+
+def size_of(folder: Path) -> int:
+    return sum(file.stat().st_size for file in _files(folder))
+
+
+def last_use(store: Path) -> float:
+    return max((path.stat().st_mtime for path in store.glob(f"{INPUTS}/*.json")), default=store.stat().st_mtime)
+
+
+def remove_damaged_shards(store: Path) -> Iterator[Path]:
+    """Those whose content no longer gives their name. Opening a store checks only their sizes."""
+    for path in sorted(shard_folder(store).glob("*.arrow")):
+        if xxhash.xxh3_128_hexdigest(path.read_bytes()) != path.stem:
+            path.unlink()
+            yield path
+
+
+def remove(folder: Path, unused_days: float | None) -> int:
+    """All of it, or what only such inputs need as no run has opened for so long. Returns the bytes freed."""
+    size, since = size_of(folder), time.time() - (unused_days or 0) * DAY
+    old = [file for file in _files(folder) if unused_days is None or file.stat().st_mtime < since]
+    if len(old) == len(_files(folder)):
+        shutil.rmtree(folder)
+        return size
+    manifests = manifests_in(folder) | manifests_in(folder, PARTS)
+    used = [manifest for path, manifest in manifests.items() if path.stat().st_mtime >= since]
+    needed = {"encoding.json", *(name for manifest in used for name in _names(manifest))}
+    needed |= {path.name for path, each in manifests.items() if path.parent.name == PARTS and _names(each) <= needed}
+    for file in old:
+        if file.name not in needed:
+            file.unlink()
+    return size - size_of(folder)
+
+
+def _names(manifest: Manifest) -> set[str]:
+    return {*(shard.name for shard in manifest.shards + manifest.text_shards), *manifest.rejected}
+
+
+def _files(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("**/*") if path.is_file()]

@@ -1,0 +1,76 @@
+"""Saves and stops when a scheduler asks for it."""
+
+import logging
+import signal
+import threading
+from typing import Any
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from ldata import ranks
+from ldata.sampling.workers import STOP_SIGNALS
+from ldata.training.checkpoints import LastCheckpoint, is_between_steps
+
+log = logging.getLogger(__name__)
+
+
+class Preemption(Callback):
+    """On SIGTERM or SIGUSR1 to any rank, all end their step, save through `LastCheckpoint` and exit with 128 + signal.
+
+    It replaces Lightning's handling, which exits with 0, saves nothing, and hangs unless rank 0 got the signal.
+    """
+
+    def __init__(self) -> None:
+        self._received = 0
+        self._replaced: dict[int, Any] = {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        connector: Any = trainer._signal_connector
+        loop: Any = trainer.fit_loop.epoch_loop
+        connector.register_signal_handlers = loop._broadcast_sigterm_tensor = _nothing
+        if threading.current_thread() is threading.main_thread():
+            self._replaced = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+
+    def teardown(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        while self._replaced:
+            signal.signal(*self._replaced.popitem())
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if not isinstance(exception, SystemExit):  # a second signal must not spoil the exit status
+            self.teardown(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if is_between_steps(trainer):
+            self._stop_if_asked(trainer)
+
+    def on_validation_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if not trainer.sanity_checking and not (trainer.state.fn == "fit" and trainer.fit_loop._should_accumulate()):
+            self._stop_if_asked(trainer)
+
+    def on_test_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        self._stop_if_asked(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop_if_asked(trainer)
+
+    def _note(self, number: int, frame: Any) -> None:
+        self._received = number
+
+    def _stop_if_asked(self, trainer: Trainer) -> None:
+        if not (number := ranks.highest(self._received)):
+            return
+        savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, LastCheckpoint)]
+        for saver in savers if trainer.state.fn == "fit" else ():
+            saver._save(trainer)
+        outcome = "It is saved; go on with resume=auto." if savers else "Checkpoints are off, so nothing is saved."
+        log.warning("%s stopped the run after step %d. %s", signal.Signals(number).name, trainer.global_step, outcome)
+        for logger in trainer.loggers:
+            logger.save()
+        # Where rank 0 has started the others, Lightning would take their status for a crash and kill it.
+        environment = getattr(trainer.strategy, "cluster_environment", None)
+        is_child = not trainer.is_global_zero and type(environment).__name__ == "LightningEnvironment"
+        raise SystemExit(0 if is_child else 128 + number)
+
+
+def _nothing() -> None:
+    pass

@@ -1,0 +1,139 @@
+"""Reopening, resuming, memory and a rank's cost on generated stores of short rows.
+
+usage: python scripts/benchmarks/scale.py FOLDER [--stores 1M 10M 100M 5000_shards] [ldata overrides]
+
+FOLDER keeps the stores, which take about 70 bytes a row. Each figure comes from a new process.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import re
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers.models.auto.tokenization_auto  # noqa: F401  (an import, so it is not timed)
+from transformers import AutoTokenizer
+
+import ldata
+from ldata import BertCorpusDataModule  # noqa: F401
+
+STORES = {"1M": (10**6, 1), "10M": (10**7, 10), "100M": (10**8, 100), "5000_shards": (10**7, 5000)}
+TOKENIZER, RANKS, ROWS_A_RANK = "google-bert/bert-base-uncased", 1024, 32
+WORDS = np.array("red green blue river stone cloud music paper garden winter".split(), object)  # noqa: SIM905
+
+
+def write_corpus(folder: Path, rows: int, files: int) -> None:
+    """Each line spells its own number in words, so that no two are equal."""
+    folder.mkdir(parents=True, exist_ok=True)
+    halves = [" ".join(WORDS[list(map(int, f"{number:04}"))]) for number in range(10**4)]
+    for index, first in enumerate(range(0, rows, rows // files)):
+        if not (path := folder / f"{index:04}.txt").exists():
+            numbers = range(first, first + rows // files)
+            path.write_text("".join(f"{halves[number // 10**4]} {halves[number % 10**4]}\n" for number in numbers))
+
+
+def module(settings: list[str], *more: str) -> ldata.DataModule:
+    return ldata.from_config("bert_corpus", [*settings, *more])
+
+
+def private_megabytes(process: int | str = "self") -> float:
+    """Without mapped files, whose pages all processes share and the kernel takes back at will."""
+    status = Path(f"/proc/{process}/status").read_text()
+    return sum(map(int, re.findall(r"(?:RssAnon|VmPTE):\s+(\d+)", status))) / 1024
+
+
+def prepare(settings: list[str]) -> int:
+    data = module(settings)
+    data.report()
+    return data.steps_per_epoch()
+
+
+def seconds_to_batch(settings: list[str], step: int) -> float:
+    start = time.perf_counter()
+    data = module(settings)
+    data.report()  # as a run prints it
+    next(iter(data.train_dataloader(start_step=step)))
+    return time.perf_counter() - start
+
+
+def worker_memory(settings: list[str], imports: float) -> list[float]:
+    """Beyond imports, after each tenth of the epoch of one rank of 64."""
+    data = module(settings, f"data.sampler.batch_size={64 * 256}", "data.num_workers=1")
+    loader, sizes = data.train_dataloader(rank=0, world_size=64), []
+    for step, _ in enumerate(loader, 1):
+        if step * 10 // len(loader) > len(sizes):
+            [worker] = multiprocessing.active_children()
+            sizes.append(round(private_megabytes(worker.pid or 0) - imports))
+    return sizes
+
+
+def rank_costs(settings: list[str]) -> dict[int, float]:
+    """CPU milliseconds for a step of the last rank, by the number of ranks."""
+    modules = {size: module(settings, f"data.sampler.batch_size={size * ROWS_A_RANK}") for size in (1, 32, RANKS)}
+    times: dict[int, list[float]] = {size: [] for size in modules}
+    for epoch in range(300):
+        for size, data in modules.items():
+            start = time.process_time()
+            data.batch_at(epoch % data.steps_per_epoch(), epoch=epoch, rank=size - 1, world_size=size)
+            times[size].append((time.process_time() - start) * 1000)
+    return {size: round(statistics.median(own[150:]), 2) for size, own in times.items()}
+
+
+def each_row_comes_once(settings: list[str]) -> bool:
+    data = module(settings, f"data.sampler.batch_size={RANKS * 256}")
+    data.collator = lambda rows, rng: {}
+    report = data.report()
+    times = np.zeros(sum(report["chunks"].values()), np.uint8)
+    for step in range(data.steps_per_epoch()):
+        ids = np.concatenate([data.batch_at(step, rank=rank, world_size=RANKS)["row_ids"] for rank in range(RANKS)])
+        np.add.at(times, ids[ids >= 0], 1)
+    return times.max() == 1 and int(times.sum(dtype=np.int64)) == report["chunks"]["train"]
+
+
+def anew(function: Callable[..., Any], *arguments: Any) -> Any:
+    """In a process that has the imports, and nothing else."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--stores", nargs="+", choices=STORES, default=list(STORES))
+    parser.add_argument("--prepare-only", action="store_true")
+    arguments, overrides = parser.parse_known_args()
+    folder = arguments.folder.absolute()
+    if not (folder / "tokenizer").exists():  # so that no request to the Hub is timed
+        AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder / "tokenizer")
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+    for name in arguments.stores:
+        anew(write_corpus, folder / name, *STORES[name])
+        time.sleep(2)  # a file that has only just changed is read again
+        settings = [f'data.source.path="{folder / name}"', f'data.cache_dir="{folder}/cache"', *overrides]
+        settings += [f'model.name="{folder}/tokenizer"']
+        steps = anew(prepare, settings)
+        if arguments.prepare_only:
+            continue
+        rounds = [[anew(seconds_to_batch, settings, step) for step in (0, steps - 1)] for _ in range(5)]
+        first, last = (round(statistics.median(times), 2) for times in zip(*rounds, strict=True))
+        figures = {
+            "store": name,
+            "seconds_to_first_batch": first,
+            "seconds_to_last_batch": last,
+            "worker_megabytes_over_an_epoch": anew(worker_memory, settings, private_megabytes()),
+            "cpu_ms_a_step_by_ranks": anew(rank_costs, settings),
+            f"each_row_once_on_{RANKS}_ranks": bool(anew(each_row_comes_once, settings)),
+        }
+        print(json.dumps(figures), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""Models with random weights and real tokenizers."""
+
+import torch
+import transformers
+
+from tests.support import BYTE_BPE, CHAT, GPT2, ROBERTA, SENTENCEPIECE, WORDPIECE, hf_tokenizer
+
+BART = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+SIZE = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+SIZE["initializer_range"] = 0.3  # large enough for different texts to get different embeddings
+ARCHITECTURES = {
+    "bert": (WORDPIECE, SIZE),
+    "roberta": (ROBERTA, SIZE | {"max_position_embeddings": 514}),
+    "distilbert": (WORDPIECE, {"dim": 16, "hidden_dim": 32, "n_layers": 1, "n_heads": 2}),
+    "albert": (WORDPIECE, SIZE | {"embedding_size": 8, "pad_token_id": 0}),
+    "modernbert": (
+        WORDPIECE,
+        SIZE | {"pad_token_id": 0, "bos_token_id": 101, "eos_token_id": 102, "cls_token_id": 101, "sep_token_id": 102},
+    ),
+    "esm": (WORDPIECE, SIZE | {"pad_token_id": 0, "mask_token_id": 103, "position_embedding_type": "rotary"}),
+    "chat": (CHAT, SIZE | {"max_position_embeddings": 512}),
+    "gemma2": (CHAT, SIZE | {"num_key_value_heads": 2, "head_dim": 8, "final_logit_softcapping": 2.0}),
+    "opt": (GPT2, SIZE | {"ffn_dim": 32, "word_embed_proj_dim": 16}),
+    "gpt_neo": (GPT2, {"hidden_size": 16, "num_layers": 1, "num_heads": 2, "attention_types": [[["global"], 1]]}),
+    "bloom": (GPT2, {"hidden_size": 16, "n_layer": 1, "n_head": 2}),
+    "bart": (
+        ROBERTA,
+        {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in BART.items()} | {"d_model": 16},
+    ),
+    "llama": (BYTE_BPE, SIZE | {"max_position_embeddings": 512}),
+    "gpt2": (BYTE_BPE, {"n_embd": 16, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}),
+    "distilgpt2": (GPT2, {"n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 512, "initializer_range": 0.3}),
+    "t5": (
+        SENTENCEPIECE,
+        {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0},
+    ),
+}
+
+
+def write(folder, architecture, head):
+    name, options = ARCHITECTURES[architecture]
+    model_type = architecture.replace("chat", "llama").replace("distilgpt2", "gpt2")
+    config = transformers.AutoConfig.for_model(model_type, vocab_size=len(hf_tokenizer(name)), **options)
+    torch.manual_seed(0)
+    is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    kind = "Seq2SeqLM" if config.is_encoder_decoder else "MaskedLM" if is_masked else "CausalLM"
+    getattr(transformers, f"AutoModelFor{kind}" if head else "AutoModel").from_config(config).save_pretrained(folder)
+    hf_tokenizer(name).save_pretrained(folder)
+    return folder
