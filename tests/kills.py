@@ -62,10 +62,11 @@ def wait_for_step(job, diary, step):
 def disturb(settings, folder, steps, rng, kills, most_ranks=2):
     """Runs to the end. Returns the diaries of all starts, and for each kill its signal, ranks and last step."""
     settings = [*settings, f"output_dir={folder}/run", f"data.cache_dir={folder}/cache", "resume=auto"]
-    targets, diaries, done = sorted(rng.sample(range(steps - 4), kills)), [], []
+    targets, diaries, done, size = sorted(rng.sample(range(steps - 4), kills)), [], [], 2
     for target in [*targets, None]:
         diaries.append(diary := folder / f"{len(diaries)}.jsonl")
-        size, workers, log = rng.randint(1, most_ranks), rng.randint(0, 2), diary.with_suffix(".log")
+        size = rng.choice([other for other in range(1, most_ranks + 1) if other != size])
+        workers, log = rng.randint(0, 2), diary.with_suffix(".log")
         with Job("train", [[*settings, f"data.num_workers={workers}", noted_in(diary)]] * size, log) as job:
             if target is None:
                 assert job.statuses() == [0] * size, log.read_text()

@@ -13,7 +13,9 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
         "ldata.training.runner",
-        "transformers.modeling_utils",
+        *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama")),
+        "torch.utils.tensorboard",
+        "ldata.cli",
         "transformers.models.auto.tokenization_auto",
         "torch._dynamo",
     ]

@@ -87,6 +87,11 @@ class TrainerSteps(Steps):
         progress = self.loop.epoch_progress.total
         if self.loop.restarted_mid_epoch and progress.started == progress.processed:
             self.loop.reset_restart_stage()
+        # Under `max_steps` it would end a finished epoch again, and perhaps add a batch to it first.
+        if self.loop.restarted_on_epoch_end and self.loop.epoch_loop._num_ready_batches_reached():
+            self.loop.epoch_progress.increment_completed()
+            self.loop.reset_restart_stage()
+            self.loop.epoch_loop.restarting = False
 
 
 class Loader(DataLoader):

@@ -1,11 +1,14 @@
 """Joins the other ranks of a job that torchrun or SLURM has started."""
 
+import atexit
 import os
 import threading
 import time
+import uuid
 from collections.abc import Callable
 from typing import Any
 
+import torch.distributed as dist
 from omegaconf import DictConfig, open_dict
 from pytorch_lightning import Trainer
 from pytorch_lightning.plugins.environments import LightningEnvironment
@@ -37,12 +40,47 @@ def join(config: DictConfig, build_trainer: Callable[[], Trainer]) -> None:
                 raise UserError(f"trainer.{key}={given}, but the job was started with {value}. Leave it out.")
         if settings.get("strategy", "auto") == "auto":
             settings.strategy = "ddp"
-    build_trainer().strategy.setup_environment()
+    strategy = build_trainer().strategy
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        _start_process_group_afresh(strategy)
+    strategy.setup_environment()
 
 
 def environment_plugins() -> list[Any]:
     """In a SLURM job of one task, Lightning would wait for ranks that nobody starts."""
     return [LightningEnvironment()] if "SLURM_NTASKS" in os.environ and Launch.detect().world_size == 1 else []
+
+
+def _start_process_group_afresh(strategy: Any) -> None:
+    """torchrun's key-value store outlives a restart, so ranks would find the addresses of their dead predecessors."""
+    device = strategy.root_device
+    strategy.accelerator.setup_device(device)
+    store, rank, size = next(dist.rendezvous("env://", timeout=strategy._timeout))
+    dist.init_process_group(
+        strategy._get_process_group_backend(),
+        store=dist.PrefixStore(_agree_on_new_name(store, rank, size), store),
+        rank=rank,
+        world_size=size,
+        timeout=strategy._timeout,
+        device_id=None if device.type == "cpu" else device,
+    )
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def _agree_on_new_name(store: Any, rank: int, size: int) -> str:
+    """Each rank asks under a name of its own, where no earlier answer can lie. Nodes count restarts differently."""
+    own = uuid.uuid4().hex
+    if rank:
+        store.set(f"ldata/asks/{rank}", own)
+        name = store.get(f"ldata/answer/{own}").decode()
+        store.add(f"ldata/told/{name}", 1)
+        return name
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    while store.add(f"ldata/told/{own}", 0) < size - 1 and time.monotonic() < deadline:
+        for asker in store.multi_get([f"ldata/asks/{other}" for other in range(1, size)]):
+            store.set(f"ldata/answer/{asker.decode()}", own)
+        time.sleep(0.1)
+    return own
 
 
 def _die_with_first_rank() -> None:

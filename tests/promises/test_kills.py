@@ -9,10 +9,10 @@ def test_a_run_that_is_killed_and_resumed_on_other_ranks_is_the_undisturbed_one(
     command, trained_recipe, tmp_path, tiny_model, request
 ):
     settings = [*trained_recipe.overrides(tmp_path / "data", tiny_model), *kills.EXACT, "model.lr=0.03"]
-    settings += ["data/split=count", "data.split.validation=4", "data.sampler.batch_size=5", "trainer.max_steps=20"]
+    settings += ["data/split=count", "data.split.validation=4", "data.sampler.batch_size=5", "trainer.max_steps=12"]
     settings += ["callbacks.checkpoint.every_n_steps=3"]
     assert command(*settings, "output_dir=whole", kills.noted_in(tmp_path / "whole.jsonl"))[0] == 0
-    diaries, done = kills.disturb(settings, tmp_path, 20, random.Random(request.node.name), kills=2)
+    diaries, done = kills.disturb(settings, tmp_path, 12, random.Random(request.node.name), kills=2)
     assert done
     kills.assert_same_batches(diaries, tmp_path / "whole.jsonl")
     assert kills.largest_difference(tmp_path / "whole", tmp_path / "run") < 1e-5

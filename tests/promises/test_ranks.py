@@ -43,7 +43,7 @@ def test_two_ranks_equal_one_also_in_micro_batches(command, trained_recipe, sett
     trained, untrained = final_weights(tmp_path / "one"), final_weights(tmp_path / "untrained")
     assert max((trained[name] - untrained[name]).abs().max() for name in trained) > 1e-2
 
-    # Two ranks without micro-batches are in the next test.
+    # Two ranks without micro-batches are in test_kills.py.
     in_parts = [*trained_recipe.in_parts, "data.num_workers=1"]
     run_on_two_ranks("train", *settings, *in_parts, f"output_dir={tmp_path}/parts")
     assert_same_run(tmp_path / "one", tmp_path / "parts")
@@ -54,11 +54,6 @@ def resuming(command, settings, tmp_path):
     assert command(*settings, f"output_dir={tmp_path}/whole")[0] == 0
     assert command(*settings, f"output_dir={tmp_path}/resumed", "trainer.max_steps=3")[0] == 0
     return [*settings, f"output_dir={tmp_path}/resumed", "resume=auto"]
-
-
-def test_two_ranks_resume_what_one_began(resuming, tmp_path):
-    run_on_two_ranks("train", *resuming)
-    assert_same_run(tmp_path / "whole", tmp_path / "resumed")
 
 
 @pytest.mark.parametrize("trained_recipe", ["embed_same_task"], indirect=True)

@@ -21,6 +21,7 @@ MATRIX = {
     "accumulation 4": {"accumulate_grad_batches": 4},
     "limit_train_batches": {"limit_train_batches": 3},
     "max_steps": {"max_epochs": -1, "max_steps": 13},
+    "both limits": {"max_steps": 99, "limit_val_batches": 0},
     "reloading": {"reload_dataloaders_every_n_epochs": 1},
 }
 
@@ -62,10 +63,10 @@ def toy(tmp_path):
     return lambda **options: toy_module(path, **defaults | options)
 
 
-@pytest.mark.parametrize(("workers", "estimates_steps"), [(0, False), (2, True)])
+@pytest.mark.parametrize(("workers", "estimates_steps"), [(0, False), (1, True)])
 @pytest.mark.parametrize("options", MATRIX.values(), ids=MATRIX)
 def test_every_checkpoint_resumes_exactly(toy, tmp_path, options, workers, estimates_steps):
-    whole, saved = fit(toy(num_workers=2 - workers), tmp_path, **options)
+    whole, saved = fit(toy(num_workers=2 - 2 * workers), tmp_path, **options)
     assert len(saved) > EPOCHS
     for path, done in saved:
         resumed, _ = fit(toy(num_workers=workers), None, path, estimates_steps, **options)

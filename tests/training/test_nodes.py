@@ -64,6 +64,7 @@ def assert_is_the_single_process_run(command, settings, tmp_path):
 def test_two_nodes_with_their_own_caches_survive_a_lost_worker(command, settings, start, tmp_path):
     arguments = [*settings, "output_dir=run", kills.noted_in(tmp_path / "diary")]
     job = {"NODES": "2", "RANKS_PER_NODE": "1", "FIRST_NODE": f"127.0.0.1:{free_port()}", "GLOO_SOCKET_IFNAME": "lo"}
+    job["RESTARTS"] = "1"
     nodes = [start("torchrun", arguments, LDATA_CACHE=str(tmp_path / f"cache{node}"), **job) for node in (0, 1)]
     wait_for_step(tmp_path / "diary", 5, nodes[0], tmp_path / "log")
     nodes[1].children()[0].kill()
