@@ -2,7 +2,7 @@
 
 usage: python scripts/benchmarks/scale.py FOLDER [--stores 1M 10M 100M 5000_shards] [ldata overrides]
 
-FOLDER keeps the stores, which take about 70 bytes a row. Each figure comes from a new process.
+FOLDER keeps the stores, which take about 90 bytes a row. Each figure comes from a new process.
 """
 
 import argparse
@@ -19,28 +19,44 @@ from typing import Any
 
 import numpy as np
 import transformers.models.auto.tokenization_auto  # noqa: F401  (an import, so it is not timed)
+from msgspec.structs import replace
 from transformers import AutoTokenizer
 
 import ldata
 from ldata import BertCorpusDataModule  # noqa: F401
+from ldata.store.manifest import shard_folder
+from ldata.store.shards import ShardWriter
 
 STORES = {"1M": (10**6, 1), "10M": (10**7, 10), "100M": (10**8, 100), "5000_shards": (10**7, 5000)}
 TOKENIZER, RANKS, ROWS_A_RANK = "google-bert/bert-base-uncased", 1024, 32
-WORDS = np.array("red green blue river stone cloud music paper garden winter".split(), object)  # noqa: SIM905
-
-
-def write_corpus(folder: Path, rows: int, files: int) -> None:
-    """Each line spells its own number in words, so that no two are equal."""
-    folder.mkdir(parents=True, exist_ok=True)
-    halves = [" ".join(WORDS[list(map(int, f"{number:04}"))]) for number in range(10**4)]
-    for index, first in enumerate(range(0, rows, rows // files)):
-        if not (path := folder / f"{index:04}.txt").exists():
-            numbers = range(first, first + rows // files)
-            path.write_text("".join(f"{halves[number // 10**4]} {halves[number % 10**4]}\n" for number in numbers))
+TOKENS, SHARD_ROWS = 10, 10**6
 
 
 def module(settings: list[str], *more: str) -> ldata.DataModule:
     return ldata.from_config("bert_corpus", [*settings, *more])
+
+
+def generate(settings: list[str], source: Path, rows: int, files: int) -> None:
+    """Writes the shards of random rows for files of one line. Tokenising so many rows would take hours."""
+    source.mkdir(parents=True)
+    for index in range(files):
+        (source / f"{index:04}.txt").write_text(f"File {index} of {source.name}\n")
+    store, rng = module(settings)._store, np.random.default_rng(0)
+    for stored in store.inputs:
+        writer, shards = ShardWriter(shard_folder(store.folder)), []
+        for first in range(0, rows // files, SHARD_ROWS):
+            count = min(SHARD_ROWS, rows // files - first)
+            columns = {name: store.read(name, np.zeros(count, np.int64)) for name in store.columns}
+            ids, starts = rng.integers(2000, 30000, (count, TOKENS), np.uint16), np.ones((count, TOKENS), np.uint8)
+            ids[:, [0, -1]], starts[:, [0, -1]] = (101, 102), 0
+            lengths = np.full(count, TOKENS, np.int32)
+            columns |= {"_key": rng.integers(2**64, size=count, dtype=np.uint64), "_line": np.arange(count) + first + 1}
+            columns |= {"input_ids": ldata.Ragged.from_lengths(ids.ravel(), lengths), "_length": lengths}
+            writer.add(columns | {"word_starts": ldata.Ragged.from_lengths(starts.ravel(), lengths)})
+            shards.append(writer.flush())
+        replace(stored.manifest, shards=shards, rows_read=rows // files, text_starts=[]).write(store.folder)
+    for results in store.folder.glob("derived/*"):
+        results.unlink()
 
 
 def private_megabytes(process: int | str = "self") -> float:
@@ -86,8 +102,8 @@ def rank_costs(settings: list[str]) -> dict[int, float]:
     return {size: round(statistics.median(own[150:]), 2) for size, own in times.items()}
 
 
-def each_row_comes_once(settings: list[str]) -> bool:
-    data = module(settings, f"data.sampler.batch_size={RANKS * 256}")
+def each_row_comes_once(settings: list[str], rows: int) -> bool:
+    data = module(settings, f"data.sampler.batch_size={rows // 3}")
     data.collator = lambda rows, rng: {}
     report = data.report()
     times = np.zeros(sum(report["chunks"].values()), np.uint8)
@@ -107,7 +123,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--stores", nargs="+", choices=STORES, default=list(STORES))
-    parser.add_argument("--prepare-only", action="store_true")
     arguments, overrides = parser.parse_known_args()
     folder = arguments.folder.absolute()
     if not (folder / "tokenizer").exists():  # so that no request to the Hub is timed
@@ -115,22 +130,23 @@ def main() -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
     for name in arguments.stores:
-        anew(write_corpus, folder / name, *STORES[name])
-        time.sleep(2)  # a file that has only just changed is read again
-        settings = [f'data.source.path="{folder / name}"', f'data.cache_dir="{folder}/cache"', *overrides]
+        settings = [f'data.source.path="{folder / name}"', f'data.cache_dir="{folder}/{name}-cache"', *overrides]
         settings += [f'model.name="{folder}/tokenizer"']
-        steps = anew(prepare, settings)
-        if arguments.prepare_only:
-            continue
+        if not (folder / name).exists():
+            anew(generate, settings, folder / name, *STORES[name])
+            time.sleep(2)  # a file that has only just changed is read again
+        start, steps = time.perf_counter(), anew(prepare, settings)
+        first_opening = round(time.perf_counter() - start, 1)
         rounds = [[anew(seconds_to_batch, settings, step) for step in (0, steps - 1)] for _ in range(5)]
         first, last = (round(statistics.median(times), 2) for times in zip(*rounds, strict=True))
         figures = {
             "store": name,
+            "seconds_of_this_runs_first_opening": first_opening,
             "seconds_to_first_batch": first,
             "seconds_to_last_batch": last,
             "worker_megabytes_over_an_epoch": anew(worker_memory, settings, private_megabytes()),
             "cpu_ms_a_step_by_ranks": anew(rank_costs, settings),
-            f"each_row_once_on_{RANKS}_ranks": bool(anew(each_row_comes_once, settings)),
+            f"each_row_once_on_{RANKS}_ranks": bool(anew(each_row_comes_once, settings, STORES[name][0])),
         }
         print(json.dumps(figures), flush=True)
 
