@@ -24,3 +24,34 @@ hydra:
   sweep:
     dir: outputs
     subdir: .
+  help:
+    template: |-
+      python -m ldata.train    +data=NAME [overrides]    train, validate and export
+      python -m ldata.preview  +data=NAME [step=N] [format=text|json|html]    see the data as training will
+      python -m ldata.prepare  +data=NAME                tokenise, and exit
+      python -m ldata.evaluate +data=NAME model.name=FOLDER_OR_HUB_ID, or init_from=CHECKPOINT
+      python -m ldata.export   init_from=CHECKPOINT output_dir=FOLDER
+      python -m ldata.mine     data.source.path=PAIRS mine.output=FILE    find hard negatives
+      python -m ldata.stores                             list and remove prepared data
+
+      Recipes, each with a bundled sample:
+        +data=embed_same_task    contrastive embedder training, on batches from one task
+        +data=retromae           RetroMAE pre-training for retrieval
+        +data=bert_corpus        masked-LM pre-training
+        +data=summarize          summarisation with fixed-length contexts
+        +data=instruct           instruction and chat tuning
+
+      Common overrides:
+        data.source.path=PATH              a file, folder, glob, URL or Hub id
+        data.source.columns.FIELD=COLUMN   for columns with other names
+        data.source.on_bad_row=skip        drop and count bad rows, rather than stopping
+        data.sampler.batch_size=32         over all ranks
+        data.split.validation=0.05         the share that is held out
+        model.name=ID  model.lr=2e-5       a Hub id or folder; the learning rate
+        trainer.max_epochs=3  trainer.precision=bf16-mixed  trainer=ddp
+        output_dir=run  resume=auto
+
+      Config groups, chosen as in data/split=count:
+      ${ldata.groups:}
+
+      With a recipe, --cfg job shows every key. --config-dir FOLDER adds configs of your own.

@@ -1,4 +1,4 @@
-"""Exact, resumable Lightning data modules for text training. The names here are the whole public interface."""
+"""Exact, resumable Lightning data modules for text training. The names here and in `testing` are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -61,6 +61,7 @@ if TYPE_CHECKING:
     from ldata.training.optimizers import SGD as SGD
     from ldata.training.optimizers import AdamW as AdamW
     from ldata.training.preemption import Preemption as Preemption
+    from ldata.training.row_objective import RowObjective as RowObjective
 
 # Imported on first use, since most of them bring in torch.
 _MODULES = {
@@ -105,12 +106,15 @@ _MODULES = {
     "training.checkpoints": ["LastCheckpoint"],
     "training.optimizers": ["SGD", "AdamW"],
     "training.preemption": ["Preemption"],
+    "training.row_objective": ["RowObjective"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return import_module("ldata.testing")
     if name not in _HOMES:
         raise AttributeError(f"module 'ldata' has no attribute {name!r}")
     return getattr(import_module(f"ldata.{_HOMES[name]}"), name)

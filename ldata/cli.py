@@ -5,7 +5,7 @@ import os
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,8 +13,10 @@ import hydra
 from hydra._internal.utils import get_args_parser
 from omegaconf import DictConfig
 
-from ldata.config import CONFIG_DIR, config_errors, hide_credentials, normalize
+from ldata.config import CONFIG_DIR, config_errors, config_folders, hide_credentials, normalize
 from ldata.errors import DataWarning, UserError
+from ldata.printable import printable
+from ldata.saved_config import override_for_run
 
 # Lightning's advice that does not apply to ldata's loaders, or that its user can do nothing about.
 _NOISE = (
@@ -27,12 +29,25 @@ _NOISE = (
 )
 
 
-def run(command: Callable[[DictConfig], None], choices: Mapping[str, str] | None = None) -> None:
-    """`choices` are the command's own, for the config groups that the user leaves out."""
-    overrides = get_args_parser().parse_intermixed_args().overrides
+def run(
+    command: Callable[[DictConfig], None],
+    choices: Mapping[str, str] | None = None,
+    *,
+    root: str = "train",
+    run_from: str | None = None,
+) -> None:
+    """
+    Args:
+        choices: The command's own, for the config groups that the user leaves out.
+        run_from: The key that may point to an earlier run, whose config then stands in for a recipe.
+    """
+    arguments = get_args_parser().parse_intermixed_args()
+    overrides = arguments.overrides
     flags = [argument for argument in sys.argv[1:] if argument not in overrides]
-    chosen = {override.lstrip("+").partition("=")[0].replace("experiment", "data") for override in overrides}
-    overrides[:0] = [f"+{group}={name}" for group, name in (choices or {}).items() if group not in chosen]
+    given = {
+        key.replace("experiment", "data"): value for key, _, value in (x.lstrip("+").partition("=") for x in overrides)
+    }
+    overrides[:0] = [f"+{group}={name}" for group, name in (choices or {}).items() if group not in given]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # or Hydra would report errors itself, with status 1
 
     def start(config: DictConfig) -> None:
@@ -40,19 +55,23 @@ def run(command: Callable[[DictConfig], None], choices: Mapping[str, str] | None
         with _exit_on_mistake():  # here too, before Hydra adds its own lines to the message
             command(config)
 
-    with _exit_on_mistake(overrides):
+    with _exit_on_mistake(), config_errors(overrides, arguments.config_dir, root):
+        config_folders(arguments.config_dir)
+        if run_from and run_from in given and "data" not in given:
+            overrides.insert(0, saved := override_for_run(run_from, given[run_from].strip("'\"")))
+            overrides[1:] = [override for override in overrides[1:] if override != saved]  # as another rank gets it
         # Lightning appends overrides when it starts other ranks, and Hydra rejects overrides on both sides of a flag.
         sys.argv[1:] = [*flags, *(normalize(hide_credentials(override)) for override in overrides)]
-        hydra.main(str(CONFIG_DIR), "train", version_base="1.3")(start)()
+        hydra.main(str(CONFIG_DIR), root, version_base="1.3")(start)()
 
 
 @contextmanager
-def _exit_on_mistake(overrides: Sequence[str] = ()) -> Iterator[None]:
+def _exit_on_mistake() -> Iterator[None]:
     try:
-        with config_errors(overrides):
+        with config_errors():
             yield
     except UserError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print("error:", printable(str(error), keep="\n"), file=sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
         print("Interrupted. A rerun keeps the data that was prepared so far.", file=sys.stderr)
@@ -78,6 +97,7 @@ def _set_up_messages() -> None:
     with_source = warnings.formatwarning
 
     def format_warning(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> str:
-        return f"warning: {message}\n" if category is DataWarning else with_source(message, category, *args, **kwargs)
+        is_ours = category is DataWarning
+        return f"warning: {printable(str(message))}\n" if is_ours else with_source(message, category, *args, **kwargs)
 
     warnings.formatwarning = format_warning

@@ -1,6 +1,5 @@
 """From Hydra configs to objects."""
 
-import difflib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -16,6 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ldata.errors import UserError, first_line
+from ldata.hints import arguments_of, choices_in, explain, nearest
 from ldata.urls import Url, redact_location
 
 if TYPE_CHECKING:
@@ -38,21 +38,46 @@ _EVALUATION_SET = re.compile(r"\+{0,2}(data\.eval\.[\w-]+)=([^{].*)")
 _TASK_OPTION = re.compile(r"\+{0,2}data\.tasks\.([^=]+)\.(\w+)=(.+)")
 
 OmegaConf.register_new_resolver("ldata.sample", lambda name: str(_PACKAGE / "samples" / name), replace=True)
+OmegaConf.register_new_resolver(
+    "ldata.groups",
+    lambda: "\n".join(f"  {group}: {', '.join(names)}" for group, names in choices_in([CONFIG_DIR]).items()),
+    replace=True,
+)
 
 
-def from_config(name: str, overrides: Sequence[str] = ()) -> "DataModule":
-    """The data module that `python -m ldata.train +data=NAME OVERRIDES...` trains on."""
-    return build(compose([f"+data={name}", *overrides]), "data")
+def from_config(
+    name: str, overrides: Sequence[str] = (), *, config_dir: str | os.PathLike[str] | None = None
+) -> "DataModule":
+    """The data module that `python -m ldata.train +data=NAME OVERRIDES... --config-dir CONFIG_DIR` trains on."""
+    return build(compose([f"+data={name}", *overrides], config_dir), "data")
 
 
-def compose(overrides: Sequence[str]) -> DictConfig:
+def compose(overrides: Sequence[str], config_dir: Any = None, root: str = "train") -> DictConfig:
+    own = [f'hydra.searchpath=["file://{folder}"]' for folder in config_folders(config_dir)[1:]]
     callers_hydra = GlobalHydra.instance().hydra  # the caller may be a Hydra application itself
     GlobalHydra.instance().clear()
     try:
-        with config_errors(overrides), hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
-            return hydra.compose("train", list(map(normalize, overrides)))
+        with (
+            config_errors(overrides, config_dir, root),
+            hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"),
+        ):
+            return hydra.compose(root, [*own, *map(normalize, overrides)])
     finally:
         GlobalHydra.instance().hydra = callers_hydra
+
+
+def config_folders(config_dir: Any) -> list[Path]:
+    """ldata's, and then any of the user's."""
+    if config_dir is None:
+        return [CONFIG_DIR]
+    if not (own := Path(config_dir).expanduser().absolute()).is_dir():
+        raise UserError(f"The config folder {config_dir} does not exist (looked from {Path.cwd()}). Correct the path.")
+    for file in own.glob("*/**/*.yaml") if own.resolve() != CONFIG_DIR else ():
+        if (CONFIG_DIR / file.relative_to(own)).exists():
+            raise UserError(
+                f"{file} has the name of one of ldata's configs, which Hydra would take instead. Rename it."
+            )
+    return [CONFIG_DIR, own]
 
 
 def normalize(override: str) -> str:
@@ -80,13 +105,15 @@ def normalize(override: str) -> str:
 def build(config: DictConfig, key: str, **arguments: Any) -> Any:
     """Calls the `_target_` at `key`, with plain containers rather than OmegaConf's."""
     if "data" not in config or "_target_" not in config.data:
-        recipes = ", ".join(sorted(file.stem for file in (CONFIG_DIR / "data").glob("*.yaml")))
+        recipes = ", ".join(choices_in([CONFIG_DIR])["data"])
         raise UserError(f"No recipe is chosen. Add +data=NAME, with one of: {recipes}.")
+    if OmegaConf.select(config, f"{key}._target_") is None:
+        raise UserError(f"The config has no {key}._target_. Name a class there.")
     try:
-        with config_errors():
+        with config_errors(config=config):
             return hydra.utils.instantiate(OmegaConf.select(config, key), _convert_="all", _partial_=True)(**arguments)
     except TypeError as error:
-        _refuse_unknown_option(key, error)
+        _refuse_unknown_option(config, key, error)
         raise
 
 
@@ -123,44 +150,38 @@ def without_credentials(node: Any, key: str = "", is_secret: bool = False) -> An
     return redact_location(node) if isinstance(node, str) else node
 
 
-def _refuse_unknown_option(key: str, error: BaseException) -> None:
-    if isinstance(error, TypeError) and (unknown := re.search(r"unexpected keyword argument '(\w+)'", str(error))):
-        raise UserError(f"{key} has no option {unknown[1]!r}. Check its spelling, or remove it.") from error
+def _refuse_unknown_option(config: DictConfig | None, key: str, error: BaseException) -> None:
+    unknown = isinstance(error, TypeError) and re.search(r"unexpected keyword argument '(\w+)'", str(error))
+    if unknown and config and unknown[1] in (node := OmegaConf.select(config, key) or {}):
+        options = [f"{key}.{name}" for name in arguments_of(hydra.utils.get_object(node["_target_"]))]
+        hint = nearest(f"{key}.{unknown[1]}", options, "Check its spelling, or remove it.")
+        raise UserError(f"{key} has no option {unknown[1]!r}. {hint}") from error
 
 
 @contextmanager
-def config_errors(overrides: Sequence[str] = ()) -> Iterator[None]:
+def config_errors(
+    overrides: Sequence[str] = (), config_dir: Any = None, root: str = "train", config: DictConfig | None = None
+) -> Iterator[None]:
     """Turns Hydra's and OmegaConf's complaints into `UserError`s."""
     try:
         yield
     except InstantiationException as error:
         if error.__cause__ is None or isinstance(error.__cause__, ImportError):
-            raise UserError(f"{first_line(error)} Correct the _target_.") from error
-        _refuse_unknown_option(str(error).rpartition("full_key: ")[2], error.__cause__)
+            cause = (
+                f" {first_line(error.__cause__.__cause__)}." if error.__cause__ and error.__cause__.__cause__ else ""
+            )
+            raise UserError(
+                f"{first_line(error).partition(', set env')[0]}.{cause} Correct the _target_, and run from the folder "
+                "that holds its module."
+            ) from error
+        _refuse_unknown_option(config, str(error).rpartition("full_key: ")[2], error.__cause__)
         raise error.__cause__ from None
     except (HydraException, OmegaConfBaseException) as error:
-        raise UserError(_explain(error, overrides)) from error
+        folders = config_folders(config_dir)
+        groups = {"saved", *choices_in(folders)}
+        chosen = [item for item in overrides if normalize(item).lstrip("+").partition("=")[0] in groups]
 
+        def composed() -> Any:
+            return OmegaConf.to_container(compose(chosen, config_dir, root)) if chosen != list(overrides) else {}
 
-def _explain(error: Exception, overrides: Sequence[str]) -> str:
-    message = str(error).partition("Config search path:")[0].strip()
-    if unknown := re.match(r"Could not override '([\w.]+)'", message):
-        chosen = [item for item in overrides if re.match(r"\+?(data(/\w+)?|experiment|optimizer|mine)=", item)]
-        keys = list(_keys(OmegaConf.to_container(compose(chosen)))) if chosen != list(overrides) else []
-        name = unknown[1].rpartition(".")[2]
-        nearest = [key for key in keys if key.endswith(f".{name}")] or difflib.get_close_matches(unknown[1], keys, 1)
-        fix = f"Did you mean {nearest[0]}?" if nearest else "See all keys with --cfg job."
-        return f"{unknown[1]} is not an option of the chosen recipe and groups. {fix}"
-    if "OverrideParse" in type(error).__name__:
-        override = getattr(error, "override", "")
-        return (
-            f"{override!r} is not KEY=VALUE as Hydra reads it. Quote a value with special characters: 'KEY=\"VALUE\"'."
-        )
-    return message
-
-
-def _keys(node: Any, prefix: str = "") -> Iterator[str]:
-    for name, value in node.items():
-        yield prefix + name
-        if isinstance(value, dict):
-            yield from _keys(value, f"{prefix}{name}.")
+        raise UserError(explain(error, folders, composed)) from error

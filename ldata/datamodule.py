@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -18,8 +20,10 @@ from ldata import ranks, resume
 from ldata.errors import UserError, check_choice, check_int, some
 from ldata.ragged import Array, blocks
 from ldata.report.counts import build_report, warn_about_inputs
+from ldata.report.views import RowView, view_any
 from ldata.sampling.division import Division, check_for_training, divide, for_evaluation
 from ldata.sampling.loader import make_loader
+from ldata.sampling.packing import PackPlan
 from ldata.sampling.plan import Plan
 from ldata.sampling.randomness import Randomness
 from ldata.sampling.replicas import replica_of
@@ -43,7 +47,13 @@ if TYPE_CHECKING:
 Collator = Callable[[Rows, Randomness], Mapping[str, Any]] | Callable[[list[Any]], Mapping[str, Any]]
 
 
-class DataModule(LightningDataModule, ABC):
+if TYPE_CHECKING or not find_spec("lightning"):
+    _Base = LightningDataModule
+else:  # its Trainer takes only data modules of its own copy of Lightning
+    _Base = type("_Base", (LightningDataModule, import_module("lightning.pytorch").LightningDataModule), {})
+
+
+class DataModule(_Base, ABC):
     """Batches that are a pure function of data, settings, seed, epoch and step.
 
     A recipe supplies `parse`, `split_key` and `encode`, which run once when the data is prepared, and a collator.
@@ -71,6 +81,7 @@ class DataModule(LightningDataModule, ABC):
     _reads_text_files = False
     _generates: ClassVar[bool] = False  # whether its test batches are prompts
     _from_memo: ClassVar[tuple[str, ...]] = ("_division", "_plans")
+    _columns_across_records: ClassVar[tuple[str, ...]] = ()  # which `encode` may fill by looking at other records
 
     def __init__(
         self,
@@ -159,6 +170,10 @@ class DataModule(LightningDataModule, ABC):
 
     def _as_list(self, rows: Rows) -> list[dict[str, Any]]:
         return list(rows)
+
+    def _view(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
+        """A global batch, for the preview."""
+        return view_any(batch, rows)
 
     # Looking at the data
 
@@ -253,6 +268,10 @@ class DataModule(LightningDataModule, ABC):
     @property
     def _validates(self) -> bool:
         return self.steps_per_epoch("validation") > 0
+
+    def _evaluates_each_row(self, split: str) -> bool:
+        """Rather than only those to generate from, or pieces of rows."""
+        return not (split == "test" and self._generates) and not isinstance(self._plans[split], PackPlan)
 
     @property
     def _reads_source(self) -> bool:
@@ -400,6 +419,7 @@ class DataModule(LightningDataModule, ABC):
         listing = self._listing  # first, so that a wrong path is reported before a tokenizer downloads
         if listing.is_recalled:
             if store := reopen_store(self.cache_dir, self._encoding, listing, self):
+                self._recall.warn_if_gone()
                 return store
             self._recall.check_source_is_there()
             listing = self._listing = self._scan()

@@ -37,4 +37,4 @@ def _score_samples(config: DictConfig) -> None:
 
 
 if __name__ == "__main__":
-    cli.run(main)
+    cli.run(main, run_from="init_from")

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from ldata import resume
 from ldata.errors import UserError, some
+from ldata.ragged import Array
 from ldata.store.files import digest_of
 
 Value = TypeVar("Value")
@@ -29,13 +30,27 @@ def highest(value: int) -> int:
     return int(tensor)
 
 
+def of_all(values: Array) -> Array:
+    """[ranks, values]"""
+    if not are_joined():
+        return values[None]
+    parts = [torch.empty(len(values), dtype=torch.float64) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, torch.from_numpy(values).double(), _host_group(dist.group.WORLD, None))
+    return torch.stack(parts).numpy()
+
+
 def from_rank(rank: int, compute: Callable[[], Value]) -> Value:
-    """What that rank computes, on all."""
+    """What that rank computes, or the mistake that it finds, on all."""
     if not are_joined():
         return compute()
     group = _host_group(dist.group.WORLD, _PATIENCE)
-    box: list[Any] = [compute() if dist.get_rank() == rank else None]
+    try:
+        box: list[Any] = [compute() if dist.get_rank() == rank else None]
+    except UserError as error:
+        box = [error]
     dist.broadcast_object_list(box, rank, group)
+    if isinstance(box[0], UserError):
+        raise box[0]
     return box[0]
 
 

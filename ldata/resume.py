@@ -35,13 +35,15 @@ def record(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def check_same(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-    """Refuses a checkpoint whose record differs. An option that is newer than the checkpoint is not compared."""
+    if listed := changes(saved, settings):
+        raise UserError(f"The checkpoint was made with other data or settings:\n{listed}\nRestore them. {START_AFRESH}")
+
+
+def changes(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
+    """Since a checkpoint's record, line by line. An option that is newer than the checkpoint is not compared."""
     check_format("The checkpoint has", saved["format"], CHECKPOINT_FORMAT)
     before, now = saved["settings"], record(settings)["settings"]
-    changes = [line for key in before if key in now for line in differences(before[key], now[key], key)]
-    if changes:
-        listed = "\n".join(f"  {line}" for line in changes)
-        raise UserError(f"The checkpoint was made with other data or settings:\n{listed}\nRestore them. {START_AFRESH}")
+    return "\n".join(f"  {line}" for key in before if key in now for line in differences(before[key], now[key], key))
 
 
 def differences(before: Any, now: Any, key: str = "", form: str = "was {}, is now {}") -> list[str]:

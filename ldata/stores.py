@@ -26,11 +26,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         cache = cache_folder(options.cache_dir)
         folders = [_find(cache, key) for key in options.keys] or upkeep.stores_in(cache)
         if options.action == "remove":
-            _remove(folders, bool(options.keys), options.unused_for)
+            _remove(cache, folders, bool(options.keys), options.unused_for)
         elif options.unused_for is not None:
             raise UserError("--unused-for is for the action remove. Add that.")
         elif options.action == "check":
-            return _check(folders)
+            return _check(cache, folders)
         else:
             _list(cache, folders)
     except (UserError, OSError) as error:
@@ -51,7 +51,11 @@ def _list(cache: Path, folders: Sequence[Path]) -> None:
     sources = upkeep.sources_by_input(cache)
     print(f"{cache} holds {len(upkeep.stores_in(cache))} store(s)")
     for folder in (folder for folder in folders if folder.name != "downloads"):
-        manifests = upkeep.manifests_in(folder)
+        try:
+            manifests = upkeep.manifests_in(folder)
+        except UserError:
+            print(f"{folder.name[:_KEY_SHOWN]}  {decimal(upkeep.size_of(folder)):>9}  in a newer format")
+            continue
         rows, used = sum(each.rows for each in manifests.values()), upkeep.last_use(folder)
         print(
             f"{folder.name[:_KEY_SHOWN]}  {decimal(upkeep.size_of(folder)):>9}  {rows:>13,} rows  "
@@ -63,23 +67,29 @@ def _list(cache: Path, folders: Sequence[Path]) -> None:
         print(f"downloads {decimal(upkeep.size_of(cache / 'downloads')):>9}")
 
 
-def _check(folders: Sequence[Path]) -> int:
-    damaged = [shard for folder in folders for shard in upkeep.remove_damaged_shards(folder)]
-    for shard in damaged:
-        print(f"{shard} was damaged, and is removed. The next run prepares it again.")
-    if not damaged:
-        print("All shards are whole.")
-    return int(bool(damaged))
+def _check(cache: Path, folders: Sequence[Path]) -> int:
+    if not folders:
+        raise UserError(f"{cache} holds no store. Name the cache with --cache-dir.")
+    faults = [fault for folder in folders for fault in upkeep.faults_in(folder)]
+    mend = "A run that has the source and can write here prepares those again."
+    print(*faults, mend if faults else f"All files of {len(folders)} store(s) are whole.", sep="\n")
+    return int(bool(faults))
 
 
-def _remove(folders: Sequence[Path], are_named: bool, days: float | None) -> None:
+def _remove(cache: Path, folders: Sequence[Path], are_named: bool, days: float | None) -> None:
     if days is not None:
         check_number("--unused-for", days, 2)  # uses are noted once a day
         if any(folder.name == "downloads" for folder in folders):
             raise UserError("The use of downloads is not noted. Remove them without --unused-for.")
     elif not are_named:
         raise UserError("Say what to remove: keys that python -m ldata.stores lists, or --unused-for DAYS.")
-    print(f"Freed {decimal(sum(upkeep.remove(folder, days) for folder in dict.fromkeys(folders)))}")
+    sources = upkeep.sources_by_input(cache)
+    for folder in dict.fromkeys(folders):
+        key = folder.name[:_KEY_SHOWN] if folder.name != "downloads" else folder.name
+        if not are_named and (lost := upkeep.lost_sources(folder, sources)):
+            print(f"{key}: kept, since it may be the only copy of {some(lost, 3)}. To remove from it, name it.")
+        else:
+            print(f"{key}: freed {decimal(upkeep.remove(folder, days))}")
 
 
 if __name__ == "__main__":

@@ -55,10 +55,10 @@ def command(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)
     monkeypatch.setattr(logging.getLogger("ldata"), "handlers", [])
 
-    def run(*arguments, main=train.main, choices=None):
+    def run(*arguments, main=train.main, choices=None, **options):
         monkeypatch.setattr(sys, "argv", ["ldata", *map(str, arguments)])
         try:
-            cli.run(main, choices)
+            cli.run(main, choices, **options)
             status = 0
         except SystemExit as stop:
             status = stop.code

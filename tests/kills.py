@@ -74,6 +74,8 @@ def disturb(settings, folder, steps, rng, kills, most_ranks=2):
             number = rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1])
             if number == signal.SIGKILL and rng.random() < 0.25:  # while it prepares, or reads the checkpoint
                 time.sleep(rng.uniform(0.1, 2))
+                for rank in range(size):  # as its launcher would, since the others may not have met it yet
+                    job.send(number, rank)
             else:
                 wait_for_step(job, diary, target)
                 time.sleep(rng.uniform(0, 0.05))

@@ -11,7 +11,7 @@ from ldata.config import CONFIG_DIR, build, compose
 from tests.support import run_python
 
 CHOICES = sorted(
-    f"{file.parent.relative_to(CONFIG_DIR).as_posix()}={file.stem}" for file in CONFIG_DIR.glob("*/**/*.yaml")
+    f"{file.parent.relative_to(CONFIG_DIR).as_posix()}={file.stem}" for file in CONFIG_DIR.glob("*/**/[!_]*.yaml")
 )
 
 

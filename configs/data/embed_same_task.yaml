@@ -1,28 +1,19 @@
 # Contrastive embedder training on batches from one task: docs/embed_same_task.md
 defaults:
-  - source: auto
-  - split: hash
-  - sampler: same_task
+  - _base
   - collator: in_context
   - /model@_global_.model: embedder
   - _self_
+  - override sampler: same_task
 
 _target_: ldata.EmbedSameTaskDataModule
 source:
   path: ${ldata.sample:embed_same_task}
-tokenizer:
-  _target_: ldata.Tokenizer
-  name: ${model.name}
-  cache_dir: null  # null: the Hugging Face cache
-seed: ${seed}
-cache_dir: null  # null: $LDATA_CACHE, else ~/.cache/ldata
-num_workers: 0
 num_proc: 1  # processes that prepare the data; each stores its own copy of a shared text
 
 train_group_size: 8
 symmetric_train_group_size: 8
 max_class_neg: 1000
-max_example_num_per_dataset: null
 tasks: {}  # NAME: {weight, max_example_num_per_dataset, batch_size, train_group_size, no_in_batch_neg, prompt, type}
 
 eval: {}  # NAME: a file or folder that is scored whole at each validation, or {path, split, prompt, examples, ...}

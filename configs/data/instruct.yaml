@@ -1,8 +1,6 @@
 # Instruction and chat tuning: docs/instruct.md
 defaults:
-  - source: auto
-  - split: hash
-  - sampler: shuffle
+  - _base
   - collator: padded
   - /model@_global_.model: instruct
   - _self_
@@ -10,14 +8,6 @@ defaults:
 _target_: ldata.InstructDataModule
 source:
   path: ${ldata.sample:instruct}
-tokenizer:
-  _target_: ldata.Tokenizer
-  name: ${model.name}
-  cache_dir: null  # null: the Hugging Face cache
-seed: ${seed}
-cache_dir: null  # null: $LDATA_CACHE, else ~/.cache/ldata
-num_workers: 0
-num_proc: 1  # processes that prepare the data; null: one for each core
 
 template: auto  # alpaca, chat, or a format string such as "Q: {instruction}\nA: "
 chat_template: null  # Jinja; null: the tokenizer's
@@ -29,5 +19,3 @@ max_length: 1024
 max_new_tokens: 128
 min_document_length: null
 max_document_length: null
-max_example_num_per_dataset: null
-tasks: {}  # NAME: {weight, max_example_num_per_dataset, batch_size}

@@ -11,6 +11,7 @@ from ldata.corpus.columns import Chunking, encode_documents
 from ldata.datamodule import DataModule
 from ldata.errors import BadRow, UserError, check_choice, check_flag, check_int
 from ldata.report.counts import warn_about_unknown_tokens
+from ldata.report.views import RowView
 from ldata.sampling.plan import Plan
 from ldata.sampling.rows import Rows, task_of
 from ldata.sampling.tasks import Task
@@ -131,6 +132,13 @@ class CorpusDataModule(DataModule):
 
     def _shape(self, row: Row) -> str:
         return f"documents in {choose(row, 'text', *_TEXTS) or 'input_ids'}"
+
+    def _view(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
+        views = super()._view(batch, rows)
+        for view, lost in zip(views, rows["_lost"].tolist(), strict=True):
+            for text in view.texts[:1]:
+                text.lost, text.option = lost, f"{self._length_option}, or set data.long_texts=chunk"
+        return views
 
     def _check_tokenizer(self) -> None:
         self.tokenizer.warn_if_too_long(self._length_option, self._chunking.max_length)

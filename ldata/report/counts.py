@@ -55,6 +55,9 @@ def build_report(store: Store, division: Division, plans: Mapping[str, Plan]) ->
                 "format": stored.input.description,
                 "shapes": stored.manifest.shapes,
                 "records": stored.manifest.rows_read - stored.manifest.unpacked,
+                "rows_read": stored.manifest.rows_read,
+                "rows_kept": stored.manifest.rows_read - sum(each.count for each in stored.manifest.dropped.values()),
+                "rows_dropped": {reason: each.count for reason, each in stored.manifest.dropped.items()},
             }
             for stored in store.inputs
         ],

@@ -9,6 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from ldata.errors import some
+from ldata.printable import printable
+from ldata.report.tables import cell, counted
 
 _TASKS_SHOWN, _SHAPES_SHOWN = 30, 4
 _COLUMNS = {
@@ -27,10 +29,10 @@ def print_summary(report: Mapping[str, Any]) -> None:
     # Wide enough never to squeeze the table; task names come from file names, so nothing is read as markup.
     console = Console(width=200, markup=False, highlight=False, emoji=False, soft_wrap=True)
     rows, dropped = report["rows"], report["rows_dropped"]
-    reasons = f" ({_counts(dropped)})" if dropped else ""
-    console.print(f"{report['rows_read']:,} rows read: {_counts(rows)}, {sum(dropped.values()):,} dropped{reasons}")
+    reasons = f" ({counted(dropped)})" if dropped else ""
+    console.print(f"{report['rows_read']:,} rows read: {counted(rows)}, {sum(dropped.values()):,} dropped{reasons}")
     for line in _input_lines(report["inputs"]):
-        console.print(line)
+        console.print(printable(line))
     if "chunks" in report:
         console.print(_chunk_line(report))
     if report.get("contexts_cut") or report.get("references_cut"):
@@ -48,7 +50,8 @@ def print_summary(report: Mapping[str, Any]) -> None:
     for heading in ("task", *splits, *(_COLUMNS[key] for key in keys)):
         table.add_column(heading, justify="left" if heading in ("task", "type") else "right")
     for name, task in tasks[:_TASKS_SHOWN]:
-        table.add_row(*map(_cell, [name, *(task["rows"][split] for split in splits), *(task[key] for key in keys)]))
+        values = [name, *(task["rows"][split] for split in splits), *(task[key] for key in keys)]
+        table.add_row(*(Text(printable(cell(value))) for value in values))
     console.print(table)
     if len(tasks) > _TASKS_SHOWN:
         console.print(f"... and {len(tasks) - _TASKS_SHOWN:,} more tasks")
@@ -81,15 +84,3 @@ def _chunk_line(report: Mapping[str, Any]) -> str:
     if "packs" in report:
         line += f"; training has {report['packs']:,} packs, {report['pack_fill']:.1%} full"
     return line
-
-
-def _counts(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count:,} {name}" for name, count in counts.items())
-
-
-def _cell(value: Any) -> Text:
-    if isinstance(value, bool):
-        return Text("yes" if value else "no")
-    if isinstance(value, float):
-        return Text(f"{value:.1%}")
-    return Text("-" if value is None else f"{value:,}" if isinstance(value, int) else value)

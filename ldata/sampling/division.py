@@ -8,7 +8,6 @@ import numpy as np
 
 from ldata.errors import UserError, some, warn
 from ldata.ragged import Array, Ragged
-from ldata.resume import settings_of
 from ldata.sampling.randomness import derive_key, permute
 from ldata.sampling.tasks import Task
 from ldata.sources.inputs import Input
@@ -65,9 +64,7 @@ def divide(
 
     published = _published_splits(store.listing.inputs, are_shards=_are_shards(tasks))
     caps = [[task.name, task.max_rows, stages["train"], seed] for task in tasks if task.max_rows]
-    memo = store.memo.within(settings_of("split", split), published, caps)
-    if not type(split).__module__.startswith("ldata."):  # a user's class may be edited
-        memo = Memo(None)
+    memo = store.memo.given(split).within(published, caps)
     found = memo("division", lambda: _assign(store, tasks, split, published, stages["train"], seed))
 
     rows: dict[str, dict[Task, Array]] = {}
@@ -177,7 +174,10 @@ def check_for_training(division: Division, listing: Listing, split: Split) -> No
             warn(f"The {name} split is empty, so {stage} is skipped. To get one, {fix}.")
     for pair, count in division.overlap.items():
         first, second = pair.split("/")
-        warn(f"{count} {second} rows have a key that is also in the {first} split. Published splits stay as they are.")
+        warn(
+            f"{count} {second} rows have a key that is also in the {first} split. Published splits stay as they are; "
+            "for one without a leak, leave the held-out files out of data.source.path and use data/split=hash."
+        )
     untrained = [task.name for task in division.tasks if task not in division.read_by("train")]
     if _are_shards(division.tasks):  # a small shard may be drawn whole, and that is no fault
         named = [item.origin for item in listing.inputs if item.split in SPLITS[1:] and item.task in untrained]

@@ -1,6 +1,7 @@
 """A `DataLoader` whose items are whole batches and which saves no position of its own."""
 
 import os
+import time
 import warnings
 from collections.abc import Iterator
 from functools import partial
@@ -55,6 +56,12 @@ class OwnLoopSteps(Steps):
         super().__init__(count)
         self.start = start
         self.epoch = start // count
+        self._skipped: int | None = None
+
+    def set_epoch(self, epoch: int) -> None:
+        if self._skipped is None:  # Fabric counts a loader's passes from 0, wherever it starts
+            self._skipped = max(self.start // self.count - epoch, 0)
+        self.epoch = epoch + self._skipped
 
     def __iter__(self) -> Iterator[Any]:
         epoch = self.epoch
@@ -96,14 +103,19 @@ class TrainerSteps(Steps):
 
 class Loader(DataLoader):
     dataset: Batches
+    seconds_waited = 0.0
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A generator, so nothing happens before the first batch is asked for. Lightning can call `iter` before it
         # restores its counters (through `estimated_stepping_batches`), and workers would prefetch from step 0.
+        asked = time.perf_counter()
         self._before_first_batch()
         with signals_held_back():
             batches = super().__iter__()
-        yield from batches
+        for batch in batches:
+            self.seconds_waited += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
         if isinstance(self.sampler, OwnLoopSteps):
             self.sampler.epoch += 1
 

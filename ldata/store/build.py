@@ -174,13 +174,20 @@ class _PartWork:
             manifest = read_manifest(self.folder, job.part.digest, PARTS)
             if manifest and not manifest.serves(self.recipe.source.on_bad_row):
                 manifest = None
-            if manifest or not is_free:
-                advance(job.part.size)
-            item = self.inputs[job.input_digest]
-            if is_new := is_free and not manifest:
-                manifest = PartWriter(self.folder, item, job.part, self.recipe, self._texts, advance).write()
-            if (is_new or job.is_last) and item.digest(self.digest_memo) != job.input_digest:
-                raise item.changed_error()
-            if is_new and manifest:
-                manifest.write(self.folder, PARTS)
-            return manifest
+            if is_free and not manifest:
+                return self._write(job, advance)
+        advance(job.part.size)
+        if job.is_last:
+            self._check_unchanged(job)
+        return manifest
+
+    def _write(self, job: _Job, advance: Advance) -> Manifest:
+        item = self.inputs[job.input_digest]
+        manifest = PartWriter(self.folder, item, job.part, self.recipe, self._texts, advance).write()
+        self._check_unchanged(job)
+        manifest.write(self.folder, PARTS)
+        return manifest
+
+    def _check_unchanged(self, job: _Job) -> None:
+        if (item := self.inputs[job.input_digest]).digest(self.digest_memo) != job.input_digest:
+            raise item.changed_error()

@@ -9,8 +9,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from ldata.errors import recorded_warnings, warn
+from ldata.resume import settings_of
 from ldata.store.files import digest_of, locked, note_use, open_whole
 
 Result = TypeVar("Result")
@@ -29,6 +31,12 @@ class Memo:
     def within(self, *key: Any) -> "Memo":
         """For results that also depend on those JSON values."""
         return Memo(self.folder, digest_of([self.key, key])) if self.folder else self
+
+    def given(self, *components: object) -> "Memo":
+        """For results that depend on their options. It keeps none for a user's class, which may be edited."""
+        if not all(type(each).__module__.startswith("ldata.") for each in components):
+            return Memo(None)
+        return self.within(*(settings_of("", each) for each in components))
 
     def __call__(self, key: Any, compute: Callable[[], Result]) -> Result:
         """The result is made of lists, dicts by name, JSON scalars and flat arrays. Its warnings are given again."""
@@ -58,8 +66,26 @@ def _write(path: Path, value: Any) -> None:
 
     text = json.dumps(value, default=as_column)
     batch = pa.record_batch(columns | {"json": pa.array([text], pa.large_string())})
+    batch = batch.replace_schema_metadata({"digest": _digest(batch)})
     with open_whole(path) as file, pa.ipc.new_file(file, batch.schema) as writer:
         writer.write_batch(batch)
+
+
+def is_intact(path: Path) -> bool:
+    """Reads all of it, which opening does not."""
+    try:
+        with pa.memory_map(str(path)) as file:
+            reader = pa.ipc.open_file(file)
+            return reader.schema.metadata[b"digest"].decode() == _digest(reader.get_batch(0))
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def _digest(batch: pa.RecordBatch) -> str:
+    hasher = xxhash.xxh3_128(batch["json"][0].as_py().encode())
+    for column in batch.columns[:-1]:
+        hasher.update(column.values.to_numpy())
+    return hasher.hexdigest()
 
 
 def _read(path: Path) -> dict[str, Any] | None:

@@ -86,13 +86,11 @@ class Recall:
 
     def listing(self) -> Listing | None:
         """None where the source must be scanned."""
-        record = self._record
-        if self._source.prepared_only:
-            if record is None:
-                raise self._never_prepared()
-        elif record and self._is_gone():
-            warn(f"Nothing is at {some(self._places)} any more, so the data that was prepared from it is used.")
-        elif not (record and record.state and record.state == self._state):
+        if (record := self._record) is None:
+            self._refuse_if_no_scan_can_help()
+            return None
+        is_unchanged = not self._source.prepared_only and record.state and record.state == self._state
+        if not (is_unchanged or self._source.prepared_only or self._is_gone()):
             return None
         for message in record.warnings:
             warn(message)
@@ -104,6 +102,10 @@ class Recall:
         _ = self._state  # before the files are read, so that a change meanwhile shows next time
         with recorded_warnings() as self._warnings:
             yield
+
+    def warn_if_gone(self) -> None:
+        if not self._source.prepared_only and self._is_gone():
+            warn(f"No file is at {some(self._places)} any more, so the data that was prepared from it is used.")
 
     def check_source_is_there(self) -> None:
         """For a store that lacks what the recalled listing names."""
@@ -159,12 +161,22 @@ class Recall:
             return False
         return all(Path(entry["full_name"]).anchor for entry in self._record.inputs)  # a Hub id has none
 
-    def _never_prepared(self) -> UserError:
-        known = list(dict.fromkeys(" and ".join(record.locations) for record in records_in(self._cache_dir)))
-        return UserError(
-            f"data.source.prepared_only: {self._cache_dir} holds nothing from this data.source.path with these "
-            "options. Run ldata.prepare without it first." + f" Prepared so far: {some(known)}." * bool(known)
-        )
+    def _refuse_if_no_scan_can_help(self) -> None:
+        is_absent = not self._source.prepared_only and self._found is not None and not any(self._found)
+        if not (self._source.prepared_only or (self._locations and is_absent)):
+            return
+        known = [record.locations for record in records_in(self._cache_dir)]
+        if self._places in known:
+            raise UserError(
+                f"{some(self._places)} was prepared in {self._cache_dir} for another recipe, or with other options for "
+                "reading it. Use the same, or put the source in place and leave data.source.prepared_only off."
+            )
+        if self._source.prepared_only:
+            listed = some(list(dict.fromkeys(map(" and ".join, known))))
+            raise UserError(
+                f"data.source.prepared_only: {self._cache_dir} holds nothing from this data.source.path. Run "
+                "ldata.prepare without it first." + f" Prepared so far: {listed}." * bool(known)
+            )
 
 
 def _entry(item: Input, digest: str) -> dict[str, Any]:
@@ -179,4 +191,9 @@ def _entry(item: Input, digest: str) -> dict[str, Any]:
 
 
 def records_in(cache_dir: Path) -> list[_Record]:
-    return [record for path in sorted(cache_dir.glob("sources/*.json")) if (record := decode(path, _Record))]
+    """Those that this ldata can read."""
+    records = []
+    for path in sorted(cache_dir.glob("sources/*.json")):
+        with contextlib.suppress(UserError, OSError):
+            records.append(decode(path, _Record))
+    return list(filter(None, records))

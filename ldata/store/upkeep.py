@@ -1,31 +1,35 @@
 """Looks into a cache, and clears it out."""
 
+import glob
 import json
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import cache
+from itertools import filterfalse
 from pathlib import Path
 
 import xxhash
 
 from ldata.store.files import DAY
 from ldata.store.manifest import INPUTS, PARTS, Manifest, decode, shard_folder
+from ldata.store.memo import is_intact
 from ldata.store.recall import records_in
 
 
-def stores_in(cache: Path) -> list[Path]:
-    return sorted(filter(Path.is_dir, cache.glob("stores/*")))
+def stores_in(cache_dir: Path) -> list[Path]:
+    return sorted(filter(Path.is_dir, cache_dir.glob("stores/*")))
 
 
 def manifests_in(store: Path, kind: str = INPUTS) -> dict[Path, Manifest]:
     return {path: manifest for path in store.glob(f"{kind}/*.json") if (manifest := decode(path, Manifest))}
 
 
-def sources_by_input(cache: Path) -> dict[str, set[str]]:
+def sources_by_input(cache_dir: Path) -> dict[str, set[str]]:
     """Where each input's content was last found, by its digest."""
     places = defaultdict(set)
-    for record in records_in(cache):
+    for record in records_in(cache_dir):
         for entry in record.inputs:
             places[entry["known_digest"]].update(record.locations)
     return places
@@ -46,12 +50,25 @@ def last_use(store: Path) -> float:
     return max((path.stat().st_mtime for path in store.glob(f"{INPUTS}/*.json")), default=store.stat().st_mtime)
 
 
-def remove_damaged_shards(store: Path) -> Iterator[Path]:
-    """Those whose content no longer gives their name. Opening a store checks only their sizes."""
-    for path in sorted(shard_folder(store).glob("*.arrow")):
-        if xxhash.xxh3_128_hexdigest(path.read_bytes()) != path.stem:
+def faults_in(store: Path) -> Iterator[str]:
+    """Reads all of it, and removes the files whose content has changed. Opening a store checks only sizes."""
+    manifests = manifests_in(store).values()
+    for name in sorted({shard.name for each in manifests for shard in each.shards + each.text_shards}):
+        if not (path := shard_folder(store) / name).exists():
+            yield f"{path} is missing."
+        elif xxhash.xxh3_128_hexdigest(path.read_bytes()) != path.stem:
             path.unlink()
-            yield path
+            yield f"{path} was damaged, and is removed."
+    for path in filterfalse(is_intact, sorted(store.glob("derived/*.arrow"))):
+        path.unlink()
+        yield f"{path} was damaged, and is removed."
+
+
+def lost_sources(store: Path, sources: Mapping[str, set[str]]) -> list[str]:
+    """The local paths of its inputs of which none is left."""
+    known = (sources.get(each.digest, set()) for each in manifests_in(store).values())
+    is_there = cache(lambda place: "://" in place or Path(place).exists() or any(glob.iglob(place)))  # noqa: PTH207
+    return sorted({place for places in known if not any(map(is_there, places)) for place in places})
 
 
 def remove(folder: Path, unused_days: float | None) -> int:

@@ -166,6 +166,12 @@ class Tokenizer:
         """The ids of each text, uncut and without the `frame`."""
         return self._ids(self._plain[0].encode_batch_fast(texts, add_special_tokens=False))
 
+    def framed(self, ids: Ragged, max_length: int) -> Ragged:
+        """Each row within the `frame`, cut so that it has at most `max_length` tokens with it."""
+        opening, closing = self.frame
+        rows = ids.head(max(max_length - len(opening) - len(closing), 0))
+        return Ragged.join([Ragged.repeat(opening, len(ids)), rows, Ragged.repeat(closing, len(ids))])
+
     def encode_with_offsets(self, texts: Sequence[str]) -> tuple[Ragged, list[tokenizers.Encoding]]:
         """The same ids, and for each text the place and the word of every token."""
         encodings = self._plain[0].encode_batch(texts, add_special_tokens=False)

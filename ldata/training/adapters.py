@@ -41,7 +41,10 @@ class Adapter:
     """
 
     def __init__(self, model: Any, lora: LoRA, new_tokens: Sequence[int] = ()) -> None:
-        from peft import LoraConfig, get_peft_model
+        try:
+            from peft import LoraConfig, get_peft_model
+        except ImportError as error:
+            raise UserError("model/lora needs peft. Install it: pip install peft, or ldata's extra 'lora'.") from error
         from transformers.pytorch_utils import Conv1D
 
         targets = [lora.target_modules] if isinstance(lora.target_modules, str) else list(lora.target_modules)

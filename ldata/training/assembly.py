@@ -19,6 +19,7 @@ from ldata import ranks
 from ldata.config import build
 from ldata.datamodule import DataModule
 from ldata.errors import UserError, check_int, first_line, warn
+from ldata.hints import nearest
 from ldata.sampling.randomness import derive_key
 from ldata.store.files import local_folder
 from ldata.training import cluster, outputs
@@ -27,6 +28,7 @@ from ldata.training.checkpoints import load_weights
 from ldata.training.objective import Objective
 from ldata.training.preemption import Preemption
 from ldata.training.saving import DirectCheckpointIO
+from ldata.training.throughput import Throughput
 
 _ROOT_KEYS = {
     "seed",
@@ -48,7 +50,8 @@ _ROOT_KEYS = {
 
 def assemble(config: DictConfig) -> tuple[Path, DataModule, outputs.Metrics, Trainer]:
     for key in config.keys() - _ROOT_KEYS:
-        warn(f"ldata does not read the top-level key {key!s}. See the keys that it does with --cfg job.")
+        hint = nearest(str(key), _ROOT_KEYS, "See the keys that it does with --cfg job.")
+        warn(f"ldata does not read the top-level key {key!s}. {hint}")
     _check_trainer_settings(config.trainer)
     cluster.join(config, lambda: _trainer(config, logger=False))
     config.output_dir = str(output_dir := ranks.from_rank(0, lambda: choose_output_dir(config)))
@@ -59,7 +62,12 @@ def assemble(config: DictConfig) -> tuple[Path, DataModule, outputs.Metrics, Tra
 def build_objective(config: DictConfig, data: DataModule) -> Objective:
     _ = data._reads_source and data._listing, data._encoding  # a wrong path or tokenizer need not wait for the model
     torch.manual_seed(derive_key(config.seed, "new weights"))
-    return build(config, "model", data=data)
+    if not isinstance(objective := build(config, "model", data=data), Objective):
+        raise UserError(
+            f"model._target_ gives a {type(objective).__name__}. Subclass ldata.RowObjective or a recipe's objective, "
+            "or train it with a Trainer of your own."
+        )
+    return objective
 
 
 def _is_sweep() -> bool:
@@ -105,7 +113,7 @@ def _build_trainer(config: DictConfig, metrics: Callback) -> Trainer:
     for switch, kind in (("enable_checkpointing", Checkpoint), ("enable_progress_bar", ProgressBar)):
         if not config.trainer.get(switch, True):
             callbacks = [callback for callback in callbacks if not isinstance(callback, kind)]
-    trainer = _trainer(config, callbacks=[*callbacks, metrics, Preemption()], logger=loggers or False)
+    trainer = _trainer(config, callbacks=[*callbacks, metrics, Throughput(), Preemption()], logger=loggers or False)
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = DirectCheckpointIO()
     return trainer

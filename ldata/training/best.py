@@ -43,7 +43,8 @@ class BestCheckpoint(Checkpoint):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not self._record.exists():
-            warn(f"There is no {self.path}, so the search for the best weights starts afresh.")
+            if state_dict["step"] >= 0:
+                warn(f"There is no {self.path}, so the search for the best weights starts afresh.")
             return
         # A later validation than the checkpoint knows of may have replaced the weights.
         self._state = dict(state_dict) | json.loads(self._record.read_bytes())

@@ -120,6 +120,17 @@ def check_resume(path: Path, data: DataModule, objective: Objective) -> None:
     log.info("Resuming from %s, after step %d", path, checkpoint["global_step"])
 
 
+def check_data_of_run(output_dir: Path, data: DataModule) -> None:
+    """Refuses data that would not give the batches of that run, if it has left a checkpoint to tell."""
+    for path in kept_checkpoints(output_dir)[:1]:
+        saved = _read("output_dir", path).get(type(data).__qualname__)
+        if changes := resume.changes(saved, data._run_settings()) if saved else "  another recipe":
+            raise UserError(
+                f"The run in {output_dir} had other data or settings, and so other batches:\n{changes}\nRestore them, "
+                "or preview with +data=NAME and without output_dir."
+            )
+
+
 def load_weights(path: Path, objective: Objective) -> None:
     try:
         objective.load_state_dict(objective._frozen() | _read("init_from", path)["state_dict"])

@@ -1,6 +1,7 @@
 """Micro-batches of rows with similar lengths, so that little work goes to padding."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
@@ -8,7 +9,17 @@ from torch import Tensor
 _TOKENS_WORTH_A_PASS = 1024  # the padding that a further pass through the model must save; an estimate
 
 
-def length_groups(lengths: Tensor, max_tokens: int | None, worth: int | None = None) -> Iterator[tuple[Tensor, int]]:
+@dataclass
+class TokenCount:
+    """Of what has gone through the model; `computed` includes padding."""
+
+    real: int = 0
+    computed: int = 0
+
+
+def length_groups(
+    lengths: Tensor, max_tokens: int | None, worth: int | None = None, count: TokenCount | None = None
+) -> Iterator[tuple[Tensor, int]]:
     """The rows of each group and the length of its longest. Rows of length 0 are left out.
 
     `worth` is the padding that a further group must save.
@@ -16,6 +27,9 @@ def length_groups(lengths: Tensor, max_tokens: int | None, worth: int | None = N
     falling, order = lengths.sort(descending=True, stable=True)
     known = falling.cpu().numpy()
     for start, stop in _similar_lengths(known[known > 0], max_tokens, worth or _TOKENS_WORTH_A_PASS):
+        if count:
+            count.real += int(known[start:stop].sum())
+            count.computed += int(known[start]) * (stop - start)
         yield order[start:stop], int(known[start])
 
 

@@ -1,7 +1,7 @@
 """Loading Hugging Face models for training."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -61,6 +61,13 @@ def load_language_model(
             "encoder-decoder, such as HuggingFaceTB/SmolLM2-135M-Instruct or google/flan-t5-small."
         )
     return _load_weights(transformers.AutoModelForCausalLM, config, dtype)
+
+
+def load_with(load: Callable[[Any], Any], name: str | os.PathLike[str], dropout: float | None) -> Any:
+    """What a user's function makes of the config, in training mode."""
+    config = _load_config(name, dropout)
+    with _loading(config.name_or_path):
+        return load(config).float().train()
 
 
 def load_classifier(name: str, option: str) -> Any:

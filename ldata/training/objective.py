@@ -1,6 +1,7 @@
 """The base of every objective: one batch is one optimiser step, whatever the ranks and micro-batches."""
 
 import os
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
 
 from ldata import resume
@@ -16,6 +18,7 @@ from ldata.errors import UserError, check_flag, check_int, check_number
 from ldata.sampling.randomness import derive_key
 from ldata.store.files import digest_of
 from ldata.training.adapters import Adapter, LoRA
+from ldata.training.length_groups import TokenCount
 from ldata.training.memory import tokens_that_fit
 from ldata.training.optimizers import AdamW, Optimizer
 
@@ -68,6 +71,7 @@ class Objective(LightningModule, ABC):
         self._sources: list[str] = []
         self._rows_seen = torch.zeros(0, dtype=torch.int64)  # of each source
         self._rows_seen_before: Mapping[str, int] = {}
+        self._tokens = TokenCount()  # in training
         self.lr = lr
         self.optimizer = optimizer or AdamW()
         self.micro_batch_tokens = micro_batch_tokens if isinstance(micro_batch_tokens, int) else None
@@ -141,6 +145,13 @@ class Objective(LightningModule, ABC):
         weights = self.named_parameters(remove_duplicate=False) if self.lora else ()
         return {name: weight.data for name, weight in weights if not weight.requires_grad}
 
+    def _to_device(self, part: Any) -> Any:
+        return move_data_to_device(part, self.device)
+
+    @property
+    def _counted(self) -> TokenCount | None:
+        return self._tokens if self.training else None
+
     def _count_rows(self, batch: Batch) -> Tensor:
         return (batch["row_ids"] >= 0).sum()
 
@@ -154,6 +165,7 @@ class Objective(LightningModule, ABC):
             )
 
     def setup(self, stage: str) -> None:
+        warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device` in `LightningModule`")
         if stage == "fit":
             self.check_trainer(self.trainer)
 
@@ -166,7 +178,9 @@ class Objective(LightningModule, ABC):
         self._rows_seen = torch.tensor(
             [self._rows_seen_before.get(name, 0) for name in self._sources], device=self.device
         )
-        # A checkpoint holds the rate of the schedule it was made under, which is 0 at the end of a run now extended.
+        self._apply_schedule()  # a checkpoint's own rate is 0 at the end of a run that is now extended
+
+    def _apply_schedule(self) -> None:
         scheduler: Any = self.lr_schedulers()
         for group, factor in zip(scheduler.optimizer.param_groups, scheduler.lr_lambdas, strict=True):
             group["lr"] = self.lr * factor(scheduler.last_epoch)
@@ -219,9 +233,7 @@ class Objective(LightningModule, ABC):
 
     def _add_to_totals(self, metrics: Mapping[str, Sequence[Tensor]]) -> None:
         for name, sum_and_count in metrics.items():
-            self._totals[self._metric_rows[name]] += torch.stack(
-                [part.to(self._totals.dtype) for part in sum_and_count]
-            )
+            self._totals[self._metric_rows[name]] += torch.stack([part.to(self._totals) for part in sum_and_count])
 
     def on_validation_epoch_end(self) -> None:
         # One reduction of sums and counts. Lightning's own weighted mean is wrong when counts differ between ranks.
@@ -231,6 +243,7 @@ class Objective(LightningModule, ABC):
         means |= self.derived_metrics(means)
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking and "loss" in means:
             self.optimizer.observe(self.lr_schedulers(), means["loss"])
+            self._apply_schedule()
         for name, value in (means | ({"rows": rows} if rows else {})).items():
             # Equal on all ranks already; syncing with "max" changes nothing, and spares users Lightning's warning.
             on_bar = name in ("loss", "accuracy")

@@ -17,14 +17,17 @@ log = logging.getLogger(__name__)
 class Preemption(Callback):
     """On SIGTERM or SIGUSR1 to any rank, all end their step, save through `LastCheckpoint` and exit with 128 + signal.
 
-    It replaces Lightning's handling, which exits with 0, saves nothing, and hangs unless rank 0 got the signal.
+    It replaces Lightning's handling, which exits with 0, saves nothing, and hangs unless rank 0 got the signal. List it
+    after the other callbacks, since those behind it miss the end of the last batch.
     """
 
     def __init__(self) -> None:
         self._received = 0
+        self._has_ended_an_epoch = False
         self._replaced: dict[int, Any] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._has_ended_an_epoch = False
         connector: Any = trainer._signal_connector
         loop: Any = trainer.fit_loop.epoch_loop
         connector.register_signal_handlers = loop._broadcast_sigterm_tensor = _nothing
@@ -40,7 +43,7 @@ class Preemption(Callback):
             self.teardown(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        if is_between_steps(trainer):
+        if is_between_steps(trainer) and trainer.global_step != trainer.max_steps:
             self._stop_if_asked(trainer)
 
     def on_validation_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
@@ -51,7 +54,11 @@ class Preemption(Callback):
         self._stop_if_asked(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._stop_if_asked(trainer)
+        self._has_ended_an_epoch = True
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._has_ended_an_epoch:  # only now have all its hooks run, the one that saves it among them
+            self._stop_if_asked(trainer)
 
     def _note(self, number: int, frame: Any) -> None:
         self._received = number
@@ -62,8 +69,11 @@ class Preemption(Callback):
         savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, LastCheckpoint)]
         for saver in savers if trainer.state.fn == "fit" else ():
             saver._save(trainer)
-        outcome = "It is saved; go on with resume=auto." if savers else "Checkpoints are off, so nothing is saved."
-        log.warning("%s stopped the run after step %d. %s", signal.Signals(number).name, trainer.global_step, outcome)
+        if trainer.is_global_zero:
+            outcome = f"It is saved in {savers[0]._path}." if savers else "Checkpoints are off, so nothing is saved."
+            log.warning(
+                "%s stopped the run after step %d. %s", signal.Signals(number).name, trainer.global_step, outcome
+            )
         for logger in trainer.loggers:
             logger.save()
         # Where rank 0 has started the others, Lightning would take their status for a crash and kill it.

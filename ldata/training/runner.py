@@ -8,16 +8,18 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from ldata import ranks
+from ldata.config import build
 from ldata.datamodule import DataModule
 from ldata.errors import UserError, first_line
 from ldata.report.summary import print_summary
 from ldata.training import outputs
-from ldata.training.assembly import assemble, build_objective, check_intervals, start_from
+from ldata.training.assembly import assemble, build_objective, check_intervals, choose_output_dir, start_from
 from ldata.training.best import BestCheckpoint
 from ldata.training.checkpoints import check_resume, find_resume, load_weights
 from ldata.training.exports import warn_about_other_template
 from ldata.training.objective import Objective
 from ldata.training.saving import check_finite
+from ldata.training.throughput import Throughput
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +84,17 @@ def evaluate(config: DictConfig) -> None:
     log.info("%s\nThe results are in %s", metrics.headlines(), output_dir)
 
 
+def export(config: DictConfig) -> None:
+    if config.init_from is None or config.resume is not None:
+        raise UserError("ldata.export takes its checkpoint from init_from. Set init_from=RUN/checkpoints/last.ckpt.")
+    output_dir, data = choose_output_dir(config), build(config, "data")
+    if (output_dir / "export").exists():
+        raise UserError(f"output_dir: this would overwrite {output_dir / 'export'}. Choose another folder.")
+    start_from(config, objective := build_objective(config, data))
+    outputs.write_export(output_dir, objective)
+    log.info("The model is in %s", output_dir / "export")
+
+
 def _set_up(data: DataModule, stage: str) -> None:
     data.prepare_data()
     data.setup(stage)
@@ -98,9 +111,9 @@ def _finish(
         outputs.write_export(output_dir, objective)
     _measure(trainer, objective, data, metrics, output_dir)
     which = "The model" if step == trainer.global_step else f"The best model, that of step {step},"
-    log.info(
-        "Done after step %d: %s\n%s is in %s", trainer.global_step, metrics.headlines(), which, output_dir / "export"
-    )
+    [speed] = (callback.summary() for callback in getattr(trainer, "callbacks", ()) if isinstance(callback, Throughput))
+    done = f"Done after step {trainer.global_step}: {metrics.headlines()}"
+    log.info("%s\n%s%s is in %s", done, speed, which, output_dir / "export")
 
 
 def _best(trainer: Trainer) -> BestCheckpoint | None:

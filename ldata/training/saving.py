@@ -1,6 +1,8 @@
 """Writes checkpoints so that a kill or a full disk leaves the earlier ones whole."""
 
+import errno
 import os
+import pickle
 import zipfile
 from contextlib import suppress
 from pathlib import Path
@@ -53,12 +55,19 @@ def flush_to_disk(path: Path) -> None:
 
 
 def is_whole(path: Path) -> bool:
-    """By the checksums of its archive, which `torch.load` does not read."""
+    """Whether it loads, and agrees with the checksums of its archive, which `torch.load` does not read."""
     try:
         with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except (zipfile.BadZipFile, EOFError, ValueError, NotImplementedError):
+            if archive.testzip():
+                return False
+        torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:  # whole, but with objects that a later step refuses by name
+        return True
+    except Exception as error:  # a damaged header raises almost anything
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:
+            raise UserError(f"resume: {path} cannot be read ({error.strerror}). Try again once it can.") from error
         return False
+    return True
 
 
 def check_finite(trainer: Trainer) -> None:

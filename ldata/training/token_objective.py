@@ -100,7 +100,7 @@ class TokenObjective(Objective):
         lengths = self._lengths(batch)
         wanted_lengths = lengths * wanted
         wanted_lengths[0] = lengths[0].clamp(min=1)  # a rank without a label must still take part in the backward pass
-        return list(length_groups(wanted_lengths, self.micro_batch_tokens, self._tokens_worth_a_pass()))
+        return list(length_groups(wanted_lengths, self.micro_batch_tokens, self._tokens_worth_a_pass(), self._counted))
 
     def _tokens_worth_a_pass(self) -> int | None:
         """See `length_groups`."""

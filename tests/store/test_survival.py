@@ -139,12 +139,14 @@ def test_a_read_only_store_serves_without_its_source(tmp_path, monkeypatch):
     make_read_only(monkeypatch)
 
     module = embed_module(source, cache_dir=tmp_path / "cache")
-    with pytest.warns(ldata.DataWarning, match="Nothing is at .*data any more"):
+    with pytest.warns(ldata.DataWarning, match="No file is at .*data any more"):
         assert (module.report(), module.state_dict()) == (report, state)
     assert module._store.place(15) == first._store.place(15)
     assert batches(embed_module(source, split=split, cache_dir=tmp_path / "cache")) == expected
     with pytest.raises(ldata.UserError, match="not prepared with this tokenizer"):
         embed_module(source, BYTE_BPE, cache_dir=tmp_path / "cache").prepare_data()
+    with pytest.raises(ldata.UserError, match="with other options for reading it"):
+        embed_module(source, tasks={"normal": {"prompt": "Other."}}, cache_dir=tmp_path / "cache").prepare_data()
 
 
 def test_no_change_of_a_source_goes_unnoticed_unless_that_is_asked_for(tmp_path):
@@ -188,10 +190,16 @@ def test_stores_are_listed_checked_and_removed(tmp_path, capsys, parsed):
     other = Path(embed_module(write_embed_mix(tmp_path / "mix")).report()["store"])
     assert all(text in run() for text in (folder.name[:8], "305 rows", str(kept), "EmbedSameTaskDataModule"))
 
-    assert "All shards are whole" in run("check")
+    assert "are whole" in run("check")
+    assert "holds no store" in run("check", "--cache-dir", "nowhere", status=2)
+    memo = max(folder.glob("derived/*.arrow"), key=lambda path: path.stat().st_size)
+    content = memo.read_bytes()
+    files.write_whole(memo, content[:1500] + bytes(100) + content[1600:])
+    assert memo.name in run("check", status=1)
     shard = min(folder.glob("shards/*"), key=lambda path: path.stat().st_size)
     shard.write_bytes(shard.read_bytes()[::-1])
     assert shard.name in run("check", status=1)
+    assert f"{shard.name} is missing" in run("check", status=1)
     assert batches(toy_module(kept, Logging)) == expected
 
     for path in folder.glob("**/*"):
@@ -200,6 +208,10 @@ def test_stores_are_listed_checked_and_removed(tmp_path, capsys, parsed):
     parsed()
     assert "Say what to remove" in run("remove", status=2)
     assert "names no single store" in run("remove", "xyz", status=2)
+    hidden = old.rename(tmp_path / "hidden")
+    assert "may be the only copy" in run("remove", "--unused-for", "30")
+    assert len(list(folder.glob("shards/*"))) == 2
+    hidden.rename(old)
     run("remove", "--unused-for", "30")
     assert len(list(folder.glob("shards/*"))) == 1
     assert batches(toy_module(kept, Logging)) == expected

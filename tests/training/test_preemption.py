@@ -8,8 +8,14 @@ import torch
 from pytorch_lightning import Callback
 
 import ldata
+from ldata.training import optimizers
 from tests.promises.stock import Recorder
 from tests.support import final_weights, metrics_of, quiet_trainer, toy_module, toy_rows, write_rows
+
+
+class Shifting(Recorder):
+    def on_train_epoch_end(self):
+        self.weight.data += 1
 
 
 class Signaller(Callback):
@@ -50,7 +56,7 @@ def test_a_run_that_is_stopped_again_and_again_loses_and_repeats_no_step_and_no_
         for starts in range(1, 50):
             callbacks = [Signaller(every, validations), ldata.Preemption(), ldata.LastCheckpoint(last.parent.parent)]
             trainer = quiet_trainer(callbacks=callbacks, num_sanity_val_steps=0, **{"max_epochs": 3} | options)
-            model, data = Recorder(), toy_module(path, sampler=ldata.ShuffleSampler(3), split=ldata.CountSplit(4))
+            model, data = Shifting(), toy_module(path, sampler=ldata.ShuffleSampler(3), split=ldata.CountSplit(4))
             try:
                 trainer.fit(model, data, ckpt_path=last if last.exists() else None, weights_only=True)
                 return trained + model.trained, validations, model.weight.tolist(), starts
@@ -68,9 +74,11 @@ def test_a_run_that_is_stopped_again_and_again_loses_and_repeats_no_step_and_no_
         assert starts > 1
 
 
-def test_the_runner_ends_with_the_same_bits_and_schedule_after_a_signal(train, tmp_path, monkeypatch):
-    settings = ["trainer.max_epochs=2", "trainer.val_check_interval=2", "monitor=val/loss", "optimizer.warmup=0"]
+@pytest.mark.parametrize("stop", [4, 5])  # before a validation, and at an epoch's end, just after the rate fell
+def test_the_runner_ends_with_the_same_bits_and_schedule_after_a_signal(train, tmp_path, monkeypatch, stop):
+    settings = ["trainer.max_epochs=2", "trainer.val_check_interval=1", "monitor=val/loss", "optimizer.warmup=0"]
     settings += ["optimizer.schedule=plateau", "optimizer.patience=0", "model.lr=0.3"]
+    monkeypatch.setattr(optimizers, "_PLATEAU_THRESHOLD", 1)  # so that each validation lowers the rate
     train(*settings, "output_dir=whole")
     with monkeypatch.context() as patch:
         patch.setattr(signal, "signal", lambda number, handler: handlers.update({number: handler}) or signal.SIG_DFL)
@@ -78,10 +86,10 @@ def test_the_runner_ends_with_the_same_bits_and_schedule_after_a_signal(train, t
         patch.setattr(
             ldata.EmbedObjective,
             "on_train_batch_start",
-            lambda self, *_: handlers[signal.SIGTERM](signal.SIGTERM, None) if self.global_step == 3 else None,
+            lambda self, *_: handlers[signal.SIGTERM](signal.SIGTERM, None) if self.global_step == stop - 1 else None,
         )
-        assert "SIGTERM stopped the run after step 4. It is saved" in train(*settings, status=143)
-    assert "after step 4" in train(*settings, "resume=auto")
+        assert f"SIGTERM stopped the run after step {stop}. It is saved" in train(*settings, status=143)
+    assert f"after step {stop}" in train(*settings, "resume=auto")
     torch.testing.assert_close(final_weights(tmp_path / "out"), final_weights(tmp_path / "whole"), rtol=0, atol=0)
     assert metrics_of(tmp_path / "out") == metrics_of(tmp_path / "whole")
 

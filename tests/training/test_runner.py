@@ -1,5 +1,7 @@
 import csv
+import itertools
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,7 +9,8 @@ from omegaconf import OmegaConf
 
 import ldata
 from ldata import prepare
-from ldata.training import memory
+from ldata.sampling import loader
+from ldata.training import memory, throughput
 from tests.support import embed_rows, final_weights, metrics_of, run_python, write_rows
 
 
@@ -192,8 +195,14 @@ GOOD = json.dumps(embed_rows(1)[0])
         (GOOD, ["model.name=null"], "model.name is not set", "Hub id"),
         (GOOD, ['data.passage_instruction_format="a{}{}"'], "passage_instruction_format", "for_retrieval"),
         (GOOD, ["data/sampler=random"], "data/sampler/random", "same_task"),
-        (GOOD, ["trainer.max_epoch=2"], "trainer has no option 'max_epoch'", "spelling"),
-        (GOOD, ["+data.sampler.size=2"], "data.sampler has no option 'size'", "spelling"),
+        (GOOD, ["trainer.max_epoch=2"], "trainer has no option 'max_epoch'", "trainer.max_epochs?"),
+        (GOOD, ["+data.sampler.size=2"], "data.sampler has no option 'size'", "data.sampler.b"),
+        (GOOD, ["data/sampler=shufle"], "no data/sampler/shufle", "Did you mean shuffle?"),
+        (GOOD, ["data/samplr=shuffle"], "data/samplr is no config group", "Did you mean data/sampler?"),
+        (GOOD, ["optimiser=sgd"], "optimiser is not an option", "Did you mean optimizer?"),
+        (GOOD, ["model._target_=builtins.dict"], "model._target_ gives a dict", "ldata.RowObjective"),
+        (GOOD, ["data._target_=mine.Data"], "No module named 'mine'", "folder that holds its module"),
+        (GOOD, ["--config-dir", "missing"], "config folder missing does not exist", "Correct the path"),
         (GOOD, ["trainer.devices=0"], "devices", "trainer"),
         (GOOD, ["data.source.columns.question=q"], "columns.question is no field", "query, pos"),
         (GOOD, ["data.source.path=é.jsonl"], "é.jsonl", "Quote"),
@@ -218,3 +227,42 @@ def test_a_missing_recipe_is_named(command):
         status,
         "+data=NAME, with one of: bert_corpus, embed_same_task, instruct, retromae, summarize" in output,
     ) == (2, True)
+
+
+def test_help_shows_recipes_common_overrides_and_groups(command):
+    status, output = command("--help")
+    assert status == 0
+    assert all(text in output for text in ("+data=instruct  ", "data.source.path=PATH", "data/split: count, given"))
+
+
+def test_a_config_that_hydra_would_pass_over_is_refused(train, tmp_path):
+    write_rows(tmp_path / "mine/data/split/hash.yaml", [{}])
+    assert "hash.yaml has the name of one of ldata's configs" in train("--config-dir", "mine", status=2)
+
+
+def test_speed_is_logged_for_each_stretch_of_steps(train, tmp_path, monkeypatch):
+    clock, collate = itertools.count(), ldata.EmbedSameTaskDataModule.collate
+
+    def slow(*arguments):
+        [next(clock) for _ in range(1000)]
+        return collate(*arguments)
+
+    def computed(module, arguments, inputs):
+        shapes.append((int(inputs["attention_mask"].sum()), inputs["input_ids"].numel()))
+
+    def start(self):
+        self.encoder.model.register_forward_pre_hook(
+            lambda *a: computed(*a) if self.training else None, with_kwargs=True
+        )
+
+    shapes = []
+    monkeypatch.setattr(ldata.EmbedObjective, "on_fit_start", start)
+    monkeypatch.setattr(ldata.EmbedSameTaskDataModule, "collate", slow)
+    for module in (loader, throughput):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    output = train("trainer.log_every_n_steps=5", "trainer.val_check_interval=2", "model.micro_batch_tokens=9999")
+    real, padded = map(sum, zip(*shapes, strict=True))
+    assert logged(tmp_path, "train/padding_share") == pytest.approx([1 - real / padded])
+    assert logged(tmp_path, "train/tokens_per_second") == pytest.approx([real / 5000], rel=0.01)
+    assert logged(tmp_path, "train/data_wait_share") == pytest.approx([1], rel=0.01)
+    assert "of the time waiting for data" in output

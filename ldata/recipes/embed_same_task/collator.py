@@ -1,7 +1,7 @@
 """Draws each row's passages and examples, and lays them out as tensors. No text is tokenised here."""
 
 from dataclasses import dataclass, field
-from typing import NotRequired, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -34,6 +34,14 @@ class EmbedBatch(TypedDict):
     task: str
     global_rows: int  # real rows over all ranks, which is what a loss divides by
     row_ids: NotRequired[torch.Tensor]  # int64 [B]; -1 for filler; added by the data module
+
+
+class Examples(NamedTuple):
+    """For each query: what stands before it, how many examples it has drawn, and how many of those fit."""
+
+    ids: Ragged
+    drawn: Array
+    used: Array
 
 
 @dataclass(frozen=True)
@@ -69,7 +77,7 @@ class ContrastiveCollator:
         kind, *other_kinds = dict.fromkeys(map(kind_of, rows.tasks))
         if other_kinds:
             raise UserError(f"A batch mixes tasks of two kinds ({kind}; {other_kinds[0]}). Keep them apart in `plan`.")
-        slots, filled = _draw_slots(rows, rng, kind.group_size)
+        slots, filled = draw_slots(rows, rng, kind.group_size)
         references = rows["passages"].pick(slots).ravel()
         scores, scored = self._teacher_scores(rows, slots)
         queries, passages = self._queries(rows, rng, kind), self._passages(rows, rng, kind, references, slots[:, 0])
@@ -98,11 +106,13 @@ class ContrastiveCollator:
         """Each of `own` after as many of the same examples as fit."""
         raise UserError("In-context examples need data/collator=in_context.")
 
-    def _query_ids(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Ragged:
-        return rows.texts.tokens(rows["query"].flat())
+    def _examples(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Examples | None:
+        return None
 
     def _queries(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Ragged:
-        ids, renderer = self._query_ids(rows, rng, kind), kind.renderer
+        ids, renderer = rows.texts.tokens(rows["query"].flat()), kind.renderer
+        if examples := self._examples(rows, rng, kind):
+            ids = Ragged.join([examples.ids, ids])
         return renderer.finish(ids, self.query_max_len, renderer.query.ending, rows["instructed"] > 0)
 
     def _passages(self, rows: Rows, rng: Randomness, kind: EmbedKind, references: Array, positives: Array) -> Ragged:
@@ -183,18 +193,17 @@ class InContextCollator(ContrastiveCollator):
     def after_examples(self, own: Ragged, queries: Ragged, responses: Ragged, renderer: Renderer) -> Ragged:
         examples = Ragged.join(self.example_pieces(queries, responses, renderer))
         ends = np.cumsum([0, *examples.lengths])
-        taken = ends[np.searchsorted(ends, self._room_before(own, renderer).clip(min=0), side="right") - 1]
+        taken = ends[np.searchsorted(ends, self._room_before(own.lengths, renderer).clip(min=0), side="right") - 1]
         return Ragged.join([Ragged.repeat(examples.flat(), len(own)).head(taken), own])
 
-    def _room_before(self, own: Ragged, renderer: Renderer) -> Array:
-        return np.minimum(self.example_room(renderer), renderer.room(self.query_max_len) - own.lengths)
+    def _room_before(self, lengths: Array, renderer: Renderer) -> Array:
+        return np.minimum(self.example_room(renderer), renderer.room(self.query_max_len) - lengths)
 
-    def _query_ids(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Ragged:
-        own, pool = super()._query_ids(rows, rng, kind), rows.global_batch
-        allowed = self.most_examples(kind.renderer)
+    def _examples(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Examples | None:
+        pool, allowed = rows.global_batch, self.most_examples(kind.renderer)
         most = min(allowed, len(pool) - 1)
         if not most or not self.uses_examples(kind):
-            return own
+            return None
 
         others = rng.sample("examples", len(pool) - 1, most)  # [B, most]
         others += others >= rows.positions[:, None]
@@ -212,17 +221,18 @@ class InContextCollator(ContrastiveCollator):
 
         lengths = np.zeros(wanted.shape, np.int64)
         lengths[wanted] = sum(piece.lengths for piece in pieces)
-        room = self._room_before(own, kind.renderer)
+        room = self._room_before(rows.texts.lengths(rows["query"].flat()), kind.renderer)
         fits = (lengths.cumsum(axis=1) <= room[:, None]) & wanted  # false from the first that overflows
         examples = Ragged.join([piece.only(fits[wanted]) for piece in pieces])
-        return Ragged.join([Ragged.from_lengths(examples.flat(), (lengths * fits).sum(axis=1)), own])
+        ids = Ragged.from_lengths(examples.flat(), (lengths * fits).sum(axis=1))
+        return Examples(ids, wanted.sum(axis=1), fits.sum(axis=1))
 
 
 def _known_positives(rows: Rows, rng: Randomness, kind: EmbedKind, identities: Array) -> Array:
     def of_all_ranks() -> Array:
         if (pool := rows.global_batch) is rows:
             return identities
-        slots, _ = _draw_slots(pool, rng.global_batch, kind.group_size)
+        slots, _ = draw_slots(pool, rng.global_batch, kind.group_size)
         return rows.texts.identities(pool["passages"].pick(slots).ravel())
 
     return kind.known_positives[rows.split].among(rows._stored_ids, identities, of_all_ranks)
@@ -232,7 +242,7 @@ def _draw_positives(rows: Rows, rng: Randomness) -> Array:
     return rng.integers("positive", rows["positives"])
 
 
-def _draw_slots(rows: Rows, rng: Randomness, group_size: int) -> tuple[Array, Array]:
+def draw_slots(rows: Rows, rng: Randomness, group_size: int) -> tuple[Array, Array]:
     """[B, G] positions in each row's `passages`, and which of them hold a passage of their own."""
     positive, wanted = _draw_positives(rows, rng)[:, None], group_size - 1
     has_negatives = rows["negatives"][:, None] > 0

@@ -12,7 +12,7 @@ import numpy as np
 from ldata.datamodule import Collator, DataModule
 from ldata.errors import UserError, check_choice, check_int, check_number
 from ldata.recipes.embed_same_task.checks import check_collator, check_company, count_tasks
-from ldata.recipes.embed_same_task.collator import ContrastiveCollator, InContextCollator
+from ldata.recipes.embed_same_task.collator import ContrastiveCollator, EmbedBatch, InContextCollator
 from ldata.recipes.embed_same_task.columns import encode_records
 from ldata.recipes.embed_same_task.evaluation.benchmarks import Benchmark, from_rows
 from ldata.recipes.embed_same_task.evaluation.sets import EvaluationSet
@@ -31,9 +31,11 @@ from ldata.recipes.embed_same_task.tasks import (
 )
 from ldata.recipes.embed_same_task.template import Renderer, Template
 from ldata.recipes.embed_same_task.texts import TextEncoder
-from ldata.resume import settings_of
+from ldata.recipes.embed_same_task.view import view_contrastive
+from ldata.report.views import RowView
 from ldata.sampling.loader import placeholder_loader
 from ldata.sampling.plan import Plan, PoolPlan
+from ldata.sampling.rows import Rows
 from ldata.sampling.samplers import SameTaskSampler, Sampler
 from ldata.sampling.tasks import Task
 from ldata.sources.columns import ColumnMap
@@ -77,6 +79,7 @@ class EmbedSameTaskDataModule(DataModule):
 
     fields = FIELDS
     _options_class = EmbedTaskOptions
+    _columns_across_records = ("instruction",)
     _from_memo = (*DataModule._from_memo, "_known_positives")
 
     def __init__(
@@ -220,6 +223,11 @@ class EmbedSameTaskDataModule(DataModule):
     def _listing_settings(self) -> dict[str, Any]:
         return {"positive_score": self._positive_score, "labels_as": self._labels_as}
 
+    def _view(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
+        if isinstance(self.collator, ContrastiveCollator) and EmbedBatch.__required_keys__ <= batch.keys():
+            return view_contrastive(batch, rows, self.collator)
+        return super()._view(batch, rows)
+
     def _shape(self, row: Row) -> str:
         return recognition.describe(row)
 
@@ -246,10 +254,7 @@ class EmbedSameTaskDataModule(DataModule):
 
     @property
     def _checks_memo(self) -> Memo:
-        if not type(self.collator).__module__.startswith("ldata."):  # a user's class may be edited
-            return Memo(None)
-        kinds = [str(task.kind) for task in self._division.tasks]
-        return self._division.memo.within(settings_of("collator", self.collator), kinds)
+        return self._division.memo.given(self.collator).within([str(task.kind) for task in self._division.tasks])
 
     def _check_plans(self, plans: Mapping[str, Plan]) -> None:
         check_company(plans)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ldata.errors import UserError, check_choice, check_flag
 from ldata.ragged import Ragged
 from ldata.text.padding import ModelInputs, pad
-from ldata.training.length_groups import length_groups
+from ldata.training.length_groups import TokenCount, length_groups
 from ldata.training.models import load_model
 from ldata.training.pooling import METHODS, pool, read_pooling
 
@@ -29,14 +29,17 @@ class MicroBatch:
 
 
 def micro_batches(
-    inputs: ModelInputs | Sequence[ModelInputs], wanted: Tensor, max_tokens: int | None = None
+    inputs: ModelInputs | Sequence[ModelInputs],
+    wanted: Tensor,
+    max_tokens: int | None = None,
+    count: TokenCount | None = None,
 ) -> list[MicroBatch]:
     """The wanted texts, regrouped by length within each sub-batch so that little work goes to padding."""
     batches, first = [], 0
     for block in [inputs] if isinstance(inputs, dict) else inputs:
         ids, mask = block["input_ids"], block["attention_mask"]
         lengths = mask.sum(dim=1) * wanted[first : first + len(ids)]
-        for rows, longest in length_groups(lengths, max_tokens):
+        for rows, longest in length_groups(lengths, max_tokens, count=count):
             # From each row's first real token, which turns left padding into right padding.
             columns = mask[rows].argmax(dim=1, keepdim=True) + torch.arange(longest, device=ids.device)
             aligned = ids[rows].gather(1, columns % ids.shape[1])

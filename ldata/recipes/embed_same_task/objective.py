@@ -181,8 +181,8 @@ class EmbedObjective(Objective):
         """Queries, then passages, numbered through."""
         wanted = batch["row_ids"] >= 0
         wanted[0] = True  # a rank that has only filler must still take part in the backward pass
-        queries = micro_batches(batch["query"], wanted, self.micro_batch_tokens)
-        passages = micro_batches(batch["passage"], present, self.micro_batch_tokens)
+        queries = micro_batches(batch["query"], wanted, self.micro_batch_tokens, self._counted)
+        passages = micro_batches(batch["passage"], present, self.micro_batch_tokens, self._counted)
         return queries + [replace(part, rows=part.rows + len(wanted)) for part in passages]
 
     def _score(

@@ -31,8 +31,9 @@ from ldata.recipes.instruct.records import (
     parse_row,
 )
 from ldata.recipes.instruct.template import Renderer, Template
+from ldata.recipes.instruct.view import view_instructions
 from ldata.report.counts import warn_about_unknown_tokens
-from ldata.resume import settings_of
+from ldata.report.views import RowView
 from ldata.sampling.packing import PackPlan, Packs
 from ldata.sampling.plan import Plan
 from ldata.sampling.randomness import Randomness
@@ -177,6 +178,9 @@ class InstructDataModule(DataModule):
     def _known_columns(self) -> Collection[str]:
         return (*KNOWN_COLUMNS, *self.fields, *self._renderer.template.columns)
 
+    def _view(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
+        return view_instructions(batch, rows, has_target=self._encoder_decoder or rows.split == "test")
+
     def _shape(self, row: Row) -> str:
         return describe(as_mapped(row, self._renderer.template.columns), self._renderer.template.columns)
 
@@ -201,14 +205,13 @@ class InstructDataModule(DataModule):
             packs = Packs.stack(parts)
             return {"packs": packs.as_arrays(), "numbers": np.arange(len(packs)), "counts": list(map(len, parts))}
 
-        memo = self._memo_for(split, tasks).within(
-            settings_of("collator", collator), keeps_apart, stretch, self.seed * isinstance(collator, PackedCollator)
-        )
+        shuffled_by = self.seed if isinstance(collator, PackedCollator) else None
+        memo = self._memo_for(split, tasks).given(collator).within(keeps_apart, stretch, shuffled_by)
         found = memo("packs", pack)
         numbers = zip(groups, Ragged.from_lengths(found["numbers"], found["counts"]), strict=True)
         order = super().plan(split, {group[0]: own for group, own in numbers})
-        order_settings = settings_of("sampler", self.sampler), self.seed, [[t.weight, t.batch_size] for t in tasks]
-        return PackPlan(Packs.from_arrays(found["packs"]), order, memo.within(order_settings))
+        of_order = memo.given(self.sampler).within(self.seed, [[task.weight, task.batch_size] for task in tasks])
+        return PackPlan(Packs.from_arrays(found["packs"]), order, of_order)
 
     def _memo_for(self, split: str, tasks: TaskRows) -> Memo:
         """A subclass may plan other rows than the split's own, and those have no key."""

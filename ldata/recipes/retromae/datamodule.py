@@ -1,12 +1,18 @@
 """The data module of `+data=retromae`."""
 
 import os
+from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ldata.corpus.datamodule import CorpusDataModule
 from ldata.datamodule import Collator
 from ldata.errors import UserError
+from ldata.ragged import Array
 from ldata.recipes.retromae.collator import RetroMAECollator
+from ldata.recipes.retromae.visibility import decoder_attention_mask
+from ldata.report.views import RowView
+from ldata.sampling.rows import Rows
 from ldata.sources.source import Locations, Source
 from ldata.text.tokenizer import Tokenizer
 
@@ -49,7 +55,20 @@ class RetroMAEDataModule(CorpusDataModule):
             )
         super()._check_tokenizer()
 
+    def _view(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
+        views = super()._view(batch, rows)
+        for row, view in enumerate(views if batch.keys() & {"decoder_attention_mask", "decoder_mask_pool"} else ()):
+            encoder, decoder = view.texts[:2]
+            length, own = len(encoder.ids), {key: value[row : row + 1] for key, value in batch.items() if "mask" in key}
+            decoder.ids, decoder.labels = decoder.ids[:length], batch["decoder_labels"][row, :length].numpy()
+            decoder.visible = partial(_visible, own, length)
+        return views
+
     def _run_settings(self) -> dict[str, Any]:
         settings = super()._run_settings()
         settings[self._length_option] = settings.pop("data.max_length")
         return settings
+
+
+def _visible(batch: Mapping[str, Any], length: int) -> Array:
+    return decoder_attention_mask(batch)[0, :length, :length].bool().numpy()

@@ -11,12 +11,15 @@ import numpy as np
 from ldata.datamodule import Collator, DataModule
 from ldata.errors import BadRow, UserError, check_choice, check_flag, check_int, warn
 from ldata.ragged import Array
-from ldata.recipes.summarize.collator import FixedLengthCollator, Layout, SummarizeTask
+from ldata.recipes.summarize.collator import FixedLengthCollator, Layout, SummarizeBatch, SummarizeTask
 from ldata.recipes.summarize.columns import Encoder
 from ldata.recipes.summarize.news import STYLES
 from ldata.recipes.summarize.options import QueryOptions, ResponseOptions, options_from
 from ldata.recipes.summarize.records import KNOWN_COLUMNS, RowReader, SummaryRecord
+from ldata.recipes.summarize.view import view_summaries
+from ldata.report.views import RowView
 from ldata.sampling.plan import Plan
+from ldata.sampling.rows import Rows
 from ldata.sampling.tasks import Task, TaskRows
 from ldata.sources.inputs import Row
 from ldata.sources.source import Locations, Source
@@ -105,6 +108,11 @@ class SummarizeDataModule(DataModule):
 
     def _known_columns(self) -> Collection[str]:
         return (*KNOWN_COLUMNS, *self.fields)
+
+    def _view(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
+        if SummarizeBatch.__required_keys__ <= batch.keys():
+            return view_summaries(batch, rows, stops=self._encoder.stop_id is not None)
+        return super()._view(batch, rows)
 
     def _shape(self, row: Row) -> str:
         return self._reader.describe(row)

@@ -1,0 +1,10 @@
+# The root config of ldata.preview: docs/preview.md
+defaults:
+  - train
+  - _self_
+
+step: null  # shows the batch of this step, counted over all epochs as the logs do; null: the first of each task
+split: train
+rows: null  # the most to show of a batch; null: 3, or with step all
+format: text  # or json, or html
+output: null  # a file; null: the standard output, or for html in a terminal preview.html

@@ -1,0 +1,53 @@
+"""A contrastive batch, for the preview."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ldata.ragged import Array
+from ldata.recipes.embed_same_task.collator import ContrastiveCollator, draw_slots
+from ldata.recipes.embed_same_task.tasks import kind_of
+from ldata.report.views import RowView, Text
+from ldata.sampling.rows import RowRandomness, Rows
+
+
+def view_contrastive(batch: Mapping[str, Any], rows: Rows, collator: ContrastiveCollator) -> list[RowView]:
+    kind, rng = kind_of(rows.tasks[0]), RowRandomness(rows)
+    renderer, size = kind.renderer, kind.group_size
+    queries = _texts(batch["query"], rows, rows["query"].flat(), collator, "query_max_len")
+    references = rows["passages"].pick(draw_slots(rows, rng, size)[0]).ravel()
+    passages = _texts(batch["passage"], rows, references, collator, "passage_max_len")
+    ids, is_filled = (batch[key].numpy().reshape(-1, size) for key in ("passage_ids", "passage_mask"))
+    examples, views = collator._examples(rows, rng, kind), []
+    for row, (query, known) in enumerate(zip(queries, batch["known_positives"].tolist(), strict=True)):
+        view, seen = RowView([query]), set()
+        if examples:
+            first = len(renderer.frame[0])
+            query.marked = "example", slice(first, first + examples.ids.lengths[row])
+            view.values = {"examples drawn": int(examples.drawn[row]), "examples used": int(examples.used[row])}
+        for slot in np.flatnonzero(is_filled[row]).tolist():
+            text, identity = passages[row * size + slot], int(ids[row, slot])
+            text.role = "negative" if slot else "positive"
+            notes = ["a known positive" if identity in known else "a repeat" * (identity in seen)] if slot else []
+            if batch["teacher_mask"] is not None and batch["teacher_mask"][row]:
+                notes.append(f"teacher {batch['teacher_scores'][row * size + slot]:.3g}")
+            text.note = ", ".join(filter(None, notes))
+            view.texts.append(text)
+            seen.add(identity)
+        views.append(view)
+    return views
+
+
+def _texts(inputs: Any, rows: Rows, references: Array, collator: ContrastiveCollator, option: str) -> list[Text]:
+    room = kind_of(rows.tasks[0]).renderer.room(getattr(collator, option))
+    lost = np.maximum(rows.texts.lengths(references) - room, 0).tolist()
+    padded = (
+        pair
+        for block in (inputs if isinstance(inputs, list) else [inputs])
+        for pair in zip(block["input_ids"].numpy(), block["attention_mask"].numpy(), strict=True)
+    )
+    return [
+        Text("query", ids[mask > 0], len(ids), lost=own, option=f"data.collator.{option}")
+        for (ids, mask), own in zip(padded, lost, strict=True)
+    ]
