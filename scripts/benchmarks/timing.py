@@ -24,7 +24,7 @@ def time_batches(loader: Iterable[object], epochs: int = 10) -> float:
 
 
 def time_baseline(command: str) -> float:
-    output = subprocess.run(shlex.split(command), check=True, capture_output=True, text=True).stdout
+    output = subprocess.run(shlex.split(command), check=True, stdout=subprocess.PIPE, text=True).stdout
     return json.loads(output.splitlines()[-1])["cpu_ms_per_batch"]
 
 
