@@ -1,0 +1,58 @@
+"""The measurements that all sides take in the same way."""
+
+import resource
+import time
+from collections.abc import Iterable
+from itertools import chain, repeat
+from pathlib import Path
+
+from timing import use_one_thread
+
+from peers.job import Figures
+
+_FEWEST_BATCHES = 5
+
+
+def time_loader(loader: Iterable[object], seconds: float) -> Figures:
+    """CPU milliseconds a batch on one thread, after one batch of warm-up, over as many epochs as it takes."""
+    use_one_thread()
+    batches = chain.from_iterable(repeat(loader))
+    next(batches)
+    count, start = 0, time.process_time()
+    while count < _FEWEST_BATCHES or time.process_time() - start < seconds:
+        next(batches)
+        count += 1
+    return {"time": (time.process_time() - start) / count * 1000}
+
+
+def megabytes(files: Iterable[Path]) -> float:
+    return sum(file.stat().st_size for file in files if file.is_file()) / 1e6
+
+
+class EpochClock:
+    """Times a run of two epochs, of which the first is warm-up and ends after one step. Make it just before the run."""
+
+    def __init__(self) -> None:
+        self._started = time.perf_counter()
+        self._epochs: list[float] = []
+        self._steps = 0
+
+    @property
+    def is_warming_up(self) -> bool:
+        return len(self._epochs) < 2
+
+    def start_epoch(self) -> None:
+        self._epochs.append(time.perf_counter())
+
+    def end_step(self) -> None:
+        self._steps += not self.is_warming_up
+        self._ended = time.perf_counter()
+
+    def figures(self) -> Figures:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        return {
+            "time": self._ended - self._epochs[1],
+            "warm_up": self._epochs[1] - self._started,
+            "steps": self._steps,
+            "peak_mb": peak / 1e6,
+        }

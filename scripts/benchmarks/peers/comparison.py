@@ -1,0 +1,43 @@
+"""What a comparison consists of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from peers.inputs import Row
+
+
+class Side:
+    """
+    Args:
+        name: "library" or "library:variant". The library decides the environment.
+        function: In `peers.sides`. It is called with the job and the options.
+        settings: The options in words, for the table.
+    """
+
+    def __init__(self, name: str, function: str, settings: str = "", **options: Any) -> None:
+        self.name, self.function, self.settings, self.options = name, f"sides.{function}", settings, options
+        self.library = name.partition(":")[0]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """
+    Attributes:
+        model: A Hub id, or None for a small BERT that is made on the spot.
+        rows: Makes the input from the data folder and a count.
+        counts: The rows of a full and of a quick run.
+        sides: The first is ldata's, with which the others are compared.
+        files: How many the rows are divided over.
+    """
+
+    name: str
+    kind: Literal["batches", "preparation", "training"]
+    model: str | None
+    rows: Callable[[Path, int], list[Row]]
+    counts: tuple[int, int]
+    batch_size: int
+    length: int
+    sides: list[Side]
+    files: int = 1

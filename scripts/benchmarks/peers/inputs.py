@@ -1,0 +1,86 @@
+"""The rows of the comparisons, made from the public files in the data folder."""
+
+import json
+import random
+import re
+from collections import Counter, defaultdict
+from functools import cache
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+
+QED, C4, DOLLY = "embed/qed/qed-dev.jsonlines", "text/c4_demo.jsonl", "instruct/dolly/dev.jsonl"
+_PROMPT = "Given a question, retrieve Wikipedia passages that answer the question."
+_NEGATIVES = 15
+_MOST_PARAGRAPHS_OF_A_RARE_WORD = 100
+_MOST_CHARACTERS = 3500
+
+
+def read(file: Path) -> list[Row]:
+    return [json.loads(line) for line in file.read_bytes().splitlines()]
+
+
+def write(rows: list[Row], path: Path, files: int = 1) -> Path:
+    """One JSON Lines file, or a folder of several."""
+    if files == 1:
+        path = path.with_suffix(".jsonl")
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return path
+    path.mkdir()
+    for index in range(files):
+        write(rows[index::files], path / str(index))
+    return path
+
+
+def retrieval(data: Path, count: int) -> list[Row]:
+    """QED's questions, each with a prompt, its paragraph and the 15 others that share most rare words with it."""
+    return [row | {"prompt": _PROMPT, "type": "normal"} for row in _take(_mined(data), count)]
+
+
+def fixed_retrieval(data: Path, count: int) -> list[Row]:
+    """The same without the prompt and with the three hardest negatives, so that no side has any to choose."""
+    return _take([row | {"neg": row["neg"][:3]} for row in _mined(data)], count)
+
+
+def web_pages(data: Path, count: int) -> list[Row]:
+    """C4's pages. They are numbered, so that no two are equal where they repeat."""
+    return [{"text": f"{index} {row['text']}"} for index, row in enumerate(_take(read(data / C4), count))]
+
+
+def instructions(data: Path, count: int) -> list[Row]:
+    """Dolly with Alpaca's prompt, less the few rows that could pass 1,024 tokens, which each side cuts its own way."""
+    rows = [{"prompt": row["prompt"], "completion": row["output"].strip()} for row in read(data / DOLLY)]
+    return _take([row for row in rows if len(row["prompt"] + row["completion"]) <= _MOST_CHARACTERS], count)
+
+
+def _take(rows: list[Row], count: int) -> list[Row]:
+    """Rows at even steps from the shortest to the longest, shuffled, so that even a few have the lengths of all."""
+    ordered = sorted(rows, key=lambda row: len(str(row)))
+    taken = [ordered[int((index + 0.5) * len(rows) / count)] for index in range(count)]
+    return random.Random(0).sample(taken, count)
+
+
+@cache
+def _mined(data: Path) -> list[Row]:
+    rows = read(data / QED)
+    paragraphs = list(dict.fromkeys(row["paragraph_text"] for row in rows))
+    holders = defaultdict(list)
+    for index, paragraph in enumerate(paragraphs):
+        for word in _words(paragraph):
+            holders[word].append(index)
+
+    def negatives(question: str, positive: str) -> list[str]:
+        lists = [holders[word] for word in _words(question)]
+        shared = Counter(index for each in lists if len(each) <= _MOST_PARAGRAPHS_OF_A_RARE_WORD for index in each)
+        order = random.Random(question).sample(range(len(paragraphs)), len(paragraphs))  # which settles ties
+        ranked = (paragraphs[index] for index in sorted(order, key=lambda index: -shared.get(index, 0)))
+        return list(islice((text for text in ranked if text != positive), _NEGATIVES))
+
+    pairs = [(row["question_text"], row["paragraph_text"]) for row in rows]
+    return [{"query": query, "pos": [text], "neg": negatives(query, text)} for query, text in pairs]
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w+", text.lower()))

@@ -1,0 +1,36 @@
+"""What every side of a comparison is given, and gives back."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+Figures = dict[str, float]
+
+CORES = len(os.sched_getaffinity(0))
+LEARNING_RATE, WARMUP, CLIP = 2e-5, 0.1, 1.0
+TEMPERATURE = 0.02
+BERT_TOKENIZER = "google-bert/bert-base-uncased"
+NO_BERT_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+
+
+@dataclass(frozen=True)
+class Job:
+    """
+    Attributes:
+        source: The rows, as a JSON Lines file or a folder of them.
+        batch_size: Rows in a batch, which is one optimiser step.
+        length: The most tokens in a text.
+        shared: A folder that lasts for the whole comparison.
+        scratch: A folder that is empty when a measurement starts.
+        seconds: How long batches are built for.
+        check: Train for one step without dropout, and give its `loss` and `gradient_norm` in place of times.
+    """
+
+    source: Path
+    model: str
+    batch_size: int
+    length: int
+    shared: Path
+    scratch: Path
+    seconds: float
+    check: bool = False

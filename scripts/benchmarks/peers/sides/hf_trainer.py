@@ -1,0 +1,114 @@
+"""The transformers `Trainer`, and what the trainers that derive from it share."""
+
+import time
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BertForMaskedLM,
+    DataCollatorForLanguageModeling,
+    DataCollatorForSeq2Seq,
+    DataCollatorForTokenClassification,
+    PreTrainedModel,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
+
+from peers.clocks import EpochClock
+from peers.job import CLIP, LEARNING_RATE, NO_BERT_DROPOUT, WARMUP, Figures, Job
+from peers.sides.hf_rows import load, tokenized_instructions, tokenized_texts
+
+
+def masked_lm(job: Job, **options: Any) -> Figures:
+    tokenizer = AutoTokenizer.from_pretrained(job.model)
+    model = BertForMaskedLM.from_pretrained(job.model, **(NO_BERT_DROPOUT if job.check else {}))
+    start = time.perf_counter()
+    rows = tokenized_texts(job, tokenizer, return_special_tokens_mask=True)
+    seconds = time.perf_counter() - start
+    collator = DataCollatorForLanguageModeling(tokenizer)
+    if job.check:
+        rows, collator = _with_ldatas_masks(job, rows), DataCollatorForTokenClassification(tokenizer)
+    settings = TrainingArguments(**arguments(job, **options))
+    loss = _loss_over_the_step if settings.gradient_accumulation_steps > 1 else None
+    return fit(job, Trainer(model, settings, collator, rows, compute_loss_func=loss)) | {"prepare": seconds}
+
+
+def instruct(job: Job, **options: Any) -> Figures:
+    tokenizer = AutoTokenizer.from_pretrained(job.model)
+    tokenizer.pad_token = tokenizer.eos_token
+    model = causal_model(job)
+    start = time.perf_counter()
+    rows = tokenized_instructions(job, tokenizer)
+    seconds = time.perf_counter() - start
+    settings = TrainingArguments(**arguments(job, **options))
+    return fit(job, Trainer(model, settings, DataCollatorForSeq2Seq(tokenizer), rows)) | {"prepare": seconds}
+
+
+def causal_model(job: Job) -> PreTrainedModel:
+    model = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32)
+    for module in model.modules():
+        if job.check and isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    return model
+
+
+def arguments(job: Job, micro_batch: int | None = None, **options: Any) -> dict[str, Any]:
+    """What makes the run the same as ldata's: rows a step, optimiser and precision, with no logs or checkpoints."""
+    micro_batch = min(micro_batch or job.batch_size, job.batch_size)
+    return {
+        "output_dir": str(job.scratch / "run"),
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": job.batch_size // micro_batch,
+        "num_train_epochs": 1 if job.check else 2,
+        "learning_rate": LEARNING_RATE,
+        "warmup_steps": WARMUP,
+        "max_grad_norm": CLIP,
+        "use_cpu": True,
+        "bf16": False,
+        "logging_strategy": "steps" if job.check else "no",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    } | options
+
+
+def fit(job: Job, trainer: Trainer) -> Figures:
+    if job.check:
+        trainer.train()
+        step = trainer.state.log_history[0]
+        return {"loss": step["loss"], "gradient_norm": step["grad_norm"]}
+    trainer.add_callback(timer := _Timer())
+    trainer.train()
+    return timer.clock.figures()
+
+
+def _loss_over_the_step(outputs: Any, labels: torch.Tensor, num_items_in_batch: torch.Tensor) -> torch.Tensor:
+    """BERT's own loss is a mean over the micro-batch, and the `Trainer` would add those means up."""
+    summed = torch.nn.functional.cross_entropy(outputs.logits.flatten(0, 1), labels.flatten(), reduction="sum")
+    return summed / num_items_in_batch
+
+
+def _with_ldatas_masks(job: Job, rows: Dataset) -> Dataset:
+    masked = load(job, job.shared / "masked.jsonl")
+    pairs = [zip(row["input_ids"], row["labels"], strict=True) for row in masked]
+    restored = [[token if label < 0 else label for token, label in row] for row in pairs]
+    if sorted(restored) != sorted(rows["input_ids"]):
+        raise RuntimeError("ldata's rows do not have the tokens that the tokenizer gives.")
+    return masked
+
+
+class _Timer(TrainerCallback):
+    def __init__(self) -> None:
+        self.clock = EpochClock()
+
+    def on_epoch_begin(self, *_: Any, **__: Any) -> None:
+        self.clock.start_epoch()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.clock.end_step()
+        control.should_epoch_stop = self.clock.is_warming_up
