@@ -23,8 +23,13 @@ def override_for_run(option: str, value: str) -> str:
             "+data=NAME and the options of that run."
         ) from error
     taken["trainer"] = {"precision": saved["trainer"]["precision"]}
-    taken["model"]["optimizer"] = "${optimizer}"
-    if taken["model"].get("samples_dir") == f"{saved['output_dir']}/samples":
-        taken["model"]["samples_dir"] = "${output_dir}/samples"
+    # They were saved resolved, and must follow what the user overrides now.
+    for node, key, value, reference in (
+        (taken["model"], "optimizer", saved["optimizer"], "${optimizer}"),
+        (taken["model"], "samples_dir", f"{saved['output_dir']}/samples", "${output_dir}/samples"),
+        (taken["data"], "seed", saved["seed"], "${seed}"),
+    ):
+        if node.get(key) == value:
+            node[key] = reference
     ConfigStore.instance().store("config", taken, group="saved", package="_global_")
     return "+saved=config"

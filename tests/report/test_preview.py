@@ -153,6 +153,7 @@ def test_records_and_file_names_are_shown_and_never_acted_on(show, tiny_model, t
         assert r'<script>x</script>"onload=y [red]{{7*7}}\x1b]0;t\x07\x9b2J\u202e\r\x00' in seen
         assert r"<b>\x1b[31m[red].jsonl, line 1" in seen
     assert not Tags(page).names & {"script", "onload", "link", "href"}
+    assert "<br>" not in Tags(page).text
     assert "1 of the 2 rows of" in text
 
 
