@@ -6,5 +6,5 @@ defaults:
 step: null  # shows the batch of this step, counted over all epochs as the logs do; null: the first of each task
 split: train
 rows: null  # the most to show of a batch; null: 3, or with step all
-format: text  # or json, or html
+format: null  # text, json or html; null: as output ends, or else text
 output: null  # a file; null: the standard output, or for html in a terminal preview.html

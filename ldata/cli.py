@@ -16,7 +16,7 @@ from omegaconf import DictConfig
 from ldata.config import CONFIG_DIR, config_errors, config_folders, hide_credentials, normalize
 from ldata.errors import DataWarning, UserError
 from ldata.printable import printable
-from ldata.saved_config import override_for_run
+from ldata.saved_config import with_saved_config
 
 # Lightning's advice that does not apply to ldata's loaders, or that its user can do nothing about.
 _NOISE = (
@@ -58,8 +58,7 @@ def run(
     with _exit_on_mistake(), config_errors(overrides, arguments.config_dir, root):
         config_folders(arguments.config_dir)
         if run_from and run_from in given and "data" not in given:
-            overrides.insert(0, saved := override_for_run(run_from, given[run_from].strip("'\"")))
-            overrides[1:] = [override for override in overrides[1:] if override != saved]  # as another rank gets it
+            overrides[:] = with_saved_config(overrides, run_from, given[run_from].strip("'\""))
         # Lightning appends overrides when it starts other ranks, and Hydra rejects overrides on both sides of a flag.
         sys.argv[1:] = [*flags, *(normalize(hide_credentials(override)) for override in overrides)]
         hydra.main(str(CONFIG_DIR), root, version_base="1.3")(start)()

@@ -1,6 +1,7 @@
 """Finds where two batches differ, without knowing their recipe."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from ldata.sampling.rows import Rows
 
 def difference(one: Any, other: Any, place: str = "") -> str | None:
     """The key of the first value that differs."""
+    one, other = _unwrapped(one), _unwrapped(other)
     if isinstance(one, Mapping) and isinstance(other, Mapping) and one.keys() == other.keys():
         pairs = [(one[key], other[key], _within(place, key)) for key in one]
     elif isinstance(one, list | tuple) and isinstance(other, list | tuple) and len(one) == len(other):
@@ -25,7 +27,10 @@ def row_difference(whole: Mapping[str, Any], all_rows: Rows, share: Mapping[str,
     layouts = [(len(all_rows._places), rows._places, rows._are_real), (len(all_rows), rows.positions, rows.is_real)]
     expected, actual = dict(_leaves(whole)), dict(_leaves(share))
     for key in expected | actual:
-        if key not in expected or key not in actual or not _agree(expected[key], actual[key], layouts):
+        if key not in expected or key not in actual:
+            return repr(key)
+        is_a_width = all(type(each[key]) is int and each[key] in _widths(each) for each in (expected, actual))
+        if not is_a_width and not _agree(expected[key], actual[key], layouts):
             return repr(key)
     return None
 
@@ -45,23 +50,29 @@ def _same_but_for_padding(whole: Any, share: Any) -> bool:
     if not (isinstance(whole, np.ndarray) and isinstance(share, np.ndarray) and whole.ndim == share.ndim > 0):
         return not difference(whole, share)
     longer, shorter = (whole, share) if whole.size >= share.size else (share, whole)
-    extent = zip(longer.shape, shorter.shape, strict=True)
-    for common in (tuple(map(slice, shorter.shape)), tuple(slice(most - size, None) for most, size in extent)):
-        rest = np.delete(longer, common[0]) if longer.ndim == 1 else ()
-        if _are_equal(longer[common], shorter) and len(np.unique(rest)) <= 1:
-            return True
-    return False
+    ends = tuple(slice(most - size, None) for most, size in zip(longer.shape, shorter.shape, strict=True))
+    return _are_equal(longer[tuple(map(slice, shorter.shape))], shorter) or _are_equal(longer[ends], shorter)
+
+
+def _widths(leaves: Mapping[str, Any]) -> set[int]:
+    firsts = (value[0] for value in leaves.values() if isinstance(value, list) and value)
+    return {len(row) for row in firsts if isinstance(row, np.ndarray)}
 
 
 def _leaves(node: Mapping[str, Any], place: str = "") -> Iterator[tuple[str, Any]]:
     """An array comes as the list of its rows, and so do the arrays of one name in a list of sub-batches."""
     for key, value in node.items():
+        value = dict(enumerate(value)) if isinstance(value, tuple) else _unwrapped(value)
         if isinstance(value, list) and value and isinstance(value[0], Mapping) and _holds_tensors(value[0]):
             value = {name: [row for part in value for row in _as_array(part[name])] for name in value[0]}
         if isinstance(value, Mapping):
             yield from _leaves(value, _within(place, key))
         else:
             yield _within(place, key), list(_as_array(value)) if getattr(value, "ndim", 0) else value
+
+
+def _unwrapped(value: Any) -> Any:
+    return {each.name: getattr(value, each.name) for each in fields(value)} if is_dataclass(value) else value
 
 
 def _holds_tensors(node: Mapping[str, Any]) -> bool:

@@ -27,6 +27,7 @@ CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKA
 
 _OPEN_KEY = re.compile(
     r"\+{0,2}((?:trainer|data\.source\.(?:columns|storage_options)|data\.(?:tasks|eval))\.[^=]+"
+    r"|model\.(?:dropout|micro_batch_tokens|gradient_checkpointing|compile)"
     r"|data\.(?:tasks|eval)|data\.source\.(?:columns|storage_options|path))="
 )
 _GROUP_CHOICE = re.compile(r"(data[./](?:source|split|sampler|collator|task)|logger|callbacks|optimizer|trainer)=(\w+)")
@@ -106,7 +107,10 @@ def build(config: DictConfig, key: str, **arguments: Any) -> Any:
     """Calls the `_target_` at `key`, with plain containers rather than OmegaConf's."""
     if "data" not in config or "_target_" not in config.data:
         recipes = ", ".join(choices_in([CONFIG_DIR])["data"])
-        raise UserError(f"No recipe is chosen. Add +data=NAME, with one of: {recipes}.")
+        raise UserError(
+            f"No recipe is chosen. Add +data=NAME, with one of: {recipes}. A file of your own that has the keys data "
+            "and model needs '# @package _global_' as its first line."
+        )
     if OmegaConf.select(config, f"{key}._target_") is None:
         raise UserError(f"The config has no {key}._target_. Name a class there.")
     try:

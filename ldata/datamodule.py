@@ -281,10 +281,16 @@ class DataModule(_Base, ABC):
         plan, epoch = self._plans[split], int(epoch) if split == "train" else 0
         if not 0 <= step < len(plan):
             raise UserError(
-                f"Step {step} is outside the {len(plan)} steps of a {split} epoch. "
-                "For a run's global step, use `epoch, step = divmod(global_step, steps_per_epoch)`."
+                f"Step {step} is outside the {len(plan)} steps of a {split} epoch."
+                + " For a run's global step, use `epoch, step = divmod(global_step, steps_per_epoch)`."
+                * (split == "train")
             )
-        return GlobalBatch(self._store, self._division, self.tokenizer, plan, self.seed, split, epoch, int(step))
+        stages = self._store, self._division, self.tokenizer, plan
+        return GlobalBatch(*stages, self.seed, split, epoch, int(step), self._costs)
+
+    def _costs(self, rows: Rows) -> Array | None:
+        """The tokens that the model will see of each row, by which rows are dealt to ranks."""
+        return rows["_length"] if "_length" in self._store.columns else None
 
     def _sources_at(self, global_step: int, rank: int, world_size: int) -> Counter[str]:
         """The rows that each source of the mixture gives to a rank in a training step."""
@@ -386,7 +392,7 @@ class DataModule(_Base, ABC):
 
     def _describe(self, row: Row) -> str:
         if not self._reads_as_shipped:
-            return f"what {type(self).__name__} makes of them"
+            return "what your own code makes of them"
         mapped = [f"{field} from {column}" for field, column in self.source.columns.items() if column and field in row]
         return self._shape(row) + f" ({', '.join(mapped)})" * bool(mapped)
 

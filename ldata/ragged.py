@@ -1,4 +1,4 @@
-"""Rows of unequal length, handled without a Python loop over rows or tokens."""
+"""Rows of unequal length, handled without a Python loop over tokens."""
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 Array = NDArray[Any]
+
+_WORTH_A_SLICE = 64  # items in a row from which copying it whole beats indexing each
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,8 +52,16 @@ class Ragged:
     @staticmethod
     def join(parts: Sequence["Ragged"]) -> "Ragged":
         """Row `i` of every part, end to end."""
-        by_row = np.arange(len(parts) * len(parts[0])).reshape(len(parts), -1).T
-        return Ragged.stack(parts).take(by_row.ravel()).merge(len(parts))
+        parts = [part for part in parts if part.lengths.any()] or parts[:1]
+        if len(parts) == 1:
+            return parts[0]
+        lengths = np.sum([part.lengths for part in parts], axis=0)
+        joined = Ragged.from_lengths(np.empty(lengths.sum(), np.result_type(*(part.values for part in parts))), lengths)
+        places = joined.starts
+        for part in parts:
+            part.copy_to(joined.values, places)
+            places = places + part.lengths
+        return joined
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -60,7 +70,7 @@ class Ragged:
         return self.values[self.starts[row] : self.starts[row] + self.lengths[row]]
 
     def __iter__(self) -> Iterator[Array]:
-        return (self[row] for row in range(len(self)))
+        return iter(self.slices())
 
     def take(self, rows: Array | slice) -> "Ragged":
         return Ragged(self.values, self.starts[rows], self.lengths[rows])
@@ -78,10 +88,6 @@ class Ragged:
         """The same rows, emptied where `keep` is false."""
         return Ragged(self.values, self.starts, self.lengths * keep)
 
-    def merge(self, count: int) -> "Ragged":
-        """Every `count` consecutive rows as one."""
-        return Ragged.from_lengths(self.flat(), self.lengths.reshape(-1, count).sum(axis=1))
-
     def pick(self, positions: Array) -> Array:
         """[rows, k] items, given their [rows, k] positions within each row."""
         return self.values[self.starts[:, None] + positions]
@@ -94,7 +100,22 @@ class Ragged:
             return self.values[:0]
         if (shifts == shifts[0]).all():
             return self.values[shifts[0] : shifts[0] + total]
+        if total >= _WORTH_A_SLICE * len(self):
+            return np.concatenate(self.slices())
         return self.values.take(spans(self.starts, self.lengths))
+
+    def copy_to(self, target: Array, places: Array) -> None:
+        """Each row to its place in a flat array."""
+        if self.lengths.sum() < _WORTH_A_SLICE * len(self):
+            target[spans(places, self.lengths)] = self.flat()
+            return
+        values = self.values
+        for place, start, length in zip(places.tolist(), self.starts.tolist(), self.lengths.tolist(), strict=True):
+            target[place : place + length] = values[start : start + length]
+
+    def slices(self) -> list[Array]:
+        values, starts = self.values, self.starts.tolist()
+        return [values[start:stop] for start, stop in zip(starts, (self.starts + self.lengths).tolist(), strict=True)]
 
 
 def spans(starts: Array, lengths: Array) -> Array:

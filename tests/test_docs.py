@@ -28,9 +28,9 @@ def blocks(language, pages=PAGES):
     }
 
 
-FILES = dict(
-    found.groups() for code in blocks("(?:python|yaml)").values() if (found := re.match(r"(?s)# (\S+)\n(.*)", code))
-)
+FILES = {
+    found[1]: code for code in blocks("(?:python|yaml)").values() if (found := re.search(r"(?m)^# (\S+\.\w+)$", code))
+}
 EXAMPLES = {name: code for name, code in blocks("python").items() if not code.startswith("#")}
 COMMANDS = [
     shlex.split(line, comments=True)[2:]
@@ -101,9 +101,9 @@ def test_the_sixth_recipe_is_short_passes_the_check_and_trains_alike_on_two_rank
     assert metrics_of("learnt")["val/accuracy"] > 0.7
     assert '"good"' in Path("learnt/export/config.json").read_text()
 
-    settings += ["optimizer=sgd", "+model.dropout=0", "model.lr=0.05", "trainer.gradient_clip_val=null"]
+    settings += ["optimizer=sgd", "model.dropout=0", "model.lr=0.05", "trainer.gradient_clip_val=null"]
     assert command(*settings, "output_dir=one")[0] == 0
-    run_on_two_ranks("train", *settings, "output_dir=two", "+model.micro_batch_tokens=16")
+    run_on_two_ranks("train", *settings, "output_dir=two", "model.micro_batch_tokens=16")
     assert kills.largest_difference("one", "two") < 1e-5 < kills.largest_difference("one", "learnt")
     assert metrics_of("two") == pytest.approx(metrics_of("one"), abs=1e-4)
 

@@ -14,6 +14,7 @@ num_proc: 1  # processes that prepare the data; each stores its own copy of a sh
 train_group_size: 8
 symmetric_train_group_size: 8
 max_class_neg: 1000
+max_stored_negatives: null  # keeps the first so many of each row's, and tokenises no others
 tasks: {}  # NAME: {weight, max_example_num_per_dataset, batch_size, train_group_size, no_in_batch_neg, prompt, type}
 
 eval: {}  # NAME: a file or folder that is scored whole at each validation, or {path, split, prompt, examples, ...}

@@ -11,4 +11,5 @@ kd_loss_type: kl_div  # or m3_kd_loss
 mrl_dims: null  # Matryoshka widths, such as [64,128,384]
 micro_batch_tokens: auto  # the most tokens whose activations a rank holds at once
 gradient_checkpointing: false
+compile: false
 optimizer: ${optimizer}

@@ -5,4 +5,5 @@ dropout: null  # null: the model's own
 metric: auto  # a task's scrolls_score: rouge, f1, exact_match or a SCROLLS dataset's name
 micro_batch_tokens: auto  # the most tokens whose activations a rank holds at once
 gradient_checkpointing: false
+compile: false
 optimizer: ${optimizer}

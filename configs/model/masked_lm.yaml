@@ -5,4 +5,5 @@ lr: 5e-5
 dropout: null  # null: the model's own
 micro_batch_tokens: auto  # the most tokens whose activations a rank holds at once
 gradient_checkpointing: false
+compile: false
 optimizer: ${optimizer}

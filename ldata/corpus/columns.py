@@ -1,7 +1,7 @@
 """What the store holds for each chunk.
 
 input_ids       its tokens, within the tokenizer's frame, such as [CLS] and [SEP]
-word_starts     1 for each token that starts a word; 0 for the others and for the frame
+word_starts     true for each token that starts a word; false for the others and for the frame
 text            its characters, if `keep_text` is set
 _length         of `input_ids`, so that counting tokens reads none
 _cuts_sentence  whether it ends inside a sentence that the next chunk goes on with
@@ -94,7 +94,7 @@ def _encode_sections(owners: list[int], texts: list[str], tokenizer: Tokenizer, 
     return {
         RECORD_INDEX: np.array(owners)[section],
         "input_ids": framed,
-        "word_starts": Ragged(words.values.view(np.uint8), words.starts, words.lengths),
+        "word_starts": words,
         "_length": framed.lengths.astype(np.int32),
         "_cuts_sentence": cuts.astype(np.uint8),
         "_lost": ((ids.lengths[section] - last) * truncates).astype(np.int32),

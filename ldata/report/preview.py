@@ -98,7 +98,7 @@ def _of_role(texts: Sequence[Text]) -> dict[str, Any]:
         "texts": len(texts),
         "percentiles": {str(p): int(np.percentile(lengths, p, method="nearest")) for p in _PERCENTILES},
         "longest": int(lengths.max()),
-        "cut_share": round(len(cut) / len(texts), 4),
+        "cut_share": round(len(cut) / len(texts), 4) if texts[0].option else None,
         "cut_at": max((text.own_length - text.lost for text in cut), default=None),
         "option": texts[0].option,
         "padding_share": round(1 - (seen - filler) / max(sum(text.width for text in texts), 1), 4),
@@ -151,7 +151,7 @@ def _duplicates(data: DataModule, split: str) -> dict[str, Any]:
 
 def _warn_about(preview: Mapping[str, Any]) -> None:
     for role, lengths in preview["lengths"].items():
-        if lengths["cut_share"] > _TOO_MANY["cut"]:
+        if (lengths["cut_share"] or 0) > _TOO_MANY["cut"]:
             warn(
                 f"Most {role} texts are cut ({lengths['cut_share']:.0%}), to {lengths['cut_at']:,} tokens at most, "
                 f"while their median has {lengths['percentiles']['50']:,}. Raise {lengths['option']}."
@@ -166,7 +166,11 @@ def _warn_about(preview: Mapping[str, Any]) -> None:
         dropped = {reason: count for reason, count in item["rows_dropped"].items() if reason != "blank"}
         if sum(dropped.values()) > _TOO_MANY["dropped"] * item["rows_read"]:
             reason = max(dropped, key=dropped.__getitem__)
-            fix = "Raise data.max_length" if reason == "no_label" else "Check data.source.columns against that list"
+            fix = (
+                "Raise data.max_length"
+                if reason == "no_label"
+                else "Mend them, or data.source.columns if it is at fault"
+            )
             warn(
                 f"{sum(dropped.values()):,} of the {item['rows_read']:,} rows of {item['path']} are dropped, most as "
                 f"{reason}. They are listed in {preview['rejected_rows']}. {fix}."
@@ -174,7 +178,7 @@ def _warn_about(preview: Mapping[str, Any]) -> None:
     if (repeated := preview["duplicates"].get("train", {"share": 0}))["share"] > _TOO_MANY["repeated"]:
         warn(
             f"{repeated['share']:.0%} of the training rows repeat another's query, request or text, as in "
-            f"{' and '.join(repeated['example'])}. If they are copies, take them out of data.source.path."
+            f"{' and '.join(repeated['example'])}. If they are copies, remove them from the file."
         )
 
 

@@ -40,6 +40,8 @@ def print_summary(report: Mapping[str, Any]) -> None:
             f"Cut to length: {report['contexts_cut']:,} contexts, by {report['tokens_lost']:,} tokens in all, and "
             f"{report['references_cut']:,} references"
         )
+    if report.get("negatives_left_out"):
+        console.print(f"data.max_stored_negatives leaves out {report['negatives_left_out']:,} negatives")
     unit = "chunks" if "chunks" in report else "rows"
     console.print(f"An epoch has {report['steps_per_epoch']:,} steps over {report['rows_per_epoch']:,} {unit}")
 

@@ -54,7 +54,7 @@ def tables(preview: Mapping[str, Any]) -> Iterator[Table]:
         for role, own in preview["lengths"].items()
     ]:
         headings = ["text", "5%", "50%", "90%", "99%", "longest", "cut", "padding", "labels"]
-        yield _table(f"Tokens before cutting, in {sample_line(preview)}", headings, lengths)
+        yield _table(f"Lengths in tokens, in {sample_line(preview)}", headings, lengths)
 
     if len(preview["mix"]) > 1:
         mix = [[name, *shares.values()] for name, shares in preview["mix"].items()]
@@ -73,7 +73,7 @@ def tables(preview: Mapping[str, Any]) -> Iterator[Table]:
     for pair, count in preview["overlap"].items():
         first, second = pair.split("/")
         repeats.append([f"{second}, also in {first}", count, count / max(preview["rows"][second], 1), None])
-    title = "Rows with another's split key" + "; none is in two splits" * (not preview["overlap"])
+    title = "Duplicates, by split key" + "; no key is in two splits" * (not preview["overlap"])
     yield _table(title, ["where", "rows", "share", "such as"], repeats)
 
 

@@ -17,7 +17,10 @@ def decode(text: Text, tokenizer: Tokenizer) -> list[dict[str, Any]]:
     foreign = range(len(ids))[text.marked[1]] if text.marked else ()
     for start, stop, spelling in _spellings(ids, tokenizer):
         piece: dict[str, Any] = {"text": spelling, "ids": ids[start:stop], "mark": None}
-        if (true := list(map(int, true_ids[start:stop]))) != piece["ids"]:
+        true = list(map(int, true_ids[start:stop]))
+        if text.has_classes and labelled[start]:
+            piece |= {"mark": "masked", "label": str(true[0])}
+        elif true != piece["ids"] and not text.has_classes:
             piece |= {"mark": "masked", "label": tokenizer.decode(true).strip()}
         elif labelled[start:stop].any():
             piece["mark"] = "label"

@@ -20,8 +20,9 @@ class Text:
         ids: Without padding that the model does not see.
         width: With it.
         labels: For each token, the id that is predicted there, or `IGNORED`.
+        has_classes: Whether those are no token ids, as in tagging.
         marked: The tokens of a kind, "example" or "padding", which are not the row's own.
-        lost: The tokens that cutting took, which `option` would restore.
+        lost: The tokens that cutting took, which `option` would restore. Without one, that is not known.
         visible: Makes the matrix of the positions that each position sees.
     """
 
@@ -29,6 +30,7 @@ class Text:
     ids: Array
     width: int
     labels: Array | None = None
+    has_classes: bool = False
     marked: tuple[str, slice] | None = None
     lost: int = 0
     option: str | None = None
@@ -56,9 +58,12 @@ def view_any(batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
         if not isinstance(ids, torch.Tensor) or ids.ndim != 2 or len(ids) % len(rows):
             continue
         mask, labels = (each.numpy() if getattr(each, "shape", None) == ids.shape else None for each in (mask, labels))  # type: ignore[union-attr]
+        # A language model's labels repeat some of its inputs, or stand at a mask.
+        inputs = [] if labels is None else [labels, rows.tokenizer.special_tokens.get("mask_token_id")]
+        has_classes = not any(((ids.numpy() == each) & (labels != IGNORED)).any() for each in inputs)
         for index, own in enumerate(ids.numpy()):
             seen = slice(None) if mask is None else mask[index] > 0
-            text = Text(prefix.rstrip("._") or "input", own[seen], len(own))
+            text = Text(prefix.rstrip("._") or "input", own[seen], len(own), has_classes=has_classes)
             text.labels = None if labels is None else labels[index][seen]
             views[index // (len(ids) // len(rows))].texts.append(text)
     for key, value in leaves.items():

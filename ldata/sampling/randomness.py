@@ -13,6 +13,8 @@ from ldata.ragged import Array
 
 _SORTED_UP_TO = 1024  # a Feistel network mixes a very small range poorly, and sorting one costs little
 _FEISTEL_ROUNDS = 6
+_STEP, _LAST_SHIFT = np.array(0x9E3779B97F4A7C15, np.uint64), np.array(31, np.uint64)
+_MIXES = [[np.array(x, np.uint64) for x in pair] for pair in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))]
 
 
 def derive_key(*parts: int | str) -> int:
@@ -22,10 +24,12 @@ def derive_key(*parts: int | str) -> int:
 
 def scramble(key: int | Array, positions: Array) -> Array:
     """The outputs at `positions` of the SplitMix64 stream that starts from `key`."""
-    bits = (positions.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.asarray(key, np.uint64)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+    bits = positions.astype(np.uint64, copy=False) * _STEP + np.add(np.asarray(key, np.uint64), _STEP)
+    for shift, factor in _MIXES:
+        bits ^= bits >> shift
+        bits *= factor
+    bits ^= bits >> _LAST_SHIFT
+    return bits
 
 
 def to_unit(bits: Array) -> Array:

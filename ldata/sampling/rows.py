@@ -1,6 +1,6 @@
 """A global batch, and one rank's share of it. The rows of other ranks are worked out only if a collator asks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -9,6 +9,7 @@ import numpy as np
 
 from ldata.errors import UserError
 from ldata.ragged import Array, spans
+from ldata.sampling.dealing import RANKS_DEALT_TOGETHER, deal
 from ldata.sampling.division import Division
 from ldata.sampling.packing import PackPlan, Packs
 from ldata.sampling.plan import BatchOfPool, Plan, PoolPlan
@@ -34,6 +35,7 @@ class GlobalBatch:
     split: str
     epoch: int
     step: int
+    costs: Callable[["Rows"], Array | None]  # the tokens of each row, where they are known
 
     @cached_property
     def units(self) -> BatchOfPool | Array:
@@ -58,6 +60,11 @@ class GlobalBatch:
         count = len(self.units)
         each = -(-count // world_size)
         places = np.arange(rank * each, (rank + 1) * each)
+        if self.split == "train" and each > 1 and places[0] < count and not isinstance(self.plan, PackPlan):
+            first = rank - rank % RANKS_DEALT_TOGETHER
+            near = np.arange(first * each, min((first + RANKS_DEALT_TOGETHER) * each, count))
+            if (costs := self.costs(Rows(self, near, np.ones(len(near), bool)))) is not None:
+                places[places < count] = near[deal(costs, np.bincount(near // each - first).tolist()) == rank - first]
         return Rows(self, np.minimum(places, count - 1), places < count)
 
 
@@ -141,7 +148,10 @@ class Rows:
 
     @cached_property
     def _stored_ids(self) -> Array:
-        return self.packs.rows.flat() if self.packs else self._batch.units[self._places]
+        if self.packs:
+            return self.packs.rows.flat()
+        known = vars(self._batch.whole).get("_stored_ids") if "whole" in vars(self._batch) else None
+        return self._batch.units[self._places] if known is None else known[self._places]
 
     def _others(self, positions: Array) -> "Rows":
         """Those rows of a global batch that is not packed."""

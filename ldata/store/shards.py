@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -29,6 +29,12 @@ class Shard(msgspec.Struct, frozen=True):
             return (folder / self.name).stat().st_size == self.size
         except FileNotFoundError:
             return False
+
+
+class _Bits(NamedTuple):
+    """Booleans as Arrow keeps them, eight to a byte."""
+
+    packed: Array
 
 
 class ShardWriter:
@@ -78,8 +84,12 @@ class ShardReader:
             return values.take(rows).to_numpy(zero_copy_only=False)
         if offsets is None:
             return values[rows]
-        starts = offsets[rows]
-        return Ragged(values, starts, offsets[rows + 1] - starts)
+        starts, stops = offsets[rows], offsets[rows + 1]
+        if isinstance(values, _Bits):
+            held = Ragged(values.packed, starts // 8, -(-stops // 8) - starts // 8)
+            flags = np.unpackbits(held.flat(), bitorder="little").view(bool)
+            return Ragged(flags, (np.cumsum(held.lengths) - held.lengths) * 8 + starts % 8, stops - starts)
+        return Ragged(values, starts, stops - starts)
 
     def scan(self, column: str) -> Iterator[Array]:
         """A column of numbers, shard by shard; zeros for a shard without it.
@@ -136,9 +146,11 @@ def _to_arrow(column: Column) -> pa.Array:
 
 
 def _from_arrow(array: pa.Array) -> tuple[Any, Array | None]:
-    # Numbers are views. Booleans, which Arrow packs into bits, are copied; strings stay in Arrow until rows are read.
+    # Numbers are views, and single booleans copies. Strings and lists of booleans stay as they are until read.
     if pa.types.is_string(array.type):
         return array, None
+    if array.type == pa.large_list(pa.bool_()) and len(array.values):
+        return _Bits(np.frombuffer(array.values.buffers()[1], np.uint8)), array.offsets.to_numpy()
     if pa.types.is_large_list(array.type):
         return array.values.to_numpy(zero_copy_only=False), array.offsets.to_numpy()
     return array.to_numpy(zero_copy_only=False), None

@@ -91,6 +91,8 @@ class Store:
             values = self._reader.read(shard, column, row_ids[selection] - self._shard_starts[shard])
             return renumber(values, self._text_numbers[shard]) if column in self._text_columns else values
 
+        if len(self._reader.shards) == 1:
+            return read_shard(0, slice(None))
         return gather(np.searchsorted(self._shard_starts, row_ids, side="right") - 1, read_shard)
 
     @cached_property

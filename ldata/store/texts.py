@@ -34,6 +34,8 @@ def identities_of(texts: Iterable[str]) -> Array:
 
 def renumber(references: Ragged, shard_numbers: Array) -> Ragged:
     """The same references, with shard `i` called `shard_numbers[i]`."""
+    if len(shard_numbers) == 1 and shard_numbers[0] == 0:
+        return references
     flat = references.flat()
     return Ragged.from_lengths(shard_numbers[flat >> _ROW_BITS] << _ROW_BITS | flat & _ROW_MASK, references.lengths)
 

@@ -25,11 +25,13 @@ def pad(rows: Ragged, pad_id: int, *, side: str = "right", multiple_of: int = 1,
     width = -(-longest // multiple_of) * multiple_of
     if limit:
         width = max(longest, min(width, limit))
-    columns = np.arange(width, dtype=np.int32)
-    mask = (columns if side == "right" else columns[::-1]) < rows.lengths.astype(np.int32)[:, None]
+    # Each row of the mask is a copy of one window over ones and zeros.
+    edge = np.repeat(np.array([1, 0] if side == "right" else [0, 1], np.int64), width)
+    windows = np.ndarray((width + 1, width), np.int64, edge, strides=edge.strides * 2)
+    mask = windows[width - rows.lengths if side == "right" else rows.lengths]
     ids = np.full(mask.shape, pad_id, np.int64)
-    ids[mask] = rows.flat()
-    inputs = ModelInputs(input_ids=torch.from_numpy(ids), attention_mask=torch.from_numpy(mask.astype(np.int64)))
+    rows.copy_to(ids.ravel(), np.arange(len(rows)) * width + (width - rows.lengths) * (side != "right"))
+    inputs = ModelInputs(input_ids=torch.from_numpy(ids), attention_mask=torch.from_numpy(mask))
     if side == "left":
         inputs["position_ids"] = (inputs["attention_mask"].cumsum(dim=1) - 1).clamp_(min=0)
     return inputs

@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ldata.ranks import are_joined
+
 
 def gather(tensor: Tensor) -> Tensor:
     parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
@@ -28,3 +30,10 @@ class _Gather(torch.autograd.Function):
         total = gradient.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total)
         return total.chunk(dist.get_world_size())[dist.get_rank()]
+
+
+def summed(tensor: Tensor) -> Tensor:
+    """Over all ranks. Lightning's own reduction starts with a barrier, at which the host waits for the device."""
+    if are_joined():
+        dist.all_reduce(tensor := tensor.clone())
+    return tensor

@@ -24,8 +24,8 @@ def cached_terms(
         return encode(parts[index])
 
     outputs = [encode_repeatably(index) for index in range(kept)]
-    with torch.no_grad():  # cloned, since an output can be a view that keeps all its hidden states alive
-        outputs += [encode_repeatably(index).clone() for index in range(kept, len(parts))]
+    with torch.no_grad():
+        outputs += [encode_repeatably(index) for index in range(kept, len(parts))]
     torch.clear_autocast_cache()  # weights cast without a graph would get no gradient in the second pass
     leaves = [output.detach().requires_grad_() for output in outputs]
     value = loss(leaves)

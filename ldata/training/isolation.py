@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ldata.errors import UserError
+from ldata.ragged import Array, spans
 from ldata.training.models import evaluating
 
 Isolation = Callable[[Any, Tensor], dict[str, Any]]
@@ -14,14 +16,11 @@ _TOKENS = 6
 
 
 def find_isolation(model: Any, ids: Tensor, longest_row: int) -> Isolation:
-    """The cheapest inputs, given the model and a batch's position ids, under which each row computes as if alone.
-
-    `ids` are at least 18 different tokens.
-    """
+    """The cheapest inputs, given the model and a batch's position ids, under which each row computes as if alone."""
     window = getattr(model.config, "sliding_window", None) or longest_row
     has_window = getattr(model.config, "use_sliding_window", True) and window < longest_row
     for isolation in (_by_positions,) if has_window else (_by_positions, _by_mask):  # a mask would replace the window
-        if _isolates(model, isolation, *ids[: 3 * _TOKENS].view(3, 1, -1)):
+        if isolates(model, lambda lengths, own=isolation: own(model, _positions(lengths)), ids):  # type: ignore[misc]
             return isolation
     raise UserError(
         f"model.name: in {type(model).__name__}, packed rows would attend to one another or lose their positions. "
@@ -41,18 +40,23 @@ def _by_mask(model: Any, positions: Tensor) -> dict[str, Any]:
     return {"position_ids": positions, "attention_mask": mask[:, None]}
 
 
+def _positions(lengths: Array) -> Tensor:
+    return torch.from_numpy(spans(np.zeros_like(lengths), lengths))[None]
+
+
 @torch.no_grad()
-def _isolates(model: Any, isolation: Isolation, row: Tensor, *neighbours: Tensor) -> bool:
-    positions = torch.arange(_TOKENS, device=row.device).repeat(1, 2)
+def isolates(model: Any, inputs_for: Callable[[Array], dict[str, Any]], ids: Tensor) -> bool:
+    """Whether a text between two others in one sequence computes as if alone. `ids` are 30 different tokens or more."""
+    row, *neighbours = ids[: 5 * _TOKENS].view(5, 1, -1)
     with evaluating(model):
-        alone = model(input_ids=row, use_cache=False).logits.float()
         try:
-            inputs = isolation(model, positions) | {"use_cache": False}
+            alone = model(input_ids=row, use_cache=False)[0].float()
+            inputs = inputs_for(np.full(3, _TOKENS)) | {"use_cache": False}
             one, other = (
-                model(input_ids=torch.cat([before, row], dim=1), **inputs).logits[:, _TOKENS:].float()
-                for before in neighbours
+                model(input_ids=torch.cat([before, row, after], dim=1), **inputs)[0][:, _TOKENS:-_TOKENS].float()
+                for before, after in (neighbours[:2], neighbours[2:])
             )
-        except (TypeError, ValueError, RuntimeError, IndexError):
+        except (TypeError, ValueError, RuntimeError, IndexError, KeyError):
             return False
     # Against another neighbour there is next to no rounding, so that a faint leak shows too.
     eps, scale = torch.finfo(model.dtype).eps, alone.abs().max()

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -15,9 +16,11 @@ from ldata.metrics.text import perplexity
 from ldata.text.masking import IGNORED
 from ldata.training.head import Head
 from ldata.training.isolation import Isolation
+from ldata.training.layouts import Cutter, Layout
 from ldata.training.models import fit_vocabulary, load_language_model
 from ldata.training.objective import Batch
-from ldata.training.token_objective import TokenObjective, last_positions
+from ldata.training.token_objective import TokenObjective, at, last_positions
+from ldata.training.unpadded import Unpadded
 
 _LONGEST_PROBE = 2048
 
@@ -30,6 +33,7 @@ class LanguageModelObjective(TokenObjective):
     """
 
     _wanted_keys = ("input_ids", "labels")
+    _model_inputs = ("input_ids", "attention_mask", "position_ids")
     _max_length: int
     _max_new_tokens: int
     _stop_ids: Sequence[int]
@@ -45,6 +49,7 @@ class LanguageModelObjective(TokenObjective):
             {} if self._is_causal else {"decoder_input_ids": self._example_ids}
         )
         self._head = Head(self.model, example)
+        self._unpadded = Unpadded.install(self.model, self._example_ids[0])
         self._isolation: Isolation | None = None
 
     @abstractmethod
@@ -70,7 +75,7 @@ class LanguageModelObjective(TokenObjective):
         self._totals[-1] += self._count_rows(batch)
         row_ids = batch["row_ids"].tolist()
         if rows := [index for index, row in enumerate(row_ids) if row >= 0]:
-            for index, records in zip(rows, self._predict(batch, rows), strict=True):
+            for index, records in zip(rows, self._predict(self._to_device(batch), rows), strict=True):
                 self.predictions += [self._data._store.origin_of(row_ids[index]) | record for record in records]
 
     def on_test_epoch_end(self) -> None:
@@ -83,10 +88,8 @@ class LanguageModelObjective(TokenObjective):
 
     def probe(self, rows: int) -> int:
         length = min(self._max_length, _LONGEST_PROBE)
-        ids = self._example_ids[:, :1].to(self.device).expand(rows, length)
-        mask = torch.ones_like(ids)
-        mask[:, -1] = 0  # so that attention takes the path that it takes with padding
-        self._measure({"input_ids": ids, "attention_mask": mask, "labels": ids.contiguous()})
+        ids = self._example_ids[:, :1].repeat(rows, length)
+        self._measure({"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids})
         return ids.numel()
 
     def _generation_limits(self) -> dict[str, Any]:
@@ -113,18 +116,32 @@ class LanguageModelObjective(TokenObjective):
         of_labels = last_positions(batch["labels"] != IGNORED)
         return of_labels if self._is_causal else last_positions(batch["attention_mask"] > 0) + of_labels
 
-    def _part(self, batch: Batch, rows: Tensor, length: int) -> dict[str, Any]:
+    def _layouts(self, batch: Batch) -> list[Layout]:
+        if self._isolation is None or self._unpadded is None:
+            return super()._layouts(batch)
+        # Packed rows are texts like any others, and end with their last label.
+        starts = np.flatnonzero(batch["position_ids"].numpy() == 0)
+        labelled, lengths = np.flatnonzero(batch["labels"].numpy() != IGNORED), np.zeros(len(starts), np.int64)
+        owners = np.searchsorted(starts, labelled, side="right") - 1
+        np.maximum.at(lengths, owners, labelled + 1 - starts[owners])
+        lengths[0] = max(lengths[0], 1)
+        return Cutter(self._unpadded, self.device, self.micro_batch_tokens, count=self._counted)(starts, lengths)
+
+    def _part(self, batch: Batch, layout: Layout) -> dict[str, Any]:
         if self._is_causal:
-            return super()._part(batch, rows, length)
-        mask, labels = batch["attention_mask"][rows], batch["labels"][rows]
+            return super()._part(batch, layout)
+        mask, labels = batch["attention_mask"][layout.texts], batch["labels"][layout.texts]
         source, target = (int(last_positions(flags).max().clamp(min=1)) for flags in (mask > 0, labels != IGNORED))
-        inputs = {"input_ids": batch["input_ids"][rows, :source], "attention_mask": mask[:, :source]}
-        return inputs | {"labels": labels[:, :target]}
+        if count := self._counted:  # each side is padded to its own longest
+            count.computed += len(labels) * (source + target) - layout.size
+        labels = labels[:, :target].contiguous()
+        inputs = {"input_ids": batch["input_ids"][layout.texts, :source], "attention_mask": mask[:, :source]}
+        inputs["decoder_input_ids"] = self.model.prepare_decoder_input_ids_from_labels(labels=labels)
+        places = (labels != IGNORED).flatten().nonzero()[:, 0]
+        return {"inputs": inputs, "labels": labels.flatten()[places], "places": places}
 
     def _features(self, part: Batch) -> Tensor:
-        inputs = {key: part[key] for key in ("input_ids", "attention_mask", "position_ids") if key in part}
-        if not self._is_causal:
-            inputs["decoder_input_ids"] = self.model.prepare_decoder_input_ids_from_labels(labels=part["labels"])
-        elif self._isolation is not None and "position_ids" in part:
-            inputs |= self._isolation(self.model, part["position_ids"])
-        return self._head.features(inputs | {"use_cache": False}, lambda hidden: hidden[part["labels"] != IGNORED])
+        inputs = part["inputs"] | {"use_cache": False}
+        if self._isolation is not None and "position_ids" in inputs and "segments" not in inputs:
+            inputs |= self._isolation(self.model, inputs["position_ids"])
+        return self._head.features(inputs, lambda hidden: at(hidden, part["places"]))

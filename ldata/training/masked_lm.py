@@ -18,6 +18,7 @@ from ldata.training.head import Head
 from ldata.training.models import check_length, evaluating, fit_vocabulary, load_masked_lm
 from ldata.training.objective import Batch
 from ldata.training.token_objective import TokenObjective, last_positions
+from ldata.training.unpadded import Unpadded
 
 
 class MaskedObjective(TokenObjective):
@@ -53,9 +54,9 @@ class MaskedObjective(TokenObjective):
         example = {"input_ids": torch.from_numpy(data.tokenizer.ordinary_ids[None, :4])}
         _freeze_unused(self.model, example)
         self._head = Head(self.model, example, self.model.base_model)
+        self._unpadded = Unpadded.install(self.model, torch.from_numpy(data.tokenizer.ordinary_ids[100:132]))
         self._model_inputs = inspect.signature(self.model.forward).parameters.keys() - {"labels"}
-        self._is_ordinary: Tensor
-        self.register_buffer("_is_ordinary", torch.from_numpy(data.tokenizer.is_ordinary), persistent=False)
+        self._is_ordinary = torch.from_numpy(data.tokenizer.is_ordinary)
 
     @abstractmethod
     def _select(self, hidden: Tensor, part: Batch) -> Tensor:
@@ -80,25 +81,22 @@ class MaskedObjective(TokenObjective):
         write_settings(Path(folder), self._recipe, {"max_length": self._max_length})
 
     def probe(self, rows: int) -> int:
-        ids = torch.full((rows, self._max_length), int(self._data.tokenizer.ordinary_ids[0]), device=self.device)
-        mask = torch.ones_like(ids)
-        mask[:, -1] = 0  # so that attention takes the path that it takes with padding
-        self._measure(self._made_up_batch(ids, mask))
+        ids = torch.full((rows, self._max_length), int(self._data.tokenizer.ordinary_ids[0]))
+        self._measure(self._made_up_batch(ids))
         return ids.numel()
 
     def _check_architecture(self) -> None:
         """A recipe refuses the models that it cannot train."""
 
-    def _made_up_batch(self, ids: Tensor, mask: Tensor) -> dict[str, Tensor]:
-        tensors = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, IGNORED)}
+    def _made_up_batch(self, ids: Tensor) -> dict[str, Tensor]:
+        tensors = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
         return {prefix + key: tensor for prefix in self._prefixes for key, tensor in tensors.items()}
 
     def _lengths(self, batch: Batch) -> Tensor:
         return last_positions(batch[f"{self._prefixes[0]}attention_mask"] > 0)
 
     def _features(self, part: Batch) -> Tensor:
-        inputs = {name: part[key] for name in self._model_inputs if (key := self._prefixes[0] + name) in part}
-        return self._head.features(inputs, lambda hidden: self._select(hidden, part))
+        return self._head.features(part["inputs"], lambda hidden: self._select(hidden, part))
 
 
 def _freeze_unused(model: Any, example: Mapping[str, Tensor]) -> None:

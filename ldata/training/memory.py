@@ -9,12 +9,17 @@ import torch
 
 _COPIES_OF_A_WEIGHT = 4  # itself, its gradient and AdamW's two moments
 _ACTIVATION_SHARE = 0.5  # of what the weights leave; the rest is for the backward pass and for fragmentation
+# A CPU gains from a larger pass only until the work on the weights, once in each pass, no longer counts.
+_CPU_SHARE, _CPU_BYTES = 1 / 3, 256 << 20
 
 
-def tokens_that_fit(model: torch.nn.Module, forward: Callable[[int], int], local_ranks: int) -> int:
+def tokens_that_fit(
+    model: torch.nn.Module, forward: Callable[[int], int], local_ranks: int, *, splits_freely: bool = False
+) -> int:
     """Measures what the real model keeps for its backward pass. `forward(rows)` runs it and returns its tokens.
 
     Goes by the device's total memory rather than what is free, so that a rerun cuts its batches in the same places.
+    `splits_freely` says that micro-batches cost no second forward pass.
     """
     (small, few), (large, many) = (_saved_bytes(forward, rows) for rows in (1, 2))
     per_token = max((large - small) / (many - few), 1)  # the difference leaves out the weights that are saved too
@@ -24,7 +29,10 @@ def tokens_that_fit(model: torch.nn.Module, forward: Callable[[int], int], local
         total = torch.cuda.get_device_properties(device).total_memory
     else:
         total = _host_memory() // local_ranks
-    return max(int((total - weights) * _ACTIVATION_SHARE / per_token), few)
+    room = (total - weights) * _ACTIVATION_SHARE
+    if splits_freely and device.type == "cpu":
+        return max(int(min(room, max(weights * _CPU_SHARE, _CPU_BYTES)) / per_token), 1)
+    return max(int(room / per_token), few)
 
 
 def _saved_bytes(forward: Callable[[int], int], rows: int) -> tuple[int, int]:

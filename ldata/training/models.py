@@ -142,14 +142,17 @@ def fit_vocabulary(model: Any, tokenizer: Tokenizer) -> range:
     return range(rows, needed)
 
 
+def first_position(model: Any) -> int:
+    """The RoBERTa family counts from just after the pad id."""
+    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    return 0 if (pad_id := getattr(table, "padding_idx", None)) is None else pad_id + 1
+
+
 def check_length(model: Any, option: str, length: int) -> None:
     positions = getattr(model.config, "max_position_embeddings", None)
     if positions is None or positions < 0:
         return
-    # The RoBERTa family counts positions from just after the pad id.
-    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
-    if getattr(table, "padding_idx", None) is not None:
-        positions -= table.padding_idx + 1  # type: ignore[union-attr]
+    positions -= first_position(model)
     if length > positions:
         raise UserError(
             f"{option}={length} is beyond the {positions} positions of {model.name_or_path}. "

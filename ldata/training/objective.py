@@ -5,12 +5,12 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
-from pytorch_lightning.utilities import move_data_to_device
 from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ldata import resume
 from ldata.datamodule import DataModule
@@ -18,6 +18,8 @@ from ldata.errors import UserError, check_flag, check_int, check_number
 from ldata.sampling.randomness import derive_key
 from ldata.store.files import digest_of
 from ldata.training.adapters import Adapter, LoRA
+from ldata.training.devices import to_device
+from ldata.training.distributed import summed
 from ldata.training.length_groups import TokenCount
 from ldata.training.memory import tokens_that_fit
 from ldata.training.optimizers import AdamW, Optimizer
@@ -38,7 +40,10 @@ class Objective(LightningModule, ABC):
         dropout: Replaces every dropout rate of the model.
         lora: Trains an adapter in place of the model's weights.
         gradient_checkpointing: Computes each layer's activations again in the backward pass, rather than keeping them.
+        compile: Applies `torch.compile` to each layer.
     """
+
+    _splits_freely: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -50,12 +55,16 @@ class Objective(LightningModule, ABC):
         dropout: float | None = None,
         lora: LoRA | None = None,
         gradient_checkpointing: bool = False,
+        compile: bool = False,
     ) -> None:
         super().__init__()
         check_number("model.lr", lr)
         if micro_batch_tokens != "auto":
             check_int("model.micro_batch_tokens, unless auto,", micro_batch_tokens)
         check_flag("model.gradient_checkpointing", gradient_checkpointing)
+        check_flag("model.compile", compile)
+        self._compiles = compile
+        self._layers: list[torch.nn.Module] = []
         if not isinstance(lora, LoRA | None):
             raise UserError(
                 f"model.lora is {lora!r}. Turn it on with +model/lora=default, and set model.lora.rank and so on."
@@ -120,7 +129,7 @@ class Objective(LightningModule, ABC):
         }
 
     def _adapt(self, model: Any, new_tokens: Sequence[int] = ()) -> None:
-        """Applies `lora` and `gradient_checkpointing` to the recipe's Hugging Face model, in place."""
+        """Applies `lora`, `gradient_checkpointing` and `compile` to the recipe's Hugging Face model, in place."""
         if self.lora:
             self._adapter = Adapter(model, self.lora, new_tokens)
             # Now, before a trainer changes their precision.
@@ -133,6 +142,10 @@ class Objective(LightningModule, ABC):
                     f"model.gradient_checkpointing: {type(model).__name__} does not support it. Set it to false."
                 )
             model.activation_checkpointing_enable({"use_reentrant": False})
+        if self._compiles:
+            self._layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+            if not self._layers:
+                raise UserError(f"model.compile: {type(model).__name__} does not mark its layers. Set it to false.")
 
     def _save_model(self, model: Any, folder: Path) -> None:
         if self._adapter:
@@ -145,12 +158,24 @@ class Objective(LightningModule, ABC):
         weights = self.named_parameters(remove_duplicate=False) if self.lora else ()
         return {name: weight.data for name, weight in weights if not weight.requires_grad}
 
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+        """A batch stays on the host, where it is cut into micro-batches."""
+        return batch
+
     def _to_device(self, part: Any) -> Any:
-        return move_data_to_device(part, self.device)
+        return to_device(part, self.device)
 
     @property
     def _counted(self) -> TokenCount | None:
         return self._tokens if self.training else None
+
+    def _summed(self, tensor: Tensor) -> Tensor:
+        """Over the trainer's ranks, on the device."""
+        return summed(self._to_device(tensor)) if self._trainer else self._to_device(tensor)
+
+    def _step_figures(self) -> Mapping[str, Tensor]:
+        """To log beside the loss: this rank's parts of sums over all."""
+        return {}
 
     def _count_rows(self, batch: Batch) -> Tensor:
         return (batch["row_ids"] >= 0).sum()
@@ -187,9 +212,13 @@ class Objective(LightningModule, ABC):
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         if self.micro_batch_tokens is None:  # here, where the model has its device and precision
-            self.micro_batch_tokens = tokens_that_fit(self, self.probe, self.trainer.num_devices)
+            self.micro_batch_tokens = tokens_that_fit(
+                self, self.probe, self.trainer.num_devices, splits_freely=self._splits_freely
+            )
             if self.gradient_checkpointing:  # the probe does not see the layer that is being computed again
                 self.micro_batch_tokens = max(self.micro_batch_tokens // 2, 1)
+        while self._layers:  # only now, after all that has probed the model
+            self._layers.pop().compile(dynamic=True)
         torch.manual_seed(derive_key(self._data.seed, "dropout", self.global_step, self.global_rank))
         optimizer = self.trainer.optimizers[0]
         optimizer.zero_grad()
@@ -203,19 +232,23 @@ class Objective(LightningModule, ABC):
             with torch.autocast(self.device.type, enabled=False):
                 self.trainer.strategy.backward(term, optimizer)
             earlier = earlier + term.detach()
-        self.log("train/lr", optimizer.param_groups[0]["lr"], batch_size=1)
+        self.log("train/lr", self._to_device(torch.tensor(optimizer.param_groups[0]["lr"])), batch_size=1)
         return term + earlier
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
         # Not before the backward pass: until then, ranks may differ in which collective calls they have made.
-        self.log("train/loss", outputs["loss"], prog_bar=True, sync_dist=True, batch_size=1)
+        figures = {"loss": outputs["loss"] / self.trainer.world_size, **self._step_figures()}
+        totals = self._summed(torch.stack([self._to_device(value).float() for value in figures.values()]))
+        for name, total in zip(figures, totals, strict=True):
+            self.log(f"train/{name}", total, batch_size=1)
+        if self.trainer._logger_connector.should_update_logs or not batch_idx:  # `prog_bar` would read it in each step
+            self.trainer.progress_bar_metrics["train/loss"] = float(totals[0])
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Logs each source's share of all rows so far."""
         if 1 < len(self._sources) <= _MOST_SOURCES_LOGGED:
             own = self._data._sources_at(self.global_step, self.global_rank, self.trainer.world_size)
-            counts = torch.tensor([own[source] for source in self._sources]).to(self.device, non_blocking=True)
-            self._rows_seen = self._rows_seen + self.trainer.strategy.reduce(counts, reduce_op="sum")
+            self._rows_seen = self._rows_seen + self._summed(torch.tensor([own[source] for source in self._sources]))
             for source, share in zip(self._sources, self._rows_seen / self._rows_seen.sum(), strict=True):
                 self.log(f"train/mix/{source}", share, batch_size=1)
 

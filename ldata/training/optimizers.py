@@ -103,7 +103,11 @@ class AdamW(Optimizer):
             check_number(f"optimizer.{option}", getattr(self, option), 0, 0.999999)
 
     def _make(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(groups, lr=lr, betas=(float(self.beta1), float(self.beta2)), eps=self.eps)
+        fused = all(weight.device.type in ("cpu", "cuda") for group in groups for weight in group["params"])
+        optimizer = torch.optim.AdamW(groups, lr, (float(self.beta1), float(self.beta2)), self.eps, fused=fused or None)
+        # Lightning refuses to clip for an optimiser that would unscale gradients itself, even under bf16.
+        optimizer._step_supports_amp_scaling = False
+        return optimizer
 
 
 @dataclass(frozen=True)

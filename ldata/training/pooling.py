@@ -16,13 +16,11 @@ _MODE_NAMES = {"cls": "cls", "mean": "mean", "lasttoken": "last_token"}
 
 
 def pool(hidden: Tensor, lengths: Tensor, method: str) -> Tensor:
-    """[rows, width] from [rows, length, width] that is padded on the right."""
-    if method == "cls":
-        return hidden[:, 0].float()
-    if method == "last_token":
-        return hidden[torch.arange(len(hidden), device=hidden.device), lengths - 1].float()
-    is_padding = torch.arange(hidden.shape[1], device=hidden.device) >= lengths[:, None]
-    return hidden.float().masked_fill(is_padding[..., None], 0).sum(dim=1) / lengths[:, None]
+    """[texts, width] from the [tokens, width] of texts that lie end to end."""
+    if method == "mean":  # `unsafe` only leaves out a check of the lengths, which would read them from the device
+        return torch.segment_reduce(hidden.float(), "mean", lengths=lengths, unsafe=True)
+    ends = lengths.cumsum(dim=0)
+    return hidden.index_select(0, ends - lengths if method == "cls" else ends - 1).float()
 
 
 def read_pooling(model_name: str) -> str | None:

@@ -22,8 +22,9 @@ from ldata.training.token_objective import last_positions
 class RowObjective(Objective):
     """The mean of a loss for each row over the global batch, whatever the ranks and micro-batches.
 
-    A micro-batch has some rows of each tensor or list that has one entry a row. Beside a single `attention_mask`, rows
-    are grouped by length, and tensors of its shape lose their common padding. See `Objective` for the options.
+    A micro-batch has some rows of each tensor, and of each list that has one entry a row.
+    Beside a single `attention_mask`, rows are grouped by length, and tensors of its shape lose their common padding.
+    See `Objective` for the options.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class RowObjective(Objective):
         micro_batch_tokens: int | str = "auto",
         dropout: float | None = None,
         gradient_checkpointing: bool = False,
+        compile: bool = False,
     ) -> None:
         super().__init__(
             data,
@@ -44,6 +46,7 @@ class RowObjective(Objective):
             micro_batch_tokens=micro_batch_tokens,
             dropout=dropout,
             gradient_checkpointing=gradient_checkpointing,
+            compile=compile,
         )
         self.model = load_with(self.load_model, name, dropout)
         fit_vocabulary(self.model, data.tokenizer)
@@ -62,9 +65,7 @@ class RowObjective(Objective):
         """A value for each row under "loss", and under the name of any other metric whose mean validation logs."""
 
     def loss_terms(self, batch: Batch) -> Iterator[tuple[Tensor, bool]]:
-        rows, parts = self._count_rows(batch).to(self.device, non_blocking=True), self._parts(batch)
-        if self._trainer is not None:
-            rows = self.trainer.strategy.reduce(rows, reduce_op="sum")
+        rows, parts = self._summed(self._count_rows(batch)), self._parts(batch)
         for index, part in enumerate(parts):
             yield self._sums(part)["loss"] / rows, index == len(parts) - 1
 
@@ -75,9 +76,6 @@ class RowObjective(Objective):
     def metric_names(self) -> Sequence[str]:
         with torch.no_grad(), evaluating(self):
             return list(self._sums(self._longest(1)))
-
-    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        return batch  # it is taken apart on the host
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         self._save_model(self.model, Path(folder))
@@ -97,7 +95,7 @@ class RowObjective(Objective):
 
     def _parts(self, batch: Batch) -> list[Batch]:
         lengths, masks = _lengths(batch), _masks(batch)
-        groups = length_groups(lengths, self.micro_batch_tokens, count=self._counted)
+        groups = length_groups(lengths, self.micro_batch_tokens, self.device, self._counted)
         shape = masks[0].shape if len(masks) == 1 else None
         return [_take(batch, rows, len(lengths), shape, length) for rows, length in groups]
 
@@ -130,7 +128,12 @@ def _take(node: Any, rows: Tensor, count: int, shape: torch.Size | None = None, 
         return {key: _take(value, rows, count, shape, length) for key, value in node.items()}
     if isinstance(node, list) and len(node) == count:
         return [node[row] for row in rows.tolist()]
-    if not isinstance(node, Tensor) or not node.ndim or len(node) % count:
+    if not isinstance(node, Tensor) or not node.ndim:
         return node
+    if len(node) % count:
+        raise UserError(
+            f"A batch of {count} rows has a tensor of shape {list(node.shape)}, which cannot be cut by rows. Keep what "
+            "belongs to no row on the data module, which `measure` has as self.data."
+        )
     taken = node.unflatten(0, (count, -1))[rows].flatten(0, 1)  # a row may have several neighbouring entries
     return taken[:, :length] if node.shape == shape else taken

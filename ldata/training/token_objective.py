@@ -1,9 +1,10 @@
 """The base of the objectives that predict tokens."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from pytorch_lightning import Trainer
 from torch import Tensor
@@ -12,8 +13,9 @@ from ldata.errors import UserError
 from ldata.sampling.packing import PackPlan
 from ldata.text.masking import IGNORED
 from ldata.training.head import Head
-from ldata.training.length_groups import length_groups
+from ldata.training.layouts import Cutter, Layout
 from ldata.training.objective import Batch, Objective
+from ldata.training.unpadded import Unpadded
 from ldata.training.vocabulary_loss import loss_and_hits, summed_loss
 
 
@@ -26,6 +28,8 @@ class TokenObjective(Objective):
     _wanted_keys: ClassVar[tuple[str, ...]]
     _wanted_collators: ClassVar[str]
     _head: Head
+    _unpadded: Unpadded | None
+    _model_inputs: Collection[str]
 
     @abstractmethod
     def _lengths(self, batch: Batch) -> Tensor:
@@ -37,27 +41,19 @@ class TokenObjective(Objective):
 
     def loss_terms(self, batch: Batch) -> Iterator[tuple[Tensor, bool]]:
         batch = self._prepared(batch)
-        counts, groups = self._label_counts(batch), self._groups(batch)
-        if self._trainer is not None:
-            counts = self.trainer.strategy.reduce(counts, reduce_op="sum")
+        counts, layouts = self._summed(self._label_counts(batch)), self._layouts(batch)
         self._losses = torch.zeros_like(counts, dtype=torch.float32)
-        for index, group in enumerate(groups):
-            sums = [summed_loss(*arguments) for arguments in self._predictions(self._part(batch, *group))]
+        for index, layout in enumerate(layouts):
+            sums = [summed_loss(*arguments) for arguments in self._predictions(batch, layout)]
             losses = torch.stack(sums) / counts.clamp(min=1)
             self._losses += losses.detach()
-            yield losses.sum(), index == len(groups) - 1
-
-    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
-        super().on_train_batch_end(outputs, batch, batch_idx)
-        if len(self._prefixes) > 1:
-            for prefix, loss in zip(self._prefixes, self._losses * self.trainer.world_size, strict=True):
-                self.log(f"train/{prefix}loss", loss, sync_dist=True, batch_size=1)
+            yield losses.sum(), index == len(layouts) - 1
 
     def evaluate(self, batch: Batch) -> Mapping[str, tuple[Tensor, Tensor]]:
         batch = self._prepared(batch)
         counts, sums = self._label_counts(batch), torch.zeros(len(self._prefixes), 2, device=self.device)
-        for group in self._groups(batch):
-            sums += torch.stack([loss_and_hits(*item) for item in self._predictions(self._part(batch, *group))])
+        for layout in self._layouts(batch):
+            sums += torch.stack([loss_and_hits(*arguments) for arguments in self._predictions(batch, layout)])
         return {
             prefix + name: (sums[index, column], counts[index])
             for index, prefix in enumerate(self._prefixes)
@@ -95,34 +91,53 @@ class TokenObjective(Objective):
     def _label_counts(self, batch: Batch) -> Tensor:
         return torch.stack([(batch[f"{prefix}labels"] != IGNORED).sum() for prefix in self._prefixes])
 
-    def _groups(self, batch: Batch) -> list[tuple[Tensor, int]]:
+    def _step_figures(self) -> Mapping[str, Tensor]:
+        return {f"{prefix}loss": loss for prefix, loss in zip(self._prefixes, self._losses, strict=True) if prefix}
+
+    def _layouts(self, batch: Batch) -> list[Layout]:
         wanted = torch.stack([(batch[f"{prefix}labels"] != IGNORED).any(dim=1) for prefix in self._prefixes]).any(dim=0)
         lengths = self._lengths(batch)
-        wanted_lengths = lengths * wanted
-        wanted_lengths[0] = lengths[0].clamp(min=1)  # a rank without a label must still take part in the backward pass
-        return list(length_groups(wanted_lengths, self.micro_batch_tokens, self._tokens_worth_a_pass(), self._counted))
+        lengths[0], wanted[0] = lengths[0].clamp(min=1), True  # a rank without a label must join the backward pass too
+        mask = batch.get(f"{self._prefixes[0]}attention_mask")
+        is_right_padded = mask is None or torch.equal(last_positions(mask > 0), (mask > 0).sum(dim=1))
+        cut = Cutter(
+            self._unpadded if is_right_padded else None, self.device, self.micro_batch_tokens, count=self._counted
+        )
+        width = batch[f"{self._prefixes[0]}input_ids"].shape[1]
+        return cut(np.arange(len(lengths)) * width, (lengths * wanted).numpy())
 
-    def _tokens_worth_a_pass(self) -> int | None:
-        """See `length_groups`."""
-        return None
-
-    def _part(self, batch: Batch, rows: Tensor, length: int) -> dict[str, Any]:
-        """Those rows of what the batch has for each token, without their common padding."""
+    def _part(self, batch: Batch, layout: Layout) -> dict[str, Any]:
+        """The model's `inputs`, and for each loss its `labels` and their `places` in the flattened hidden states."""
+        given = {name: batch.get(self._prefixes[0] + name) for name in self._model_inputs}
         shape = batch[f"{self._prefixes[0]}input_ids"].shape
-        return {key: value[rows, :length] for key, value in batch.items() if getattr(value, "shape", None) == shape}
+        inputs = {name: layout.input_of(x) for name, x in given.items() if isinstance(x, Tensor) and x.shape == shape}
+        if layout.inputs:
+            inputs.pop("attention_mask", None)
+        part: dict[str, Any] = {"inputs": layout.inputs | inputs}
+        for prefix in self._prefixes:
+            is_label = (labels := layout.tokens_of(batch[f"{prefix}labels"])) != IGNORED
+            part |= {f"{prefix}labels": labels[is_label], f"{prefix}places": layout.places()[is_label]}
+        return part
 
-    def _measure(self, part: Batch) -> None:
-        """The forward pass of `probe`."""
-        for arguments in self._predictions(part):
+    def _measure(self, batch: Batch) -> None:
+        """The forward pass of `probe`, over rows without padding."""
+        rows, width = batch[f"{self._prefixes[0]}input_ids"].shape
+        [layout] = Cutter(self._unpadded, self.device, None)(np.arange(rows) * width, np.full(rows, width))
+        for arguments in self._predictions(batch, layout):
             if self._head.projection is None:  # the backward pass holds two gradients of the logits' size beside them
                 for _ in range(3):
                     summed_loss(*arguments)
 
-    def _predictions(self, part: Batch) -> list[tuple[Any, ...]]:
+    def _predictions(self, batch: Batch, layout: Layout) -> list[tuple[Any, ...]]:
         """For each loss, the arguments of `summed_loss`."""
-        labels = [each[each != IGNORED] for each in (part[f"{prefix}labels"] for prefix in self._prefixes)]
+        part = self._to_device(self._part(batch, layout))
+        labels = [part[f"{prefix}labels"] for prefix in self._prefixes]
         features = self._features(part).split(list(map(len, labels)))
         return [(own, self._head.projection, each) for own, each in zip(features, labels, strict=True)]
+
+
+def at(hidden: Tensor, places: Tensor) -> Tensor:
+    return hidden.flatten(0, 1).index_select(0, places)
 
 
 def _nested(batch: Any, key: str) -> Any:

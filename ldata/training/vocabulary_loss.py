@@ -72,7 +72,7 @@ class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         gradients = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
-        return *(gradient * scale if is_needed else None for gradient, is_needed in gradients), None
+        return *(gradient.mul_(scale) if is_needed else None for gradient, is_needed in gradients), None
 
 
 def _cast(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -47,7 +47,7 @@ def generate(settings: list[str], source: Path, rows: int, files: int) -> None:
         for first in range(0, rows // files, SHARD_ROWS):
             count = min(SHARD_ROWS, rows // files - first)
             columns = {name: store.read(name, np.zeros(count, np.int64)) for name in store.columns}
-            ids, starts = rng.integers(2000, 30000, (count, TOKENS), np.uint16), np.ones((count, TOKENS), np.uint8)
+            ids, starts = rng.integers(2000, 30000, (count, TOKENS), np.uint16), np.ones((count, TOKENS), bool)
             ids[:, [0, -1]], starts[:, [0, -1]] = (101, 102), 0
             lengths = np.full(count, TOKENS, np.int32)
             columns |= {"_key": rng.integers(2**64, size=count, dtype=np.uint64), "_line": np.arange(count) + first + 1}

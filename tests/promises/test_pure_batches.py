@@ -19,7 +19,8 @@ def test_ranks_together_hold_the_global_batch(recipe, source, world_size, batch_
     module = recipe.module(source, batch_size, seed=seed)
     for step in range(0, module.steps_per_epoch(), 3):
         shares = [module.batch_at(step, epoch=epoch, rank=rank, world_size=world_size) for rank in range(world_size)]
-        assert [row for share in shares for row in contents(share)] == contents(module.batch_at(step, epoch=epoch))
+        rows, whole = [row for share in shares for row in contents(share)], contents(module.batch_at(step, epoch=epoch))
+        assert sorted(rows, key=whole.index) == whole
         assert len({len(share["input_ids" if recipe.packs else "row_ids"]) for share in shares}) == 1
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import ldata
 from ldata.sampling import plan
+from ldata.sampling.dealing import RANKS_DEALT_TOGETHER
 from ldata.store import files, shards, store
 from tests.support import (
     contents,
@@ -72,14 +73,14 @@ def test_what_is_remembered_follows_the_embedders_options(tmp_path, request):
         assert [outcome(embed_module(folder, **options)) for options in variants] == expected
 
 
-def test_on_1024_ranks_each_row_comes_once_and_a_rank_looks_at_its_own_alone(recipe, tmp_path, monkeypatch):
+def test_on_1024_ranks_each_row_comes_once_and_a_rank_looks_at_few_others(recipe, tmp_path, monkeypatch):
     module = recipe.module(write_rows(tmp_path / "a.jsonl", recipe.rows(1500)), batch_size=2048)
     assert module.steps_per_epoch() == 1
     looked_up, find = [], plan.Chain.__getitem__
     monkeypatch.setattr(plan.Chain, "__getitem__", lambda self, at: looked_up.append(len(at)) or find(self, at))
     ids = row_ids(module.batch_at(0, rank=rank, world_size=1024) for rank in range(0, 1024, 50))
     if not isinstance(module, ldata.EmbedSameTaskDataModule):
-        assert max(looked_up) <= 2
+        assert max(looked_up) <= 2 * RANKS_DEALT_TOGETHER
     shares = [module._global_batch("train", 0, 0).share(rank, 1024).ids.tolist() for rank in range(1024)]
     assert sorted(row for share in shares for row in share if row >= 0) == list(range(1500))
     assert ids == [row for share in shares[::50] for row in share]
@@ -97,7 +98,11 @@ def test_the_embedder_reads_other_ranks_rows_only_for_examples_and_further_posit
             module.batch_at(0, rank=7, world_size=300)
         return max(sizes)
 
-    assert (rows_read(), rows_read(max_examples=3), rows_read(positives=2)) == (2, 6, 600)
+    assert (rows_read(), rows_read(max_examples=3), rows_read(positives=2)) == (
+        2 * RANKS_DEALT_TOGETHER,
+        6 * RANKS_DEALT_TOGETHER,
+        600,
+    )
 
 
 def test_shards_hold_no_file_open_and_only_so_many_stay_mapped(tmp_path, monkeypatch, as_if_large):

@@ -209,3 +209,14 @@ def test_a_finished_run_gives_the_batch_of_a_logged_step_and_its_checkpoint_a_mo
     assert metrics_of("scores")["val/loss"] == metrics_of("run")["val/loss"]
     assert command(checkpoint, "data/split=none", "output_dir=all", main=evaluate.main, run_from="init_from")[0] == 0
     assert metrics_of("all")["val/rows"] == 22
+
+
+def test_a_users_tags_are_not_read_as_tokens_and_nothing_is_said_of_cuts():
+    class Tagging(support.ToyDataModule):
+        def collate(self, rows, rng):
+            inputs = ldata.pad(rows["ids"], 0)
+            return inputs | {"labels": torch.full_like(inputs["input_ids"], 3)}
+
+    shown = build_preview(support.toy_module(support.toy_rows(4), Tagging))
+    assert {piece["label"] for piece in texts_of(shown["batches"][0], "input")[0]["tokens"]} == {"3"}
+    assert shown["lengths"]["input"]["cut_share"] is None

@@ -112,10 +112,14 @@ def test_the_decoder_sees_neither_its_own_token_nor_a_hidden_one(make, architect
     module, objective = make("retromae", architecture, rows=[{"text": "Otters hold hands while they sleep at sea."}])
     batch = module.batch_at(0)
     ids, visible = batch["decoder_input_ids"], batch["decoder_attention_mask"]
-    sentence, everywhere = torch.randn(1, 16), torch.ones_like(ids, dtype=torch.bool)
+    sentence, part = torch.randn(1, 16), objective._part(batch, *objective._layouts(batch))["decoder"]
 
     def states(ids, sentence=sentence):
-        return objective.decoder(objective.model.base_model.embeddings, sentence, ids, visible, everywhere)[1:]
+        return objective.decoder(
+            objective.model.base_model.embeddings,
+            sentence,
+            **part | {"ids": ids[0], "wanted": torch.arange(1, ids.shape[1])},
+        )
 
     for column in range(1, ids.shape[1]):
         changed = (states(ids.index_fill(1, torch.tensor(column), 2000)) != states(ids)).any(dim=1)
@@ -170,7 +174,7 @@ def test_a_collator_of_transformers_trains_and_its_filler_has_no_weight(make):
     collator = DataCollatorForLanguageModeling(hf_tokenizer(WORDPIECE), mlm_probability=1.0)
     module, objective = make("bert_corpus", data={"collator": collator})
     batch = module.batch_at(0, rank=1, world_size=2)
-    assert batch["row_ids"].tolist() == [3, 4, -1]
+    assert (batch["row_ids"] >= 0).tolist() == [True, True, False]
     expected = objective.model(**{key: value[:2] for key, value in batch.items()}).loss
     assert sum(own_terms(objective, batch)).item() == pytest.approx(expected.item(), abs=1e-4)
 

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from ldata.text.masking import IGNORED
 from ldata.training.masked_lm import MaskedObjective
 from ldata.training.objective import Batch
+from ldata.training.token_objective import at
 
 
 class MaskedLMObjective(MaskedObjective):
@@ -15,4 +15,4 @@ class MaskedLMObjective(MaskedObjective):
     _wanted_collators = "token, whole_word or ngram"
 
     def _select(self, hidden: Tensor, part: Batch) -> Tensor:
-        return hidden[part["labels"] != IGNORED]
+        return at(hidden, part["places"])

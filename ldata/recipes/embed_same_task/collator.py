@@ -109,6 +109,15 @@ class ContrastiveCollator:
     def _examples(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Examples | None:
         return None
 
+    def _costs(self, rows: Rows) -> Array:
+        kind, rng = kind_of(rows.tasks[0]), RowRandomness(rows)
+        slots, filled = draw_slots(rows, rng, kind.group_size)
+        passages = rows.texts.lengths(rows["passages"].pick(slots).ravel()).reshape(slots.shape)
+        queries = rows.texts.lengths(rows["query"].flat())
+        if examples := self._examples(rows, rng, kind):
+            queries = queries + examples.ids.lengths
+        return queries.clip(max=self.query_max_len) + (passages.clip(max=self.passage_max_len) * filled).sum(axis=1)
+
     def _queries(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Ragged:
         ids, renderer = rows.texts.tokens(rows["query"].flat()), kind.renderer
         if examples := self._examples(rows, rng, kind):
@@ -245,8 +254,8 @@ def _draw_positives(rows: Rows, rng: Randomness) -> Array:
 def draw_slots(rows: Rows, rng: Randomness, group_size: int) -> tuple[Array, Array]:
     """[B, G] positions in each row's `passages`, and which of them hold a passage of their own."""
     positive, wanted = _draw_positives(rows, rng)[:, None], group_size - 1
-    has_negatives = rows["negatives"][:, None] > 0
-    count = np.maximum(rows["negatives"], 1)[:, None]
+    negatives = rows["negatives"][:, None]
+    has_negatives, count = negatives > 0, np.maximum(negatives, 1)
     # A short list is repeated until it is long enough, and then drawn from without replacement like any other.
     drawn = rng.sample("negatives", count * -(-wanted // count), wanted) % count
     slots = np.hstack([positive, np.where(has_negatives, rows["positives"][:, None] + drawn, positive)])

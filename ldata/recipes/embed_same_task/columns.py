@@ -12,9 +12,11 @@ instructed       whether the query has an instruction, and so the template
 instruction      its text, or "" where the row before has the same
 type             an index into TASK_TYPES, or NO_TYPE
 batch_size, train_group_size     as the row gives them, or 0
+_negatives_left_out              under a cap on stored negatives, how many it took
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -29,7 +31,18 @@ NO_TYPE = -1
 _SHUFFLED_ABOVE_CHARACTERS = 100
 
 
-def encode_records(records: Sequence[EmbedRecord], renderer: Renderer) -> dict[str, Any]:
+def encode_records(records: Sequence[EmbedRecord], renderer: Renderer, most_negatives: int | None) -> dict[str, Any]:
+    if most_negatives is None:
+        return _encode(records, renderer)
+    kept = [
+        replace(each, neg=each.neg[:most_negatives], scores=each.scores[: len(each.pos) + most_negatives])
+        for each in records
+    ]
+    left_out = [len(whole.neg) - len(each.neg) for whole, each in zip(records, kept, strict=True)]
+    return _encode(kept, renderer) | {"_negatives_left_out": np.array(left_out, np.int32)}
+
+
+def _encode(records: Sequence[EmbedRecord], renderer: Renderer) -> dict[str, Any]:
     instructions = [renderer.template.instruction(record.prompt) for record in records]
     passage_instruction = renderer.template.passage_instruction_for_retrieval
     templated = [bool(record.type and record.type.templated_passages) for record in records]

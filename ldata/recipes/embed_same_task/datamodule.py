@@ -11,6 +11,7 @@ import numpy as np
 
 from ldata.datamodule import Collator, DataModule
 from ldata.errors import UserError, check_choice, check_int, check_number
+from ldata.ragged import Array
 from ldata.recipes.embed_same_task.checks import check_collator, check_company, count_tasks
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator, EmbedBatch, InContextCollator
 from ldata.recipes.embed_same_task.columns import encode_records
@@ -61,6 +62,7 @@ class EmbedSameTaskDataModule(DataModule):
         train_group_size: Passages for each query of a `normal` task, the positive included.
         symmetric_train_group_size: The same for `symmetric_sts` and `symmetric_clustering`.
         max_class_neg: The most negatives for a query of a `symmetric_class` task.
+        max_stored_negatives: Keeps only the first so many of each row's negatives, so that the rest are not tokenised.
         tasks: Beside the options of every recipe: `train_group_size`, `no_in_batch_neg`, `prompt` and `type`.
         eval: Sets that are scored whole at each validation, by name: a path, or the options of `EvaluationSet`.
         retrieval_eval_rows: So many of each task's held-out rows are also scored as one corpus.
@@ -92,6 +94,7 @@ class EmbedSameTaskDataModule(DataModule):
         train_group_size: int = 8,
         symmetric_train_group_size: int = 8,
         max_class_neg: int = 1000,
+        max_stored_negatives: int | None = None,
         eval: Mapping[str, Any] | None = None,
         retrieval_eval_rows: int = 1000,
         positive_score: float | None = None,
@@ -124,6 +127,8 @@ class EmbedSameTaskDataModule(DataModule):
         self._positive_score = positive_score
         self._labels_as = labels_as
         self._group_sizes = GroupSizes(train_group_size, symmetric_train_group_size, max_class_neg)
+        check_int("data.max_stored_negatives", max_stored_negatives, 0, optional=True)
+        self._max_stored_negatives = max_stored_negatives
         check_int("data.retrieval_eval_rows", retrieval_eval_rows, 0)
         self._retrieval_eval_rows = retrieval_eval_rows
         if not isinstance(eval, Mapping | None):
@@ -138,7 +143,7 @@ class EmbedSameTaskDataModule(DataModule):
         return " ".join(record.query.casefold().split())
 
     def encode(self, records: Sequence[EmbedRecord]) -> dict[str, Any]:
-        return encode_records(records, self._renderer)
+        return encode_records(records, self._renderer, self._max_stored_negatives)
 
     def val_dataloader(self, **options: Any) -> Any:
         if self._sets and not self.steps_per_epoch("validation"):  # Lightning validates only where there is a batch
@@ -147,6 +152,8 @@ class EmbedSameTaskDataModule(DataModule):
 
     def report(self) -> dict[str, Any]:
         report: dict[str, Any] = super().report() | {"texts_stored": len(self._store.texts)}
+        if self._max_stored_negatives is not None:
+            report["negatives_left_out"] = sum(self._sum("_negatives_left_out", split) for split in SPLITS)
         if isinstance(self.collator, ContrastiveCollator):
             counts = self._checks_memo("task counts", partial(count_tasks, self.collator, self._division, self._store))
             for name, own in counts.items():
@@ -202,7 +209,11 @@ class EmbedSameTaskDataModule(DataModule):
         return found
 
     def _recipe_settings(self) -> dict[str, Any]:
-        stated = {} if self._positive_score is None else {"data.positive_score": self._positive_score}
+        optional = {
+            "data.positive_score": self._positive_score,
+            "data.max_stored_negatives": self._max_stored_negatives,
+        }
+        stated = {name: value for name, value in optional.items() if value is not None}
         return {f"data.{name}": value for name, value in asdict(self._renderer.template).items()} | stated
 
     def _template(self) -> dict[str, Any]:
@@ -222,6 +233,9 @@ class EmbedSameTaskDataModule(DataModule):
 
     def _listing_settings(self) -> dict[str, Any]:
         return {"positive_score": self._positive_score, "labels_as": self._labels_as}
+
+    def _costs(self, rows: Rows) -> Array | None:
+        return self.collator._costs(rows) if isinstance(self.collator, ContrastiveCollator) else None
 
     def _view(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
         if isinstance(self.collator, ContrastiveCollator) and EmbedBatch.__required_keys__ <= batch.keys():
@@ -267,4 +281,5 @@ class EmbedSameTaskDataModule(DataModule):
             for task in self._division.tasks
         }
         sizes = {f"data.{name}": size for name, size in asdict(self._group_sizes).items()}
+        sizes["data.max_stored_negatives"] = self._max_stored_negatives
         return super()._run_settings() | sizes | {"data.tasks": tasks}

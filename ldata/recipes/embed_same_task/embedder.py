@@ -72,9 +72,7 @@ class Embedder:
 
     @property
     def _searcher(self) -> Searcher:
-        return Searcher(
-            lambda ids: self._encoder.embed(ids, self._texts.renderer.tokenizer.pad_id, TOKENS_WITHOUT_GRADIENT)
-        )
+        return Searcher(lambda ids: self._encoder.embed(ids, TOKENS_WITHOUT_GRADIENT))
 
     @staticmethod
     def _are_none(texts: Sequence[str]) -> bool:

@@ -6,52 +6,44 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ldata.errors import UserError, check_choice, check_flag
-from ldata.ragged import Ragged
-from ldata.text.padding import ModelInputs, pad
-from ldata.training.length_groups import TokenCount, length_groups
+from ldata.ragged import Array, Ragged
+from ldata.text.padding import ModelInputs
+from ldata.training.devices import to_device
+from ldata.training.layouts import Cutter, Layout
 from ldata.training.models import load_model
 from ldata.training.pooling import METHODS, pool, read_pooling
+from ldata.training.unpadded import Unpadded
 
 TOKENS_WITHOUT_GRADIENT = 1 << 14  # in one pass
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Texts of similar length, padded on the right. `rows` says where each stands among the texts given."""
+    """On the host. Its `layout` points into `ids`."""
 
-    input_ids: Tensor
-    lengths: Tensor
-    rows: Tensor
-
-
-def micro_batches(
-    inputs: ModelInputs | Sequence[ModelInputs],
-    wanted: Tensor,
-    max_tokens: int | None = None,
-    count: TokenCount | None = None,
-) -> list[MicroBatch]:
-    """The wanted texts, regrouped by length within each sub-batch so that little work goes to padding."""
-    batches, first = [], 0
-    for block in [inputs] if isinstance(inputs, dict) else inputs:
-        ids, mask = block["input_ids"], block["attention_mask"]
-        lengths = mask.sum(dim=1) * wanted[first : first + len(ids)]
-        for rows, longest in length_groups(lengths, max_tokens, count=count):
-            # From each row's first real token, which turns left padding into right padding.
-            columns = mask[rows].argmax(dim=1, keepdim=True) + torch.arange(longest, device=ids.device)
-            aligned = ids[rows].gather(1, columns % ids.shape[1])
-            batches.append(MicroBatch(aligned, lengths[rows], rows + first))
-        first += len(ids)
-    return batches
+    ids: Tensor
+    layout: Layout
 
 
-def arrange(batches: Sequence[MicroBatch], embeddings: Sequence[Tensor], count: int) -> Tensor:
-    """[count, width] in the texts' own order, with zeros for those that were not wanted."""
-    rows, values = torch.cat([batch.rows for batch in batches]), torch.cat(list(embeddings))
-    return values.new_zeros(count, values.shape[1]).index_copy(0, rows, values)
+def texts_of(inputs: ModelInputs | Sequence[ModelInputs]) -> Ragged:
+    """Without their padding, on whichever side that is."""
+    blocks = [inputs] if isinstance(inputs, dict) else inputs
+    pairs = [(block["input_ids"].numpy(), block["attention_mask"].numpy() > 0) for block in blocks]
+    return Ragged.stack([Ragged.from_lengths(ids[mask], mask.sum(axis=1)) for ids, mask in pairs])
+
+
+def arrange(parts: Sequence[MicroBatch], embeddings: Sequence[Tensor], sources: Array) -> Tensor:
+    """The embeddings of the texts with those indices; zeros for -1."""
+    texts, values = np.concatenate([part.layout.texts for part in parts]), torch.cat(list(embeddings))
+    places = np.full(max(texts.max(), sources.max()) + 2, len(texts))
+    places[texts] = np.arange(len(texts))
+    index = to_device(torch.from_numpy(places[sources]), values.device)
+    return torch.cat([values, values.new_zeros(1, values.shape[1])]).index_select(0, index)
 
 
 class Encoder(torch.nn.Module):
@@ -79,20 +71,30 @@ class Encoder(torch.nn.Module):
             self.model.pooler.requires_grad_(False)  # no embedding uses it, and DDP would wait for its gradient
         takes_cache = is_causal and "use_cache" in inspect.signature(self.model.forward).parameters
         self._arguments = {"use_cache": False} if takes_cache else {}
+        self._unpadded = Unpadded.install(self.model, torch.arange(200, 232) % self.model.config.vocab_size)
 
     @property
     def width(self) -> int:
         return self.model.config.hidden_size
 
-    def forward(self, batch: MicroBatch) -> Tensor:
-        """float32 [rows, width]. Right padding gives every text the positions that it would have alone."""
-        mask = torch.arange(batch.input_ids.shape[1], device=batch.lengths.device) < batch.lengths[:, None]
-        hidden = self.model(input_ids=batch.input_ids, attention_mask=mask.long(), **self._arguments).last_hidden_state
-        pooled = pool(hidden, batch.lengths, self.pooling)
+    def cut(self, texts: Ragged, most_tokens: int | None, **options: Any) -> list[MicroBatch]:
+        """Texts of length 0 are left out. See `Cutter` for the options."""
+        ids = torch.from_numpy(texts.values.astype(np.int64))
+        layouts = Cutter(self._unpadded, self.model.device, most_tokens, **options)(texts.starts, texts.lengths)
+        return [MicroBatch(ids, layout) for layout in layouts]
+
+    def forward(self, part: MicroBatch) -> Tensor:
+        """float32 [texts, width]. Every text has the positions that it would have alone."""
+        layout, device = part.layout, self.model.device
+        inputs = {"input_ids": layout.input_of(part.ids)} | (
+            layout.inputs or {"attention_mask": layout.is_token.long()}
+        )
+        hidden = self.model(**to_device(inputs, device), **self._arguments).last_hidden_state.flatten(0, 1)
+        hidden = hidden if layout.inputs else hidden.index_select(0, to_device(layout.places(), device))
+        pooled = pool(hidden, to_device(torch.from_numpy(layout.lengths), device), self.pooling)
         return torch.nn.functional.normalize(pooled, dim=-1) if self.normalized else pooled
 
     @torch.no_grad()
-    def embed(self, ids: Ragged, pad_id: int, max_tokens: int | None) -> Tensor:
-        inputs: Any = {name: torch.as_tensor(x, device=self.model.device) for name, x in pad(ids, pad_id).items()}
-        parts = micro_batches(inputs, torch.ones(len(ids), dtype=torch.bool, device=self.model.device), max_tokens)
-        return arrange(parts, [self(part).clone() for part in parts], len(ids))  # a view would keep all hidden states
+    def embed(self, ids: Ragged, max_tokens: int | None) -> Tensor:
+        parts = self.cut(Ragged.from_lengths(ids.flat(), ids.lengths), max_tokens)
+        return arrange(parts, list(map(self, parts)), np.arange(len(ids)))

@@ -32,8 +32,8 @@ class KnownPositives:
             places = np.searchsorted(self._repeated, queries).clip(max=len(self._repeated) - 1)
             is_repeated = self._repeated[places] == queries
             known = Ragged.join([known.only(~is_repeated), self._theirs.take(places).only(is_repeated)])
-        if not (is_there := np.isin(ids := known.flat(), own_passages)).all():
-            is_there = np.isin(ids, all_passages())
+        if not (is_there := _is_in(ids := known.flat(), own_passages)).all():
+            is_there = _is_in(ids, all_passages())
         counts = np.bincount(np.arange(len(known)).repeat(known.lengths)[is_there], minlength=len(known))
         table = queries_as_passages(self._store, row_ids)[:, None].repeat(counts.max() + 1, axis=1)
         table[np.arange(table.shape[1]) < counts[:, None]] = ids[is_there]
@@ -56,3 +56,9 @@ class KnownPositives:
     def _positives(self, row_ids: Array) -> Ragged:
         references = self._store.read("passages", row_ids).head(self._store.read("positives", row_ids))
         return Ragged.from_lengths(self._store.texts.identities(references.flat()), references.lengths)
+
+
+def _is_in(ids: Array, others: Array) -> Array:
+    """As `np.isin`, in a fraction of its time."""
+    others = np.sort(others)
+    return others.take(np.searchsorted(others, ids), mode="clip") == ids

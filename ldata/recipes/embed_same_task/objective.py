@@ -4,23 +4,24 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
 import torch
 from pytorch_lightning import Trainer
 from torch import Tensor
 
 from ldata.errors import UserError, check_choice, check_flag, check_number, warn
+from ldata.ragged import Array, Ragged
 from ldata.recipes.embed_same_task.checks import check_company
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator
 from ldata.recipes.embed_same_task.datamodule import EmbedSameTaskDataModule
 from ldata.recipes.embed_same_task.embedder import Embedder
-from ldata.recipes.embed_same_task.encoder import TOKENS_WITHOUT_GRADIENT, Encoder, MicroBatch, arrange, micro_batches
+from ldata.recipes.embed_same_task.encoder import TOKENS_WITHOUT_GRADIENT, Encoder, MicroBatch, arrange, texts_of
 from ldata.recipes.embed_same_task.evaluation.search import Searcher
 from ldata.recipes.embed_same_task.losses import KD_LOSSES, Contrast, Groups, Rivals, Scores, is_repeat
 from ldata.training.distributed import gather, gather_with_gradient
@@ -53,6 +54,7 @@ class EmbedObjective(Objective):
     """
 
     _data: EmbedSameTaskDataModule
+    _splits_freely = False
 
     def __init__(
         self,
@@ -97,28 +99,26 @@ class EmbedObjective(Objective):
 
     def loss_terms(self, batch: Batch) -> Iterator[tuple[Tensor, bool]]:
         present = self._present(batch)
-        parts = self._micro_batches(batch, present)
+        parts, sources = self._micro_batches(batch, present)
 
         def loss(embeddings: Sequence[Tensor]) -> Tensor:
-            scores = self._score(batch, present, parts, embeddings)
-            self._masked = torch.stack([scores.masked.sum(), batch["passage_mask"].sum() - present.sum()])
+            scores = self._score(batch, present, arrange(parts, embeddings, sources))
+            repeats = batch["passage_mask"].sum() - present.sum()
+            self._masked = {"false_negatives": scores.masked.sum(), "repeated_negatives": repeats}
             return scores.loss.sum() / batch["global_rows"]
 
-        held = accumulate(part.input_ids.numel() for part in parts)
+        held = accumulate(part.layout.size for part in parts)
         kept = sum(tokens <= (self.micro_batch_tokens or math.inf) for tokens in held)
         return cached_terms(self.encoder, parts, loss, 0 if self._holds_one_sub_batch else kept)
 
-    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
-        super().on_train_batch_end(outputs, batch, batch_idx)
-        for name, count in zip(("false_negatives", "repeated_negatives"), self._masked.float(), strict=True):
-            if self.mask_false_negatives:
-                self.log(f"train/{name}", count, sync_dist=True, reduce_fx="sum", batch_size=1)
+    def _step_figures(self) -> Mapping[str, Tensor]:
+        return self._masked if self.mask_false_negatives else {}
 
     def evaluate(self, batch: Batch) -> Mapping[str, tuple[Tensor, Tensor]]:
         if not len(batch["row_ids"]):
             return {}
-        parts = self._micro_batches(batch, present := self._present(batch))
-        scores = self._score(batch, present, parts, [self.encoder(part).clone() for part in parts])
+        parts, sources = self._micro_batches(batch, present := self._present(batch))
+        scores = self._score(batch, present, arrange(parts, list(map(self.encoder, parts)), sources))
         sums, count = {"loss": scores.loss.sum(), "accuracy": scores.solved.sum()}, self._count_rows(batch)
         return {prefix + name: (total, count) for prefix in ("", f"{batch['task']}/") for name, total in sums.items()}
 
@@ -131,7 +131,7 @@ class EmbedObjective(Objective):
         if self.trainer.sanity_checking:
             return {}
         tokens = min(self.micro_batch_tokens or TOKENS_WITHOUT_GRADIENT, TOKENS_WITHOUT_GRADIENT)
-        embed = partial(self.encoder.embed, pad_id=self._data.tokenizer.pad_id, max_tokens=tokens)
+        embed = partial(self.encoder.embed, max_tokens=tokens)
         searcher, metrics, by_kind = Searcher(embed, self.global_rank, self.trainer.world_size), {}, defaultdict(list)
         with self.trainer.precision_plugin.forward_context():
             for name, benchmark in self._data._benchmarks["test" if self.trainer.testing else "validation"].items():
@@ -150,9 +150,8 @@ class EmbedObjective(Objective):
 
     def probe(self, rows: int) -> int:
         length = min(max(self._collator.query_max_len, self._collator.passage_max_len), _PROBE_LENGTH)
-        index = torch.arange(rows, device=self.device)
-        # One token short, so that attention takes the path that it takes with padding.
-        self.encoder(MicroBatch(index.new_zeros(rows, length), index.new_full((rows,), length - 1), index))
+        [part] = self.encoder.cut(Ragged.repeat(self._data.tokenizer.ordinary_ids[:1].repeat(length), rows), None)
+        self.encoder(part)
         return rows * length
 
     def check_trainer(self, trainer: Trainer) -> None:
@@ -177,19 +176,25 @@ class EmbedObjective(Objective):
         repeats = is_repeat(batch["passage_ids"].view(len(batch["row_ids"]), -1)).flatten()
         return batch["passage_mask"] & ~repeats if self.mask_false_negatives else batch["passage_mask"]
 
-    def _micro_batches(self, batch: Batch, present: Tensor) -> list[MicroBatch]:
-        """Queries, then passages, numbered through."""
-        wanted = batch["row_ids"] >= 0
-        wanted[0] = True  # a rank that has only filler must still take part in the backward pass
-        queries = micro_batches(batch["query"], wanted, self.micro_batch_tokens, self._counted)
-        passages = micro_batches(batch["passage"], present, self.micro_batch_tokens, self._counted)
-        return queries + [replace(part, rows=part.rows + len(wanted)) for part in passages]
+    def _micro_batches(self, batch: Batch, present: Tensor) -> tuple[list[MicroBatch], Array]:
+        """With the index of the text that stands for each query and then each passage, or -1.
 
-    def _score(
-        self, batch: Batch, present: Tensor, parts: Sequence[MicroBatch], embeddings: Sequence[Tensor]
-    ) -> Scores:
-        rows, ids = len(batch["row_ids"]), batch["passage_ids"]
-        queries, passages = arrange(parts, embeddings, rows + len(present)).split([rows, len(present)])
+        A passage that several rows have, as a class's label is, goes through the model once.
+        """
+        rows, texts = len(batch["row_ids"]), Ragged.stack([texts_of(batch["query"]), texts_of(batch["passage"])])
+        is_wanted = torch.cat([batch["row_ids"] >= 0, present]).numpy()
+        is_wanted[0] = True  # a rank that has only filler must still take part in the backward pass
+        own, firsts = np.arange(len(texts)), dict[bytes, int]()
+        sources = np.where(is_wanted, own, -1)
+        for index in (rows + np.flatnonzero(is_wanted[rows:])).tolist():
+            sources[index] = firsts.setdefault(texts[index].tobytes(), index)
+        limits = {"most_texts": self._collator.sub_batch_size, "count": self._counted}
+        return self.encoder.cut(texts.only(sources == own), self.micro_batch_tokens, **limits), sources
+
+    def _score(self, batch: Batch, present: Tensor, embeddings: Tensor) -> Scores:
+        present, rows = self._to_device(present), len(batch["row_ids"])
+        batch = self._to_device({key: value for key, value in batch.items() if key not in ("query", "passage")})
+        ids, (queries, passages) = batch["passage_ids"], embeddings.split([rows, len(present)])
         known = batch["known_positives"] if self.mask_false_negatives else None
         teacher = None if batch["teacher_scores"] is None else batch["teacher_scores"].view(rows, -1).float()
         own = passages.unflatten(0, (rows, -1)), ids.view(rows, -1), present.view(rows, -1)

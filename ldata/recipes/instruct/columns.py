@@ -1,7 +1,7 @@
 """What the store holds for each row.
 
 input_ids     its tokens, cut to the maximum length; for an encoder-decoder the input and then the target
-trained       1 for each token that is a label
+trained       true for each token that is a label
 _length, _labels      how many of each, so that planning and counting read no tokens
 _lost         the tokens that cutting took
 _references   for a row that is generated from, the original answers as JSON; else ""
@@ -106,7 +106,7 @@ def encode_records(
         RECORD_INDEX: owners,
         DROP_REASONS: reasons,
         "input_ids": Ragged.from_arrays([row.ids for row in rows], tokenizer.dtype),
-        "trained": Ragged.from_arrays([row.trained for row in rows], np.uint8),
+        "trained": Ragged.from_arrays([row.trained for row in rows], bool),
         "_length": np.array([len(row.ids) for row in rows], np.int32),
         "_labels": np.array([np.count_nonzero(row.trained) for row in rows], np.int32),
         "_lost": np.array([row.lost for row in rows], np.int64),

@@ -2,20 +2,26 @@
 
 import os
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ldata.corpus.datamodule import CorpusDataModule
 from ldata.errors import UserError
+from ldata.ragged import spans
 from ldata.recipes.retromae.decoder import EnhancedDecoder
-from ldata.recipes.retromae.visibility import decoder_attention_mask
 from ldata.text.masking import IGNORED
+from ldata.training.layouts import Layout
 from ldata.training.masked_lm import MaskedObjective
+from ldata.training.models import first_position
 from ldata.training.objective import Batch
 from ldata.training.pooling import write_pooling
+from ldata.training.token_objective import at
+from ldata.training.unpadded import Segments
 
 _FAMILIES = ("bert", "roberta", "xlm-roberta", "camembert")
 
@@ -40,7 +46,7 @@ class RetroMAEObjective(MaskedObjective):
 
     def __init__(self, name: str | os.PathLike[str], data: CorpusDataModule, **options: Any) -> None:
         super().__init__(name, data, **options)
-        self.decoder = EnhancedDecoder(self.model.config)
+        self.decoder = EnhancedDecoder(self.model.config, first_position(self.model.base_model))
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         super().export(folder)
@@ -57,23 +63,32 @@ class RetroMAEObjective(MaskedObjective):
         return (*self._wanted_keys, "decoder_mask_choice" if "decoder_mask_pool" in batch else "decoder_attention_mask")
 
     def _select(self, hidden: Tensor, part: Batch) -> Tensor:
-        decoded = self.decoder(
-            self.model.base_model.embeddings,
-            hidden[:, 0],
-            part["decoder_input_ids"],
-            part["decoder_attention_mask"],
-            part["decoder_labels"] != IGNORED,
-        )
-        return torch.cat([hidden[part["encoder_labels"] != IGNORED], decoded])
+        decoded = self.decoder(self.model.base_model.embeddings, at(hidden, part["firsts"]), **part["decoder"])
+        return torch.cat([at(hidden, part["encoder_places"]), decoded])
 
-    def _part(self, batch: Batch, rows: Tensor, length: int) -> dict[str, Tensor]:
-        part = super()._part(batch, rows, length)
-        if "decoder_mask_pool" in batch:  # expanded here, so that only a micro-batch's matrix ever exists
-            matrix = decoder_attention_mask(part | {"decoder_mask_pool": batch["decoder_mask_pool"][rows]})
-        else:
-            matrix = batch["decoder_attention_mask"][rows, :length, :length].bool()
-        return part | {"decoder_attention_mask": matrix}
+    def _part(self, batch: Batch, layout: Layout) -> dict[str, Any]:
+        lengths = layout.lengths
+        segments, texts, visible = Segments.of(lengths, self.device), iter(layout.texts.tolist()), []
+        for count, length in segments.shapes:
+            rows = list(islice(texts, count))
+            if "decoder_mask_pool" in batch:  # expanded on the device, where only a group's matrix ever exists
+                pool, choice = batch["decoder_mask_pool"][rows], batch["decoder_mask_choice"][rows, :length]
+                visible.append({"decoder_mask_pool": pool, "decoder_mask_choice": choice})
+            else:
+                visible.append(
+                    {"decoder_attention_mask": batch["decoder_attention_mask"][rows, :length, :length].bool()}
+                )
+        decoder = {
+            "ids": layout.tokens_of(batch["decoder_input_ids"]),
+            "positions": torch.from_numpy(spans(np.zeros_like(lengths), lengths)),
+            "owners": torch.from_numpy(np.arange(len(lengths)).repeat(lengths)),
+            "segments": segments,
+            "visible": visible,
+            "wanted": (layout.tokens_of(batch["decoder_labels"]) != IGNORED).nonzero()[:, 0],
+        }
+        firsts = layout.places()[np.cumsum(lengths) - lengths]
+        return super()._part(batch, layout) | {"firsts": firsts, "decoder": decoder}
 
-    def _made_up_batch(self, ids: Tensor, mask: Tensor) -> dict[str, Tensor]:
-        matrix = mask.bool()[:, None].expand(-1, ids.shape[1], -1)
-        return super()._made_up_batch(ids, mask) | {"decoder_attention_mask": matrix}
+    def _made_up_batch(self, ids: Tensor) -> dict[str, Tensor]:
+        matrix = torch.ones(len(ids), 1, ids.shape[1], dtype=torch.bool).expand(-1, ids.shape[1], -1)
+        return super()._made_up_batch(ids) | {"decoder_attention_mask": matrix}

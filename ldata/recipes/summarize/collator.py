@@ -122,8 +122,7 @@ def _context(rows: Ragged, layout: Layout) -> Context:
 
     tokens = laid_out(layout.padding, zeros)
     starts = width - lengths if layout.pads_left else np.zeros_like(lengths)
-    for row, start, length, at in zip(tokens, starts.tolist(), lengths.tolist(), rows.starts.tolist(), strict=True):
-        row[start : start + length] = rows.values[at : at + length]
+    rows.copy_to(tokens.ravel(), np.arange(len(rows)) * width + starts)
     context = Context(tokens=torch.from_numpy(tokens))
     if layout.masked:
         mask = laid_out(zeros, ones)

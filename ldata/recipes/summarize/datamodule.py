@@ -109,6 +109,9 @@ class SummarizeDataModule(DataModule):
     def _known_columns(self) -> Collection[str]:
         return (*KNOWN_COLUMNS, *self.fields)
 
+    def _costs(self, rows: Rows) -> Array | None:
+        return rows["_length"] * self._query.masked + rows["reference"].lengths // rows["reference_lengths"].lengths
+
     def _view(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
         if SummarizeBatch.__required_keys__ <= batch.keys():
             return view_summaries(batch, rows, stops=self._encoder.stop_id is not None)

@@ -168,9 +168,7 @@ class SummarizeObjective(LanguageModelObjective):
         inputs = join_responses(context, responses)
         labels = pad(inputs["labels"][:, 1:], (0, 1), value=IGNORED)
         everywhere = torch.zeros_like(labels, dtype=torch.float32)
-        for rows, length in length_groups(
-            inputs["attention_mask"].sum(dim=1), self.micro_batch_tokens, self._tokens_worth_a_pass()
-        ):
+        for rows, length in length_groups(inputs["attention_mask"].sum(dim=1), self.micro_batch_tokens, self.device):
             own, values = labels[rows, :length], everywhere[rows, :length]
             part = {"input_ids": inputs["input_ids"][rows, :length], "use_cache": False}
             features = head.features(part, lambda hidden, own=own: hidden[own != IGNORED])  # type: ignore[misc]
@@ -192,10 +190,6 @@ class SummarizeObjective(LanguageModelObjective):
         inputs = join_responses(batch["context"], batch["reference"]["tokens"])
         del inputs["attention_mask"]  # what it would hide comes last, where a causal model does not look
         return super()._prepared(inputs | {"row_ids": batch["row_ids"]})
-
-    def _tokens_worth_a_pass(self) -> int | None:
-        # A CPU gains nothing from large passes, so there only rows of one length share one.
-        return 1 if self._data._query.masked and self.device.type == "cpu" else None
 
     def _check_model(self, model: Any, option: str) -> None:
         if model.config.is_encoder_decoder:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ldata
-from tests.support import BYTE_BPE, TYPES, WORDPIECE, embed_module_over, embed_rows, unpadded
+from tests.support import BYTE_BPE, TYPES, WORDPIECE, contents, embed_module, embed_module_over, embed_rows, unpadded
 
 END = "<|endoftext|>"
 TEMPLATES = {
@@ -284,3 +284,16 @@ def test_rows_without_an_instruction_neither_give_nor_get_examples(make):
     assert queries[6:] == [row["query"] for row in rows[6:]]
     assert re.search("with good", "".join(queries[:6]))
     assert not re.search("bare", "".join(queries[:6]))
+
+
+def test_a_cap_on_stored_negatives_gives_the_batches_of_a_file_without_the_rest(tmp_path):
+    rows = embed_rows(6, negatives=9, positives=2, scores=True)
+    short = [row | {"neg": row["neg"][:4], "neg_scores": row["neg_scores"][:4]} for row in rows]
+    options = {"collator": ldata.ContrastiveCollator(knowledge_distillation=True), "train_group_size": 3}
+    capped, plain = embed_module(rows, max_stored_negatives=4, **options), embed_module(short, **options)
+    assert contents(capped.batch_at(0, epoch=3)) == contents(plain.batch_at(0, epoch=3))
+    assert (capped.report()["negatives_left_out"], capped.report()["texts_stored"]) == (
+        30,
+        plain.report()["texts_stored"],
+    )
+    assert embed_module(rows, **options).report()["texts_stored"] == 6 * 12

@@ -105,7 +105,7 @@ def make(tmp_path, tiny_model):
     ],
 )
 def test_loss_and_gradient_equal_the_naive_ones_for_every_task_type(make, monkeypatch, architecture, options):
-    monkeypatch.setattr(length_groups, "_TOKENS_WORTH_A_PASS", 20)
+    monkeypatch.setattr(length_groups, "_TOKENS_WORTH_A_PASS", {"cpu": 20})
     data, objective = make(architecture, **options)
     assert objective.temperature == options.get("temperature", 1)
     for batch in epoch_of(data):
@@ -155,7 +155,7 @@ def test_the_mask_equals_a_naive_one(make, monkeypatch, seed, options):
             sum(texts[slot] in own and slot != 3 * row for row, own in enumerate(known) for slot in firsts),
             len(present) - len(firsts),
         ]
-        assert objective._masked.tolist() == (counts if objective.mask_false_negatives else [0, 0])
+        assert list(map(int, objective._masked.values())) == (counts if objective.mask_false_negatives else [0, 0])
         masked += min(counts)
     assert masked
 
@@ -207,11 +207,11 @@ def test_a_second_pass_replays_dropout(make, precision):
 def test_no_pass_exceeds_the_token_budget_or_encodes_a_masked_slot(make):
     data, objective = make(micro_batch_tokens=200)
     passes = []
-    objective.encoder.register_forward_pre_hook(lambda _, arguments: passes.append(arguments[0].input_ids.shape))
+    objective.encoder.register_forward_pre_hook(lambda _, arguments: passes.append(arguments[0].layout))
     batch = next(batch for batch in epoch_of(data) if not batch["passage_mask"].all())
     objective.evaluate(batch)
-    assert max(rows * length for rows, length in passes) <= 200
-    assert sum(rows for rows, _ in passes) == 5 + batch["passage_mask"].sum()
+    assert max(layout.size for layout in passes) <= 200
+    assert sum(len(layout.texts) for layout in passes) == 5 + len(batch["passage_ids"][batch["passage_mask"]].unique())
 
 
 def test_validation_reports_means_over_rows_for_each_task(make, tmp_path):
