@@ -1,3 +1,4 @@
+import gc
 import logging
 import sys
 import warnings
@@ -19,6 +20,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 _UNCHANGING = set()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks the million objects of the imports
 
 
 @pytest.fixture(autouse=True)

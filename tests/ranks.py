@@ -1,5 +1,6 @@
 """Real ranks, started as torchrun starts them, but forked from a process that has done the slow imports once."""
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -74,6 +75,7 @@ def _rank(rank, command, arguments, environment, folder, log):
 
     from ldata import cli
 
+    gc.freeze()
     os.setpgrp()
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
     os.chdir(folder)

@@ -17,8 +17,9 @@ _TOKENS = 6
 
 def find_isolation(model: Any, ids: Tensor, longest_row: int) -> Isolation:
     """The cheapest inputs, given the model and a batch's position ids, under which each row computes as if alone."""
-    window = getattr(model.config, "sliding_window", None) or longest_row
-    has_window = getattr(model.config, "use_sliding_window", True) and window < longest_row
+    config = model.config.get_text_config()
+    window = getattr(config, "sliding_window", None) or longest_row
+    has_window = getattr(config, "use_sliding_window", True) and window < longest_row
     for isolation in (_by_positions,) if has_window else (_by_positions, _by_mask):  # a mask would replace the window
         if isolates(model, lambda lengths, own=isolation: own(model, _positions(lengths)), ids):  # type: ignore[misc]
             return isolation
@@ -58,8 +59,11 @@ def isolates(model: Any, inputs_for: Callable[[Array], dict[str, Any]], ids: Ten
             )
         except (TypeError, ValueError, RuntimeError, IndexError, KeyError):
             return False
-    # Against another neighbour there is next to no rounding, so that a faint leak shows too.
+    # Against other neighbours there is next to no rounding, so that a faint leak shows too; unless they choose other
+    # experts, which then get other batches.
     eps, scale = torch.finfo(model.dtype).eps, alone.abs().max()
+    has_experts = any("expert" in name for name, _ in model.named_modules())
+    between = 16 * (eps if has_experts else torch.finfo(torch.float32).eps)
     return bool(
-        (one - other).abs().max() <= 16 * eps * scale and (one - alone).abs().max() <= max(1e-4, 16 * eps) * scale
+        (one - other).abs().max() <= between * scale and (one - alone).abs().max() <= max(1e-4, 16 * eps) * scale
     )

@@ -18,7 +18,7 @@ from ldata.errors import UserError, check_flag, check_int, check_number
 from ldata.sampling.randomness import derive_key
 from ldata.store.files import digest_of
 from ldata.training.adapters import Adapter, LoRA
-from ldata.training.devices import to_device
+from ldata.training.devices import HostBatch, to_device
 from ldata.training.distributed import summed
 from ldata.training.length_groups import TokenCount
 from ldata.training.memory import tokens_that_fit
@@ -63,6 +63,8 @@ class Objective(LightningModule, ABC):
             check_int("model.micro_batch_tokens, unless auto,", micro_batch_tokens)
         check_flag("model.gradient_checkpointing", gradient_checkpointing)
         check_flag("model.compile", compile)
+        if compile and gradient_checkpointing:
+            raise UserError("model.compile would compile nothing under model.gradient_checkpointing. Turn one off.")
         self._compiles = compile
         self._layers: list[torch.nn.Module] = []
         if not isinstance(lora, LoRA | None):
@@ -160,7 +162,7 @@ class Objective(LightningModule, ABC):
 
     def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
         """A batch stays on the host, where it is cut into micro-batches."""
-        return batch
+        return HostBatch(batch)
 
     def _to_device(self, part: Any) -> Any:
         return to_device(part, self.device)

@@ -5,7 +5,7 @@ similar length. A model in which texts would still affect one another gives no s
 """
 
 import inspect
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,17 +14,17 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ldata.ragged import Array, spans
-from ldata.training.devices import to_device
 from ldata.training.isolation import isolates
 from ldata.training.length_groups import similar_lengths
 from ldata.training.models import first_position
 
 _NAME = "ldata"
+_KINDS_OF_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
 _PADDING_WORTH_A_GROUP = {"cpu": 1}  # a GPU takes longer to start a kernel than to attend over some padding
 _ON_A_GPU = 8192
 
 
-@dataclass(frozen=True)
+@dataclass
 class Segments:
     """The texts in a sequence, the longest first.
 
@@ -55,9 +55,6 @@ class Segments:
             [None if mask.all() else torch.from_numpy(mask) for mask in masks],
         )
 
-    def to(self, device: torch.device) -> "Segments":
-        return replace(self, **to_device({"padded": self.padded, "real": self.real, "masks": self.masks}, device))
-
     def split(self, states: Tensor) -> list[Tensor]:
         """From [tokens, heads, width] to [texts, heads, length, width] for each group."""
         states = states if self.padded is None else states.index_select(0, self.padded)
@@ -77,6 +74,8 @@ def _attention(
     plain = AttentionInterface()["sdpa"]
     if segments is None:
         return plain(module, query, key, value, mask, **options)
+    if (options.get("sliding_window") or np.inf) < segments.shapes[0][1]:
+        raise RuntimeError(f"{type(module).__name__} attends within a window that its config does not name.")
     is_causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     groups = zip(
         *(segments.split(each[0].transpose(0, 1)) for each in (query, key, value)), segments.masks, strict=True
@@ -104,8 +103,12 @@ class Unpadded:
     @staticmethod
     def install(model: Any, ids: Tensor) -> "Unpadded | None":
         """None for a model that cannot run so. Ordinary calls compute what they did. `ids` are as for `isolates`."""
-        config = model.config
+        config = model.config.get_text_config()
         if config._attn_implementation != "sdpa" or config.is_encoder_decoder or not model._supports_attention_backend:
+            return None
+        # What a short test cannot show: Llama 4 scales attention by the place in the whole sequence.
+        only_attends = set(getattr(config, "layer_types", None) or ()) <= _KINDS_OF_ATTENTION
+        if not only_attends or getattr(config, "attn_temperature_tuning", False):
             return None
         windows = [getattr(config, name, None) for name in ("attention_chunk_size", "window_size")]
         windows += [getattr(config, "use_sliding_window", True) and getattr(config, "sliding_window", None)]

@@ -153,11 +153,8 @@ def test_a_collator_of_ones_own_gets_rows_and_randomness(tmp_path):
 
     module = corpus_module_over(tmp_path, ["one", "two three", "four"], collator=collate)
     shares = [module.batch_at(0, rank=rank, world_size=2) for rank in range(2)]
-    assert (
-        contents(shares[0]) + contents(shares[1])
-        == contents(module.batch_at(0))
-        != contents(module.batch_at(0, epoch=1))
-    )
+    rows = sorted(contents(shares[0]) + contents(shares[1]), key=lambda row: row["row_ids"])
+    assert rows == contents(module.batch_at(0)) != contents(module.batch_at(0, epoch=1))
 
 
 def test_a_collator_of_one_argument_gets_a_list_of_dicts(tmp_path):

@@ -5,8 +5,10 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.distributed.utils import _to_kwargs
 
 import ldata
 from ldata.config import build, compose
@@ -58,9 +60,18 @@ def test_each_text_computes_what_it_does_alone(tiny_model, monkeypatch, architec
     assert not alone
 
 
-def test_a_model_that_looks_across_tokens_elsewhere_keeps_its_padding(tiny_model):
-    model = load_model(tiny_model())
-    model.embeddings.register_forward_hook(lambda _, __, states: states + 1e-3 * states.roll(1, dims=1))
+def test_a_window_is_found_in_the_config_of_a_models_text_part():
+    size = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = size | {"sliding_window": 16, "vocab_size": 300, "head_dim": 8, "num_key_value_heads": 2}
+    model = transformers.AutoModel.from_config(transformers.Gemma3Config(text_config=text, vision_config=size))
+    assert unpadded.Unpadded.install(model, torch.arange(200, 232)).longest == 16
+
+
+@pytest.mark.parametrize(("dtype", "leak"), [("float32", 1e-3), ("bfloat16", 2e-2)])
+def test_a_model_that_looks_across_tokens_elsewhere_keeps_its_padding(tiny_model, dtype, leak):
+    assert unpadded.Unpadded.install(load_model(tiny_model(), dtype=dtype), torch.arange(200, 232))
+    model = load_model(tiny_model(), dtype=dtype)
+    model.embeddings.register_forward_hook(lambda _, __, states: states + leak * states.roll(1, dims=1))
     assert unpadded.Unpadded.install(model, torch.arange(200, 232)) is None
     assert model.config._attn_implementation == "sdpa"
 
@@ -87,8 +98,10 @@ def test_a_step_reads_nothing_from_the_device(make, monkeypatch, name, more):
     objective, data = make(name, "model.micro_batch_tokens=130", *more)
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
-    objective.to("meta")
-    for term in own_terms(objective, data.batch_at(0)):
+    meta = objective.to("meta").device
+    batch = objective.transfer_batch_to_device(data.batch_at(0), meta, 0)
+    [[batch]], _ = _to_kwargs((batch,), {}, meta, False)  # what DDP does with it on a GPU
+    for term in own_terms(objective, batch):
         term.backward()
     assert getattr(objective, "encoder", objective).model.get_input_embeddings().weight.grad.is_meta
 
