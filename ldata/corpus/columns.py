@@ -10,6 +10,7 @@ _lost           the tokens that truncation took from its document
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,8 +69,8 @@ def _grouped_sections(documents: Sequence[str]) -> Iterator[tuple[list[int], lis
 
 
 def _encode_sections(owners: list[int], texts: list[str], tokenizer: Tokenizer, chunking: Chunking) -> dict[str, Any]:
-    ids, encodings = tokenizer.encode_with_offsets(texts)
-    starts = word_starts(texts, encodings, ids, tokenizer, chunking.chinese_words)
+    placed = tokenizer._placed(texts)
+    ids, starts = placed.ids, word_starts(texts, placed, tokenizer, chunking.chinese_words)
     limit, truncates = chunking.max_length - sum(map(len, tokenizer.frame)), chunking.long_texts == "truncate"
 
     chunks = []
@@ -77,7 +78,7 @@ def _encode_sections(owners: list[int], texts: list[str], tokenizer: Tokenizer, 
         if length <= limit:
             chunks.append(_Chunk(index, 0, length, False, text))
             continue
-        whole, start = Tokenized(text, encodings[index], starts[index]), 0
+        whole, start = Tokenized(text, partial(placed.span, index), starts[index]), 0
         for stop, cuts_sentence in [(limit, False)] if truncates else whole.cuts(limit):
             chunks.append(_Chunk(index, start, stop, cuts_sentence, whole.between(start, stop)))
             start = stop

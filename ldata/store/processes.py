@@ -1,5 +1,6 @@
 """Runs jobs in several processes, with their progress, and with no process outliving the run."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -81,6 +82,7 @@ class _Worker:
     @classmethod
     def start(cls, *arguments: Any) -> None:
         cls.current = cls(*arguments)
+        gc.freeze()  # a full collection would walk, and so copy, all that the parent has imported
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the parent's threads do not survive a fork
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent stops us
         signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a Trainer's handler would only take note of it

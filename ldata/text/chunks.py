@@ -2,11 +2,10 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from tokenizers import Encoding
 
 from ldata.ragged import Array
 
@@ -46,7 +45,7 @@ class Tokenized:
     """A text with its tokens."""
 
     text: str
-    encoding: Encoding
+    span: Callable[[int], tuple[int, int]]  # of a token's characters
     word_starts: Array
 
     def cuts(self, limit: int) -> Iterator[tuple[int, bool]]:
@@ -74,9 +73,9 @@ class Tokenized:
         return start + 1 + int(words[-1]) if len(words) else stop
 
     def _begin(self, token: int) -> int:
-        return self.encoding.token_to_chars(token)[0]  # type: ignore[index]
+        return self.span(token)[0]
 
     def _after(self, tokens: int) -> int:
         if tokens == len(self.word_starts):
             return len(self.text)
-        return self.encoding.token_to_chars(tokens - 1)[1] if tokens else 0  # type: ignore[index]
+        return self.span(tokens - 1)[1] if tokens else 0

@@ -15,6 +15,8 @@ import tokenizers
 from ldata.errors import UserError, first_line, warn
 from ldata.ragged import Array, Ragged, packed_ints
 from ldata.store.files import digest_of
+from ldata.text.distinct_words import DistinctWords, SpreadTokens, reads_words_alone
+from ldata.text.placed import Encodings, Placed
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -129,7 +131,7 @@ class Tokenizer:
     @cached_property
     def dtype(self) -> np.dtype[Any]:
         """The narrowest type that holds every id."""
-        return np.min_scalar_type(max(self.pretrained.get_vocab().values()))
+        return np.min_scalar_type(self._vocabulary_size - 1)
 
     @cached_property
     def frame(self) -> tuple[Array, Array]:
@@ -164,6 +166,8 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str]) -> Ragged:
         """The ids of each text, uncut and without the `frame`."""
+        if spread := self._by_words(texts):
+            return spread.ids
         return self._ids(self._plain[0].encode_batch_fast(texts, add_special_tokens=False))
 
     def framed(self, ids: Ragged, max_length: int) -> Ragged:
@@ -191,15 +195,35 @@ class Tokenizer:
         marked = self.mark(text)
         return marked if self.encode([marked])[0].tolist() == ids else None
 
+    def _placed(self, texts: Sequence[str]) -> Placed:
+        return self._by_words(texts) or Encodings(*self.encode_with_offsets(texts))
+
+    def _by_words(self, texts: Sequence[str]) -> SpreadTokens | None:
+        words = DistinctWords.if_they_pay(texts) if self._reads_words_alone else None
+        if not words or any(_MEANT in line for line in words.lines):  # a special token may take the space beside it
+            return None
+        return SpreadTokens(words, Encodings(*self.encode_with_offsets(words.lines)))
+
+    @cached_property
+    def _reads_words_alone(self) -> bool:
+        return reads_words_alone(self.pretrained.backend_tokenizer)
+
     def _ids(self, encodings: Sequence[tokenizers.Encoding]) -> Ragged:
         ids = packed_ints(encoding.ids for encoding in encodings)
         return Ragged.from_lengths(self._plain[1][ids], list(map(len, encodings)))
 
     def _for_each_id(self, holds: Callable[[str], bool]) -> Array:
-        vocabulary = self.pretrained.get_vocab()
-        flags = np.zeros(max(vocabulary.values()) + 1, bool)
-        flags[[index for token, index in vocabulary.items() if holds(token)]] = True
+        flags = np.zeros(self._vocabulary_size, bool)
+        flags[[index for token, index in self._vocabulary.items() if holds(token)]] = True
         return flags
+
+    @cached_property
+    def _vocabulary(self) -> dict[str, int]:
+        return self.pretrained.get_vocab()
+
+    @property
+    def _vocabulary_size(self) -> int:
+        return max(self._vocabulary.values()) + 1
 
     @cached_property
     def _specials(self) -> dict[int, tokenizers.AddedToken]:
@@ -236,7 +260,7 @@ class Tokenizer:
         }
         backend.add_tokens(list(marked.values()))
         own_ids = np.array([backend.token_to_id(token.content) for token in marked.values()], np.int64)
-        true_ids = np.arange(max(backend.get_vocab().values()) + 1)
+        true_ids = np.arange(max(self._vocabulary_size, own_ids.max(initial=0) + 1))
         true_ids[own_ids] = list(marked)
         return backend, true_ids.astype(self.dtype)
 

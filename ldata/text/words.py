@@ -3,13 +3,12 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from itertools import chain
 
 import numpy as np
-from tokenizers import Encoding
 
 from ldata.errors import UserError
 from ldata.ragged import Array, Ragged, packed_ints, spans
+from ldata.text.placed import Placed
 from ldata.text.tokenizer import Tokenizer
 
 CHINESE_WORDS = ("jieba", "characters", "spaces")
@@ -33,31 +32,29 @@ for _first, _last in _UNSPACED:
     _IS_UNSPACED[_first : _last + 1] = True
 
 
-def word_starts(
-    texts: Sequence[str], encodings: Sequence[Encoding], ids: Ragged, tokenizer: Tokenizer, chinese_words: str
-) -> Ragged:
+def word_starts(texts: Sequence[str], placed: Placed, tokenizer: Tokenizer, chinese_words: str) -> Ragged:
     """For each token of each text, whether a word starts with it.
 
     Words are the tokenizer's own, except in scripts without spaces, where it takes either each character or a whole
     clause for one. Chinese is segmented there, and in the other scripts each token that starts a character is a word.
     """
-    words = packed_ints(encoding.word_ids for encoding in encodings)
+    ids = placed.ids
     # Some SentencePiece tokenizers do not split at spaces, and so report one word for the whole text.
-    flags = (np.diff(words, prepend=-1) != 0) | tokenizer.begins_with_space[ids.values]
+    flags = placed.opens_word() | tokenizer.begins_with_space[ids.values]
     if unspaced := [index for index, text in enumerate(texts) if not text.isascii() and _ANY_UNSPACED.search(text)]:
-        tokens = spans(ids.starts[unspaced], ids.lengths[unspaced])
-        applies, opens = _unspaced_starts([texts[i] for i in unspaced], [encodings[i] for i in unspaced], chinese_words)
+        counts, offsets = ids.lengths[unspaced], placed.offsets(unspaced)
+        tokens = spans(ids.starts[unspaced], counts)
+        applies, opens = _unspaced_starts([texts[i] for i in unspaced], counts, offsets, chinese_words)
         flags[tokens] = np.where(applies, opens, flags[tokens])
     flags[ids.starts[ids.lengths > 0]] = True
     return Ragged(flags, ids.starts, ids.lengths)
 
 
-def _unspaced_starts(texts: list[str], encodings: list[Encoding], chinese_words: str) -> tuple[Array, Array]:
+def _unspaced_starts(texts: list[str], counts: Array, offsets: Array, chinese_words: str) -> tuple[Array, Array]:
     """For the tokens of all texts: whether one begins beside an unspaced character, and if so whether a word does."""
     joined = " ".join(["", *texts, ""])
     shifts = np.cumsum([1, *(len(text) + 1 for text in texts[:-1])], dtype=np.int32)
-    offsets = packed_ints(tuple(chain.from_iterable(encoding.offsets)) for encoding in encodings).reshape(-1, 2)
-    begin, end = offsets.T + shifts.repeat(list(map(len, encodings)))
+    begin, end = offsets.T + shifts.repeat(counts)
     # Byte-level tokens share a character, and SentencePiece's lone space mark shares the offset of the next token.
     opens = np.append(True, (begin[1:] >= end[:-1]) & (begin[1:] > begin[:-1]))
     if chinese_words != "characters":

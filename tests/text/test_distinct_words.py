@@ -1,0 +1,52 @@
+import copy
+import math
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ldata
+from ldata.text import distinct_words
+from tests.support import BYTE_BPE, SENTENCEPIECE, WORDPIECE, WORDS, hf_tokenizer, shared_tokenizer
+
+CASED = "google-bert/bert-base-cased"
+ODD = [*" \n\t\r\x00\x0b\x85\xa0\u3000\u200b\ufffd\u0301\u0323.#'中İßΣ한🙂", "  ", "##", "[SEP]", "x" * 101]
+TEXTS = st.lists(st.sampled_from([*ODD, *[" "] * 12, "otter", "Unriverlike"]) | st.characters(codec="utf-8")).map(
+    "".join
+)
+REPETITIVE = [" ".join(WORDS * 100) + " [MASK]  x"] * 3
+
+
+@pytest.mark.parametrize("name", [WORDPIECE, CASED])
+@settings(max_examples=300)
+@given(texts=st.lists(TEXTS, min_size=1, max_size=5))
+def test_ids_words_and_offsets_are_those_of_the_whole_texts(name, texts):
+    tokenizer, texts = shared_tokenizer(name), [*texts, "a", *texts]
+    with patch.multiple(distinct_words, _FEWEST_CHARACTERS=0, _MOST_DISTINCT=math.inf, _WORDS_IN_A_LINE=3):
+        spread = tokenizer._by_words(texts)
+    whole = hf_tokenizer(name)(texts, add_special_tokens=False, split_special_tokens=True).encodings
+    assert [ids.tolist() for ids in spread.ids] == [each.ids for each in whole]
+    assert spread.opens_word().tolist() == [step != 0 for each in whole for step in np.diff([-1, *each.word_ids])]
+    for index, each in enumerate(whole):
+        assert list(map(tuple, spread.offsets([index]).tolist())) == each.offsets
+        assert [spread.span(index, token) for token in range(len(each))] == each.offsets
+
+
+def test_repeated_words_reach_the_tokenizer_once():
+    tokenizer = shared_tokenizer(WORDPIECE)
+    with patch.object(tokenizer, "encode_with_offsets", wraps=tokenizer.encode_with_offsets) as encode:
+        ids = tokenizer.encode(REPETITIVE)
+    encode.assert_called_once_with([" ".join([*WORDS, "[MASK]", "", "x"])])
+    assert ids[2].tolist() == tokenizer.encode(REPETITIVE[:1])[0].tolist()
+
+
+def test_tokens_that_depend_on_their_neighbours_come_from_the_whole_text():
+    phrased = copy.deepcopy(hf_tokenizer(WORDPIECE))
+    phrased.add_tokens(["forest red"])
+    for tokenizer in (ldata.Tokenizer(phrased), *map(shared_tokenizer, (BYTE_BPE, SENTENCEPIECE, WORDPIECE))):
+        marked = list(map(tokenizer.mark, REPETITIVE))
+        expected = tokenizer.pretrained(REPETITIVE, add_special_tokens=False, verbose=False)["input_ids"]
+        assert [ids.tolist() for ids in tokenizer.encode(marked)] == expected
+    assert len(phrased) - 1 in ldata.Tokenizer(phrased).encode(REPETITIVE)[0]
