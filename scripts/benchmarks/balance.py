@@ -57,10 +57,11 @@ def main() -> None:
     parser.add_argument("data", type=Path, metavar="DATA_FOLDER")
     folder = parser.parse_args().data
     with tempfile.TemporaryDirectory() as work:
-        retrieval = inputs.write(inputs.retrieval(folder, 1355), Path(work, "retrieval"))
+        retrieval = inputs.retrieval(folder, 1355)
         dolly = inputs.write(inputs.instructions(folder, 990), Path(work, "dolly"))
         cases = [
-            ("embed_same_task", retrieval),
+            ("embed_same_task", inputs.write(inputs.with_distinct_negatives(retrieval), Path(work, "distinct"))),
+            ("embed_same_task", inputs.write(retrieval, Path(work, "shared"))),
             ("bert_corpus", folder / inputs.C4),
             ("retromae", folder / inputs.C4),
             ("summarize", folder / "summarize/scitldr/train.jsonl"),
@@ -68,7 +69,7 @@ def main() -> None:
         ]
         for recipe, path in cases:
             figures = measure([f"+data={recipe}", f'data.source.path="{path}"', f"data.cache_dir={work}"])
-            print(json.dumps({"recipe": recipe} | figures), flush=True)
+            print(json.dumps({"recipe": recipe, "file": path.name} | figures), flush=True)
 
 
 if __name__ == "__main__":

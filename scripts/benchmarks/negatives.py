@@ -2,8 +2,8 @@
 
 usage: python scripts/benchmarks/negatives.py DATA_FOLDER
 
-The negatives are QED's paragraphs: shared among rows, or numbered so that each is a text of its own, as those mined
-from a large corpus mostly are. The baseline tokenises only the texts of each batch, anew in every epoch. CPU time.
+The negatives are QED's paragraphs: shared among rows, or numbered so that each is a text of its own. The baseline
+tokenises only the texts of each batch, anew in every epoch. CPU time.
 """
 
 import argparse
@@ -18,7 +18,8 @@ from timing import use_one_thread
 
 import ldata
 
-ROWS, NEGATIVES, DRAWN, MODEL = 400, 100, 7, "sentence-transformers/all-MiniLM-L6-v2"
+ROWS, NEGATIVES, DRAWN = 400, 100, 7
+MODEL = "FacebookAI/roberta-base"  # with WordPiece, ldata would gain unduly from the paragraphs' repeated words
 
 
 def main() -> None:
@@ -27,11 +28,12 @@ def main() -> None:
     pairs, rng = inputs.read(parser.parse_args().data / inputs.QED), random.Random(0)
     use_one_thread()
     tokenizer = ldata.Tokenizer(MODEL).pretrained
-    for kind in ("shared", "distinct"):
-        rows = [{"query": each["question_text"], "pos": [each["paragraph_text"]]} for each in pairs[:ROWS]]
-        for index, row in enumerate(rows):
-            drawn = rng.sample(pairs, NEGATIVES)
-            row["neg"] = [f"{index} " * (kind == "distinct") + each["paragraph_text"] for each in drawn]
+    paragraphs = [each["paragraph_text"] for each in pairs]
+    shared = [
+        {"query": each["question_text"], "pos": [each["paragraph_text"]], "neg": rng.sample(paragraphs, NEGATIVES)}
+        for each in pairs[:ROWS]
+    ]
+    for kind, rows in {"shared": shared, "distinct": inputs.with_distinct_negatives(shared)}.items():
         start = time.process_time()
         for row in rows:
             tokenizer([row["query"], *row["pos"], *rng.sample(row["neg"], DRAWN)], truncation=True, max_length=256)
@@ -43,10 +45,8 @@ def main() -> None:
                 _ = data.tokenizer.pretrained
                 start = time.process_time()
                 data.prepare_data()
-                seconds, size = (
-                    time.process_time() - start,
-                    sum(file.stat().st_size for file in cache.glob("**/*.arrow")),
-                )
+                seconds = time.process_time() - start
+                size = sum(file.stat().st_size for file in cache.glob("**/*.arrow"))
             figures = {
                 "seconds": round(seconds, 1),
                 "megabytes": round(size / 1e6, 1),

@@ -22,7 +22,7 @@ _BGE_EN_ICL = [
 
 def comparisons(originals: str | None) -> list[Comparison]:
     """`originals` is the command that times the original batch builders, if there is one."""
-    return [*_batches(originals), _preparation(), *_training()]
+    return [*_batches(originals), *_preparation(), *_training()]
 
 
 def _batches(originals: str | None) -> list[Comparison]:
@@ -83,7 +83,7 @@ def _batches(originals: str | None) -> list[Comparison]:
     ]
 
 
-def _preparation() -> Comparison:
+def _preparation() -> list[Comparison]:
     sides = [
         Side("ldata", "ldata_data.preparation", "finds words and sentences too"),
         Side("transformers:defaults", "hf_data.preparation", "batched `datasets.map`"),
@@ -96,7 +96,11 @@ def _preparation() -> Comparison:
             backend=True,
         ),
     ]
-    return Comparison("preparation", "preparation", BERT_TOKENIZER, inputs.web_pages, (6000, 900), 32, 512, sides, 4)
+    tokenizers = {"wordpiece-preparation": BERT_TOKENIZER, "bpe-preparation": "FacebookAI/roberta-base"}
+    return [
+        Comparison(name, "preparation", tokenizer, inputs.web_pages, (6000, 900), 32, 512, sides, 4)
+        for name, tokenizer in tokenizers.items()
+    ]
 
 
 def _training() -> list[Comparison]:

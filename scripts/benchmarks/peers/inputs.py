@@ -44,6 +44,11 @@ def fixed_retrieval(data: Path, count: int) -> list[Row]:
     return _take([row | {"neg": row["neg"][:3]} for row in _mined(data)], count)
 
 
+def with_distinct_negatives(rows: list[Row]) -> list[Row]:
+    """Each is numbered by its row, and so a text of its own, as those mined from a large corpus mostly are."""
+    return [row | {"neg": [f"{index} {text}" for text in row["neg"]]} for index, row in enumerate(rows)]
+
+
 def web_pages(data: Path, count: int) -> list[Row]:
     """C4's pages. They are numbered, so that no two are equal where they repeat."""
     return [{"text": f"{index} {row['text']}"} for index, row in enumerate(_take(read(data / C4), count))]
