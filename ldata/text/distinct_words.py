@@ -18,7 +18,10 @@ _WORDS_IN_A_LINE = 128
 
 
 def reads_words_alone(backend: Tokenizer) -> bool:
-    """Whether a word's tokens never depend on its neighbours, as with BERT's tokenizer and its descendants."""
+    """Whether a word's tokens never depend on its neighbours, as with BERT's tokenizer and its descendants.
+
+    An added token may span words. A special one cannot, since in users' text it is read as plain characters.
+    """
     return (
         isinstance(backend.model, models.WordPiece)
         and isinstance(backend.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
@@ -56,11 +59,11 @@ class SpreadTokens:
         line_starts = word_starts[::_WORDS_IN_A_LINE].repeat(lines.ids.lengths)
         offsets = lines.offsets(range(len(words.lines))) + line_starts[:, None]
         owners = np.searchsorted(word_starts, offsets[:, 0], side="right") - 1
-        self._within_word = offsets - word_starts[owners, None]
+        self._within_word = offsets - word_starts[owners, None]  # for each token of the lines
 
-        counts, occurring = np.bincount(owners, minlength=len(word_starts)), words.texts.values
-        self._counts = counts[occurring]
-        self._sources = spans((np.cumsum(counts) - counts)[occurring], self._counts)
+        sizes, occurring = np.bincount(owners, minlength=len(word_starts)), words.texts.values
+        self._counts = sizes[occurring]  # the tokens of each word of the texts
+        self._sources = spans((np.cumsum(sizes) - sizes)[occurring], self._counts)  # for each of those, its line token
         lengths = np.add.reduceat(self._counts, words.texts.starts)  # even an empty text has one word
         self.ids = Ragged.from_lengths(lines.ids.values[self._sources], lengths)
 

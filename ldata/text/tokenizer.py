@@ -47,7 +47,8 @@ class Tokenizer:
         self.cache_dir = cache_dir and Path(cache_dir).expanduser()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_plain"}  # pickling loses its settings
+        # Pickling loses the settings of the first, and the second is large.
+        return {name: value for name, value in vars(self).items() if name not in ("_plain", "_vocabulary")}
 
     def __str__(self) -> str:
         return str(getattr(self.name, "name_or_path", self.name)) or type(self.name).__name__
@@ -166,7 +167,9 @@ class Tokenizer:
 
     def encode(self, texts: Sequence[str]) -> Ragged:
         """The ids of each text, uncut and without the `frame`."""
-        if spread := self._by_words(texts):
+        if isinstance(texts, str):
+            raise TypeError("Tokenizer.encode takes a list of texts. Put a single one in a list.")
+        if (spread := self._by_words(texts)) is not None:
             return spread.ids
         return self._ids(self._plain[0].encode_batch_fast(texts, add_special_tokens=False))
 
@@ -200,7 +203,7 @@ class Tokenizer:
 
     def _by_words(self, texts: Sequence[str]) -> SpreadTokens | None:
         words = DistinctWords.if_they_pay(texts) if self._reads_words_alone else None
-        if not words or any(_MEANT in line for line in words.lines):  # a special token may take the space beside it
+        if words is None or any(_MEANT in line for line in words.lines):  # a special token may take the space beside it
             return None
         return SpreadTokens(words, Encodings(*self.encode_with_offsets(words.lines)))
 

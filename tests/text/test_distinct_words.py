@@ -50,3 +50,8 @@ def test_tokens_that_depend_on_their_neighbours_come_from_the_whole_text():
         expected = tokenizer.pretrained(REPETITIVE, add_special_tokens=False, verbose=False)["input_ids"]
         assert [ids.tolist() for ids in tokenizer.encode(marked)] == expected
     assert len(phrased) - 1 in ldata.Tokenizer(phrased).encode(REPETITIVE)[0]
+
+
+def test_a_long_text_is_not_taken_for_a_list_of_its_characters():
+    with pytest.raises(TypeError, match="Put a single one in a list"):
+        shared_tokenizer(WORDPIECE).encode(" ".join(REPETITIVE))
