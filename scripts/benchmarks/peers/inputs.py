@@ -5,7 +5,7 @@ import random
 import re
 from collections import Counter, defaultdict
 from functools import cache
-from itertools import islice
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +30,7 @@ def write(rows: list[Row], path: Path, files: int = 1) -> Path:
         return path
     path.mkdir()
     for index in range(files):
-        write(rows[index::files], path / str(index))
+        write(rows[index * len(rows) // files : (index + 1) * len(rows) // files], path / str(index))
     return path
 
 
@@ -50,8 +50,13 @@ def with_distinct_negatives(rows: list[Row]) -> list[Row]:
 
 
 def web_pages(data: Path, count: int) -> list[Row]:
-    """C4's pages. They are numbered, so that no two are equal where they repeat."""
-    return [{"text": f"{index} {row['text']}"} for index, row in enumerate(_take(read(data / C4), count))]
+    """C4's pages, numbered so that no two are equal.
+
+    A page comes again only after all others, since ldata would gain from meeting its words twice in a stretch of text.
+    """
+    pages = read(data / C4)
+    taken = islice(cycle(_take(pages, min(count, len(pages)))), count)
+    return [{"text": f"{index} {row['text']}"} for index, row in enumerate(taken)]
 
 
 def instructions(data: Path, count: int) -> list[Row]:
