@@ -5,6 +5,7 @@ tokens. The units are visited in random order, and each is taken whole if it sti
 random key, and visiting by rising key, lets that run for many rows at once.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -102,18 +103,39 @@ def add_a_word_where_none_fits(chosen: Array, texts: PaddedTexts, rate: float, r
         _top_up(chosen, _keys(texts.words, rng, "last words"), texts.words, shortest * is_empty)
 
 
-def draw_pool(words: Units, budget: int, count: int, generator: np.random.Generator) -> Array:
-    """bool [count, width]: independent choices among the words of a single text."""
-    [first], [sizes] = words.first, words.sizes
+def draw_pools(
+    texts: PaddedTexts, rate: float, counts: Array, generators: Iterable[np.random.Generator], most: int
+) -> Array:
+    """bool [rows, most, width]: each text's first `counts` entries are independent choices among its words."""
+    (rows, width), budgets = texts.ids.shape, texts.budgets(rate)
+    pools, lengths = np.zeros((rows, most, width), bool), texts.is_token.sum(axis=1).tolist()
+    short_entries, short_keys = [], []
+    # Text by text: one text's keys fit the processor's cache, and no work goes to padding.
+    for row, (length, count, budget, generator) in enumerate(zip(lengths, counts, budgets, generators, strict=True)):
+        keys = _pool_keys(texts.words.first[row, :length], texts.words.sizes[row, :length], count, generator)
+        ordered = np.partition(keys, budget, axis=1)
+        np.less(keys, ordered[:, budget, None], out=pools[row, :count, :length])
+        # A choice falls short where the first token too many shares its key with one within the budget.
+        short = np.flatnonzero(ordered[:, :budget].max(axis=1, initial=0) == ordered[:, budget])
+        short_entries.append(row * most + short)
+        short_keys.append(np.full((len(short), width), _NEVER))
+        short_keys[-1][:, :length] = keys[short]
+
+    entries, choices = np.concatenate(short_entries), pools.reshape(-1, width)
+    chosen = choices[entries]
+    _top_up(chosen, np.concatenate(short_keys), texts.words.take(entries // most), budgets[entries // most])
+    choices[entries] = chosen
+    return pools
+
+
+def _pool_keys(first: Array, sizes: Array, count: int, generator: np.random.Generator) -> Array:
     width = len(first)
     # The raw stream, which is the fastest, and the only one that NumPy promises never to change.
     keys = generator.bit_generator.random_raw((count, (width + 1) // 2)).view(np.uint32)[:, :width]
     later = np.flatnonzero(first != np.arange(width))
     keys[:, later] = keys[:, first[later]]
     keys[:, sizes == 0] = _NEVER
-    chosen = keys < np.partition(keys, budget, axis=1)[:, budget, None]
-    _top_up(chosen, keys, words, budget)
-    return chosen
+    return keys
 
 
 def corrupt(texts: PaddedTexts, chosen: Array, rng: Randomness, tokenizer: Tokenizer) -> Array:

@@ -88,7 +88,7 @@ def test_each_set_of_words_is_as_likely_as_under_a_shuffle(rate, pooled):
     orders = list(itertools.permutations(units))
     expected = Counter(greedy(order, budget_of(units, rate)) for order in orders)
     if pooled:
-        chosen = masking.draw_pool(padded([text]).words, budget_of(units, rate), draws, np.random.default_rng(0))
+        [chosen] = masking.draw_pools(padded([text]), rate, np.array([draws]), [np.random.default_rng(0)], draws)
     else:
         chosen = masking.choose_words(padded([text] * draws), rate, streams(draws))
     found = Counter(as_sets(chosen))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ldata.ragged import Array
 from ldata.sampling.randomness import Randomness
-from ldata.text.masking import PaddedTexts, Units, draw_pool
+from ldata.text.masking import PaddedTexts, draw_pools
 
 POOL_SIZE = 128
 
@@ -31,19 +31,12 @@ class Visibility:
 
     @staticmethod
     def draw(texts: PaddedTexts, rate: float, rng: Randomness) -> "Visibility":
-        rows, width = texts.ids.shape
-        lengths, budgets = texts.is_token.sum(axis=1), texts.budgets(rate)
-        sizes = np.minimum(lengths, POOL_SIZE)
-        pool = np.zeros((rows, POOL_SIZE + 1, width), bool)
+        sizes = np.minimum(texts.is_token.sum(axis=1), POOL_SIZE)
+        pool = draw_pools(texts, rate, sizes, rng.generators("decoder pool"), POOL_SIZE + 1)
+        np.less(pool, texts.is_token[:, None], out=pool)  # a token, and not hidden
+        pool[np.arange(POOL_SIZE + 1) >= sizes[:, None]] = False
         pool[:, POOL_SIZE, 0] = True
-        # Text by text: one text's pool fits the processor's cache, and no work goes to padding.
-        for row, generator in enumerate(rng.generators("decoder pool")):
-            own = np.s_[row : row + 1, : lengths[row]]
-            hidden = draw_pool(
-                Units(texts.words.first[own], texts.words.sizes[own]), budgets[row], sizes[row], generator
-            )
-            np.logical_not(hidden, out=pool[row, : sizes[row], : lengths[row]])
-        picks = (rng.uniform("decoder choice", width) * sizes[:, None]).astype(np.int64)
+        picks = (rng.uniform("decoder choice", texts.ids.shape[1]) * sizes[:, None]).astype(np.int64)
         return Visibility(pool, np.where(texts.is_token, picks, POOL_SIZE))
 
     def dense(self) -> Tensor:
