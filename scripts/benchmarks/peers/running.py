@@ -94,7 +94,7 @@ class Runner:
                 length=comparison.length,
                 shared=shared,
                 scratch=Path(scratch),
-                seconds=0.3 if self._quick else 1.0,
+                seconds=0.3 if self._quick else 3.0,
                 check=check,
             )
 
