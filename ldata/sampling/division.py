@@ -45,7 +45,7 @@ class Division:
         return sum(map(len, self.read_by(stage).values()))
 
     def tasks_of(self, inputs: Array) -> tuple[Task, ...]:
-        tasks = dict.fromkeys(self.task_of_input[index] for index in np.unique(inputs))
+        tasks = dict.fromkeys(self.task_of_input[index] for index in sorted(set(inputs.tolist())))
         return tuple(filter(None, tasks))
 
 

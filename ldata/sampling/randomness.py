@@ -5,6 +5,7 @@ Checkpoints store no random state and resume by recomputing, so the values produ
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 import xxhash
@@ -13,6 +14,7 @@ from ldata.ragged import Array
 
 _SORTED_UP_TO = 1024  # a Feistel network mixes a very small range poorly, and sorting one costs little
 _FEISTEL_ROUNDS = 6
+_ORDERS_KEPT = 64  # each takes 0.5 MB for 100 million rows
 _STEP, _LAST_SHIFT = np.array(0x9E3779B97F4A7C15, np.uint64), np.array(31, np.uint64)
 _MIXES = [[np.array(x, np.uint64) for x in pair] for pair in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))]
 
@@ -38,21 +40,30 @@ def to_unit(bits: Array) -> Array:
 
 
 def permute(key: int, size: int, positions: Array) -> Array:
-    """The items at `positions` of a random permutation of `range(size)`, at a cost that does not grow with `size`."""
+    """The items at `positions` of a random permutation of `range(size)`, without an array of that size."""
     if size <= _SORTED_UP_TO:
-        return np.argsort(scramble(key, np.arange(size)))[positions]
-    side = np.uint64(math.isqrt(size - 1) + 1)
-    round_keys = scramble(key, np.arange(_FEISTEL_ROUNDS))
-    items = positions.astype(np.uint64)
-    pending = np.arange(len(items))
+        return _sorted_order(key, size)[positions]
+    side = math.isqrt(size - 1) + 1
+    left, right = np.divmod(positions.astype(np.int64), side)
+    for table in _round_tables(key, side):
+        left, right = right, (left + table[right]) % side
+    items = left * side + right
     # The network permutes a square. Applying it again to the few that land outside the range permutes the range.
-    while len(pending):
-        left, right = np.divmod(items[pending], side)
-        for round_key in round_keys:
-            left, right = right, (left + scramble(round_key, right) % side) % side
-        items[pending] = left * side + right
-        pending = pending[items[pending] >= size]
-    return items.astype(np.int64)
+    if (is_outside := items >= size).any():
+        items[is_outside] = permute(key, size, items[is_outside])
+    return items
+
+
+@lru_cache(_ORDERS_KEPT)
+def _sorted_order(key: int, size: int) -> Array:
+    return np.argsort(scramble(key, np.arange(size)))
+
+
+@lru_cache(_ORDERS_KEPT)
+def _round_tables(key: int, side: int) -> list[Array]:
+    """What each round of the Feistel network adds, for every half of a position."""
+    round_keys = scramble(key, np.arange(_FEISTEL_ROUNDS))
+    return list((scramble(round_keys[:, None], np.arange(side)) % np.uint64(side)).astype(np.int64))
 
 
 class Randomness:

@@ -155,6 +155,8 @@ def test_a_collator_of_ones_own_gets_rows_and_randomness(tmp_path):
     shares = [module.batch_at(0, rank=rank, world_size=2) for rank in range(2)]
     rows = sorted(contents(shares[0]) + contents(shares[1]), key=lambda row: row["row_ids"])
     assert rows == contents(module.batch_at(0)) != contents(module.batch_at(0, epoch=1))
+    module.collator = lambda rows: {"is_list": isinstance(rows, list)}
+    assert module.batch_at(0)["is_list"]
 
 
 def test_a_collator_of_one_argument_gets_a_list_of_dicts(tmp_path):
