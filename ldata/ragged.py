@@ -100,8 +100,9 @@ class Ragged:
             return self.values[:0]
         if (shifts == shifts[0]).all():
             return self.values[shifts[0] : shifts[0] + total]
-        if total >= _WORTH_A_SLICE * len(self):
-            return np.concatenate(self.slices())
+        if total >= _WORTH_A_SLICE * len(self) and self.values.flags.contiguous and self.values.dtype.kind in "biuf":
+            # A memoryview is sliced in half the time of an array.
+            return np.frombuffer(bytearray().join(self._slices_of(self.values.data)), self.values.dtype)
         return self.values.take(spans(self.starts, self.lengths))
 
     def copy_to(self, target: Array, places: Array) -> None:
@@ -114,7 +115,10 @@ class Ragged:
             target[place : place + length] = values[start : start + length]
 
     def slices(self) -> list[Array]:
-        values, starts = self.values, self.starts.tolist()
+        return self._slices_of(self.values)
+
+    def _slices_of(self, values: Any) -> list[Any]:
+        starts = self.starts.tolist()
         return [values[start:stop] for start, stop in zip(starts, (self.starts + self.lengths).tolist(), strict=True)]
 
 

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -19,6 +20,17 @@ def test_views_match_list_operations(rows, data):
     expected = [rows[index][skip:][:head] for index in chosen]
     assert lists(view) == expected
     assert view.flat().tolist() == [item for row in expected for item in row]
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint16, np.int64, np.float16, object])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_long_rows_flatten_to_a_copy_of_their_type(dtype, stride):
+    values = (np.arange(1000) % 7).astype(dtype)[::stride]
+    flat = Ragged(values, np.array([300, 5, 0]), np.array([200, 0, 100])).flat()
+    assert flat.tolist() == values[300:500].tolist() + values[:100].tolist()
+    assert flat.dtype == dtype
+    assert flat.flags.writeable
+    assert not np.shares_memory(flat, values)
 
 
 @given(st.lists(st.tuples(ROW, ROW, ROW, st.booleans()), max_size=6))

@@ -13,6 +13,7 @@ import numpy as np
 
 from ldata.ragged import Array, Ragged
 from ldata.sampling.randomness import Randomness
+from ldata.text.padding import fill, real_tokens
 from ldata.text.tokenizer import Tokenizer
 
 IGNORED = -100
@@ -52,10 +53,10 @@ class PaddedTexts:
 
     @staticmethod
     def pad(ids: Ragged, word_starts: Ragged, tokenizer: Tokenizer, width: int = 0) -> "PaddedTexts":
-        is_token = np.arange(max(width, ids.lengths.max())) < ids.lengths[:, None]
-        padded, starts = np.full(is_token.shape, tokenizer.pad_id, np.int64), np.zeros_like(is_token)
-        padded[is_token], starts[is_token] = ids.flat(), word_starts.flat()
-        return PaddedTexts(padded, is_token, tokenizer.is_ordinary[padded] & is_token, starts)
+        is_token = real_tokens(ids.lengths, max(width, int(ids.lengths.max())))
+        padded, starts = fill(is_token, ids, tokenizer.pad_id), np.zeros_like(is_token)
+        starts[is_token] = word_starts.flat()
+        return PaddedTexts(padded, is_token, tokenizer.is_ordinary.take(padded) & is_token, starts)
 
     @cached_property
     def words(self) -> Units:
@@ -66,13 +67,16 @@ class PaddedTexts:
 
     def budgets(self, rate: float) -> Array:
         """That share of each text's maskable tokens: at least one, unless the rate is 0."""
-        counts = self.maskable.sum(axis=1)
+        counts = _count(self.maskable)
         return np.minimum(np.maximum(np.rint(counts * rate), rate > 0), counts).astype(np.int64)
 
 
 def choose_tokens(texts: PaddedTexts, rate: float, rng: Randomness) -> Array:
     """bool [rows, width], as from the next two."""
-    return _choose(Units.starting_at(texts.is_token, texts.maskable), texts.budgets(rate), rng)
+    rows, width = texts.ids.shape
+    tokens = Units(np.broadcast_to(np.arange(width, dtype=np.int32), (rows, width)), texts.maskable.view(np.int8))
+    keys = np.where(texts.maskable, _draws(width, rng, "order")[:, :width], _NEVER)
+    return _choose_by(keys, tokens, texts.budgets(rate))
 
 
 def choose_words(texts: PaddedTexts, rate: float, rng: Randomness) -> Array:
@@ -91,7 +95,7 @@ def choose_spans(texts: PaddedTexts, rate: float, rng: Randomness, max_words: in
 
     budgets = texts.budgets(rate)
     chosen = _choose(Units.starting_at(starts, texts.maskable), budgets, rng)
-    if (chosen.sum(axis=1) < budgets).any():
+    if (_count(chosen) < budgets).any():
         _top_up(chosen, _keys(texts.words, rng, "last words"), texts.words, budgets)
     return chosen
 
@@ -140,18 +144,25 @@ def _pool_keys(first: Array, sizes: Array, count: int, generator: np.random.Gene
 
 def corrupt(texts: PaddedTexts, chosen: Array, rng: Randomness, tokenizer: Tokenizer) -> Array:
     """The ids, where each chosen token is masked (80%), replaced by any ordinary token (10%) or kept (10%)."""
-    counts = chosen.sum(axis=1)
+    counts = _count(chosen)
     draws = rng.uniform("corruption", counts.max())[np.arange(counts.max()) < counts[:, None]]
     # Within its band a draw is uniform again, so it can pick the replacement too.
     picks = ((draws - _MASKED) / (_MASKED_OR_REPLACED - _MASKED) * len(tokenizer.ordinary_ids)).astype(np.int64)
     changed = np.where(draws < _MASKED, tokenizer.mask_id, tokenizer.ordinary_ids.take(picks, mode="clip"))
-    ids = texts.ids.copy()
-    ids[chosen] = np.where(draws < _MASKED_OR_REPLACED, changed, ids[chosen])
+    ids, is_changed = texts.ids.copy(), draws < _MASKED_OR_REPLACED
+    ids.put(np.flatnonzero(chosen)[is_changed], changed[is_changed])
     return ids
 
 
+def _count(flags: Array) -> Array:
+    return flags.view(np.uint8).sum(axis=1, dtype=np.int32)  # several times faster than a sum of booleans
+
+
 def _choose(units: Units, budgets: Array, rng: Randomness) -> Array:
-    keys = _keys(units, rng, "order")
+    return _choose_by(_keys(units, rng, "order"), units, budgets)
+
+
+def _choose_by(keys: Array, units: Units, budgets: Array) -> Array:
     ordered = np.sort(np.column_stack([keys, np.full(len(keys), _NEVER)]), axis=1)
     # Tokens of a unit share a key, so this takes the units before the one that holds the first token too many.
     chosen = keys < ordered[np.arange(len(keys)), budgets, None]
@@ -161,13 +172,17 @@ def _choose(units: Units, budgets: Array, rng: Randomness) -> Array:
 
 def _keys(units: Units, rng: Randomness, purpose: str) -> Array:
     rows, width = units.first.shape
-    draws = rng.bits(purpose, (width + 1) // 2).view(np.uint32)
+    draws = _draws(width, rng, purpose)
     return np.where(units.sizes > 0, draws.take(units.first + np.arange(rows)[:, None] * draws.shape[1]), _NEVER)
+
+
+def _draws(width: int, rng: Randomness, purpose: str) -> Array:
+    return rng.bits(purpose, (width + 1) // 2).view(np.uint32)
 
 
 def _top_up(chosen: Array, keys: Array, units: Units, budgets: Array | int) -> None:
     """Adds units by rising key while they fit. One that was passed over never fits later, so it needs no mark."""
-    left = np.asarray(budgets, np.int32) - chosen.view(np.uint8).sum(axis=1, dtype=np.int32)
+    left = np.asarray(budgets, np.int32) - _count(chosen)
     rows = np.flatnonzero(left > 0)
     first, sizes = np.broadcast_to(units.first, chosen.shape), np.broadcast_to(units.sizes, chosen.shape)
     while len(rows):

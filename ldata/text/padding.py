@@ -5,7 +5,7 @@ from typing import NotRequired, TypedDict
 import numpy as np
 import torch
 
-from ldata.ragged import Ragged
+from ldata.ragged import Array, Ragged
 
 
 class ModelInputs(TypedDict):
@@ -25,13 +25,23 @@ def pad(rows: Ragged, pad_id: int, *, side: str = "right", multiple_of: int = 1,
     width = -(-longest // multiple_of) * multiple_of
     if limit:
         width = max(longest, min(width, limit))
-    # Each row of the mask is a copy of one window over ones and zeros.
-    edge = np.repeat(np.array([1, 0] if side == "right" else [0, 1], np.int64), width)
-    windows = np.ndarray((width + 1, width), np.int64, edge, strides=edge.strides * 2)
-    mask = windows[width - rows.lengths if side == "right" else rows.lengths]
-    ids = np.full(mask.shape, pad_id, np.int64)
-    rows.copy_to(ids.ravel(), np.arange(len(rows)) * width + (width - rows.lengths) * (side != "right"))
+    is_token = real_tokens(rows.lengths, width, side)
+    ids, mask = fill(is_token, rows, pad_id), is_token.astype(np.int64)
     inputs = ModelInputs(input_ids=torch.from_numpy(ids), attention_mask=torch.from_numpy(mask))
     if side == "left":
         inputs["position_ids"] = (inputs["attention_mask"].cumsum(dim=1) - 1).clamp_(min=0)
     return inputs
+
+
+def real_tokens(lengths: Array, width: int, side: str = "right") -> Array:
+    """bool [rows, width]: false where a row is padded. Each row is a copy of one window over the same flags."""
+    edge = np.repeat([side == "right", side != "right"], width)
+    windows = np.ndarray((width + 1, width), bool, edge, strides=(1, 1))
+    return windows[width - lengths if side == "right" else lengths]
+
+
+def fill(is_token: Array, rows: Ragged, filler: int) -> Array:
+    """int64, with the rows' items where `is_token`."""
+    values = np.full(is_token.shape, filler, np.int64)
+    values[is_token] = rows.flat()
+    return values

@@ -59,10 +59,12 @@ def _task(rows: Rows) -> InstructTask:
     return task_of(rows, InstructTask, "instruct")
 
 
-def labels_of(rows: Rows) -> Ragged:
-    ids = rows["input_ids"]
-    is_label = rows["trained"].flat().astype(bool) & rows.is_real.repeat(ids.lengths)
-    return Ragged.from_lengths(np.where(is_label, ids.flat().astype(np.int64), IGNORED), ids.lengths)
+def ids_and_labels(rows: Rows) -> tuple[Ragged, Ragged]:
+    stored = rows["input_ids"]
+    ids = stored.flat().astype(np.int64)
+    is_label = rows["trained"].flat().astype(bool) & rows.is_real.repeat(stored.lengths)
+    labels = np.where(is_label, ids, IGNORED)
+    return Ragged.from_lengths(ids, stored.lengths), Ragged.from_lengths(labels, stored.lengths)
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class PaddedCollator:
 
     def __call__(self, rows: Rows, rng: Randomness) -> InstructBatch:
         task = _task(rows)
-        ids, labels = rows["input_ids"], labels_of(rows)
+        ids, labels = ids_and_labels(rows)
         if task.encoder_decoder:
             source = ids.lengths - rows["_labels"]
             ids, labels = ids.head(source), labels.skip(source)
@@ -129,11 +131,11 @@ class PackedCollator(PackCollator):
 
     def __call__(self, rows: Rows, rng: Randomness) -> InstructBatch:
         _task(rows)
-        ids = rows["input_ids"]
+        ids, labels = ids_and_labels(rows)
         positions = Ragged.from_lengths(spans(np.zeros_like(ids.lengths), ids.lengths), ids.lengths)
         return InstructBatch(
             input_ids=self._lay_out(rows, ids, rows.tokenizer.pad_id),
-            labels=self._lay_out(rows, labels_of(rows), IGNORED),
+            labels=self._lay_out(rows, labels, IGNORED),
             position_ids=self._lay_out(rows, positions, 0),
             use_cache=False,
         )
@@ -149,14 +151,15 @@ class StreamCollator(PackCollator):
 
     def __call__(self, rows: Rows, rng: Randomness) -> InstructBatch:
         _task(rows)
-        ids = self._lay_out(rows, rows["input_ids"], rows.tokenizer.pad_id)
+        tokens, labels = ids_and_labels(rows)
+        ids = self._lay_out(rows, tokens, rows.tokenizer.pad_id)
         assert rows.packs is not None
         sizes = rows.packs.rows.lengths
         is_continued = np.zeros(len(rows), bool)
         is_continued[np.cumsum(sizes) - sizes] = rows.packs.continues
         return InstructBatch(
             input_ids=ids,
-            labels=self._lay_out(rows, labels_of(rows), IGNORED),
+            labels=self._lay_out(rows, labels, IGNORED),
             attention_mask=(torch.arange(ids.shape[1]) < torch.from_numpy(rows.packs.tokens)[:, None]).long(),
             is_continued=torch.from_numpy(is_continued),
         )
