@@ -119,7 +119,7 @@ class DataModule(_Base, ABC):
         self._stages = {split: split for split in SPLITS}
         self._only_evaluates = False
         self._state_was_loaded = False
-        self._inspected: tuple[Collator | None, bool] = None, False
+        self._inspected_collator: Collator | None = None
         for field, column in self.source.columns.items() if self.fields else ():
             if field not in self.fields and column is not None:
                 raise UserError(f"data.source.columns.{field} is no field. Choose from: {', '.join(self.fields)}.")
@@ -167,9 +167,9 @@ class DataModule(_Base, ABC):
         if self.collator is None:
             raise UserError(f"{type(self).__name__} has no collator. Pass one, or override `collate`.")
         collator: Any = self.collator
-        if self._inspected[0] is not collator:  # reading a signature would be a tenth of a batch's time
-            self._inspected = collator, _takes_rng(collator)
-        return collator(rows, rng) if self._inspected[1] else collator(self._as_list(rows))
+        if self._inspected_collator is not collator:  # reading a signature would be a tenth of a batch's time
+            self._collator_takes_rng, self._inspected_collator = _takes_rng(collator), collator
+        return collator(rows, rng) if self._collator_takes_rng else collator(self._as_list(rows))
 
     def _as_list(self, rows: Rows) -> list[dict[str, Any]]:
         return list(rows)

@@ -19,6 +19,7 @@ class Ragged:
     """Row `i` is `values[starts[i] : starts[i] + lengths[i]]`.
 
     Choosing and cutting rows only changes `starts` and `lengths`, so `values` can be a whole memory-mapped shard.
+    All three arrays have one dimension.
     """
 
     values: Array

@@ -4,8 +4,8 @@ Checkpoints store no random state and resume by recomputing, so the values produ
 """
 
 import math
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 
 import numpy as np
 import xxhash
@@ -14,7 +14,8 @@ from ldata.ragged import Array
 
 _SORTED_UP_TO = 1024  # a Feistel network mixes a very small range poorly, and sorting one costs little
 _FEISTEL_ROUNDS = 6
-_ORDERS_KEPT = 64  # each takes 0.5 MB for 100 million rows
+_TABULATED_UP_TO = 2048  # a side; beyond it, a table costs too much to a mixture whose many orders evict one another
+_ORDERS_KEPT = 64
 _STEP, _LAST_SHIFT = np.array(0x9E3779B97F4A7C15, np.uint64), np.array(31, np.uint64)
 _MIXES = [[np.array(x, np.uint64) for x in pair] for pair in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))]
 
@@ -40,13 +41,13 @@ def to_unit(bits: Array) -> Array:
 
 
 def permute(key: int, size: int, positions: Array) -> Array:
-    """The items at `positions` of a random permutation of `range(size)`, without an array of that size."""
+    """The items at `positions` of a random permutation of `range(size)`, at a cost that does not grow with `size`."""
     if size <= _SORTED_UP_TO:
         return _sorted_order(key, size)[positions]
     side = math.isqrt(size - 1) + 1
     left, right = np.divmod(positions.astype(np.int64), side)
-    for table in _round_tables(key, side):
-        left, right = right, (left + table[right]) % side
+    for mix in _rounds(key, side):
+        left, right = right, (left + mix(right)) % side
     items = left * side + right
     # The network permutes a square. Applying it again to the few that land outside the range permutes the range.
     if (is_outside := items >= size).any():
@@ -60,10 +61,14 @@ def _sorted_order(key: int, size: int) -> Array:
 
 
 @lru_cache(_ORDERS_KEPT)
-def _round_tables(key: int, side: int) -> list[Array]:
-    """What each round of the Feistel network adds, for every half of a position."""
-    round_keys = scramble(key, np.arange(_FEISTEL_ROUNDS))
-    return list((scramble(round_keys[:, None], np.arange(side)) % np.uint64(side)).astype(np.int64))
+def _rounds(key: int, side: int) -> list[Callable[[Array], Array]]:
+    """For each round of the Feistel network: what it adds to one half of a position, given the other."""
+
+    def mix(round_key: Array, halves: Array) -> Array:
+        return (scramble(round_key, halves) % np.uint64(side)).astype(np.int64)
+
+    rounds = [partial(mix, round_key) for round_key in scramble(key, np.arange(_FEISTEL_ROUNDS))]
+    return [each(np.arange(side)).take if side <= _TABULATED_UP_TO else each for each in rounds]
 
 
 class Randomness:

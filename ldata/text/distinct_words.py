@@ -1,4 +1,4 @@
-"""Tokenises each word of many texts once, however often it occurs. A word runs from one space to the next."""
+"""Tokenises each word of many texts once, however often it occurs. A word begins with the space before it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,9 +16,9 @@ from ldata.text.placed import Encodings
 _FEWEST_CHARACTERS = 20_000
 _MOST_DISTINCT = 0.6  # of the characters; beyond it, too little is saved to pay for the splitting
 _WORDS_IN_A_LINE = 128
-# Byte-level tokenizers join white space into runs, so a space opens a word only before a byte that cannot begin more.
+# Byte-level tokenizers join white space into runs, so a space opens a word only where no white space follows.
 _NEVER_BLANK = np.arange(256) > ord(" ")
-_NEVER_BLANK[[0xC2, 0xE1, 0xE2, 0xE3]] = False
+_NEVER_BLANK[[0xC2, 0xE1, 0xE2, 0xE3]] = False  # in UTF-8, the first bytes of white space beyond ASCII
 
 
 def reads_words_alone(backend: Tokenizer) -> bool:

@@ -72,7 +72,7 @@ class PaddedTexts:
 
 
 def choose_tokens(texts: PaddedTexts, rate: float, rng: Randomness) -> Array:
-    """bool [rows, width], as from the next two."""
+    """bool [rows, width]. Each token is a unit of its own, and so keeps its own draw as its key."""
     rows, width = texts.ids.shape
     tokens = Units(np.broadcast_to(np.arange(width, dtype=np.int32), (rows, width)), texts.maskable.view(np.int8))
     keys = np.where(texts.maskable, _draws(width, rng, "order")[:, :width], _NEVER)
@@ -108,17 +108,17 @@ def add_a_word_where_none_fits(chosen: Array, texts: PaddedTexts, rate: float, r
 
 
 def draw_pools(
-    texts: PaddedTexts, rate: float, counts: Array, generators: Iterable[np.random.Generator], most: int
+    texts: PaddedTexts, rate: float, sizes: Array, generators: Iterable[np.random.Generator], most: int
 ) -> Array:
-    """bool [rows, most, width]: each text's first `counts` entries are independent choices among its words."""
+    """bool [rows, most, width]: of a text's entries, the first `sizes` are independent choices among its words."""
     (rows, width), budgets = texts.ids.shape, texts.budgets(rate)
     pools, lengths = np.zeros((rows, most, width), bool), texts.is_token.sum(axis=1).tolist()
     short_entries, short_keys = [], []
     # Text by text: one text's keys fit the processor's cache, and no work goes to padding.
-    for row, (length, count, budget, generator) in enumerate(zip(lengths, counts, budgets, generators, strict=True)):
-        keys = _pool_keys(texts.words.first[row, :length], texts.words.sizes[row, :length], count, generator)
+    for row, (length, size, budget, generator) in enumerate(zip(lengths, sizes, budgets, generators, strict=True)):
+        keys = _pool_keys(texts.words.first[row, :length], texts.words.sizes[row, :length], size, generator)
         ordered = np.partition(keys, budget, axis=1)
-        np.less(keys, ordered[:, budget, None], out=pools[row, :count, :length])
+        np.less(keys, ordered[:, budget, None], out=pools[row, :size, :length])
         # A choice falls short where the first token too many shares its key with one within the budget.
         short = np.flatnonzero(ordered[:, :budget].max(axis=1, initial=0) == ordered[:, budget])
         short_entries.append(row * most + short)

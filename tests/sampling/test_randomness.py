@@ -1,3 +1,4 @@
+import math
 from collections import Counter
 
 import numpy as np
@@ -21,6 +22,20 @@ def test_permute_is_a_permutation_in_any_pieces(size, key):
     whole = permute(key, size, np.arange(size))
     assert sorted(whole) == list(range(size))
     assert permute(key, size, np.arange(size // 2, size)).tolist() == whole[size // 2 :].tolist()
+
+
+@pytest.mark.parametrize("size", [1030, 2048**2, 2048**2 + 1, 10**10])
+def test_permute_is_a_feistel_network(size):
+    side, keys = math.isqrt(size - 1) + 1, scramble(7, np.arange(6))
+
+    def slowly(item):
+        left, right = divmod(item, side)
+        for key in keys:
+            left, right = right, (left + int(scramble(key, np.array([right]))[0])) % side
+        return left * side + right if left * side + right < size else slowly(left * side + right)
+
+    positions = np.linspace(0, size - 1, 50).astype(int)
+    assert permute(7, size, positions).tolist() == [slowly(item) for item in positions.tolist()]
 
 
 @pytest.mark.parametrize("size", [10, 1030, 10**9])

@@ -32,7 +32,7 @@ class Visibility:
     @staticmethod
     def draw(texts: PaddedTexts, rate: float, rng: Randomness) -> "Visibility":
         sizes = np.minimum(texts.is_token.sum(axis=1), POOL_SIZE)
-        pool = draw_pools(texts, rate, sizes, rng.generators("decoder pool"), POOL_SIZE + 1)
+        pool = draw_pools(texts, rate, sizes, rng.generators("decoder pool"), POOL_SIZE + 1)  # the last is padding's
         np.less(pool, texts.is_token[:, None], out=pool)  # a token, and not hidden
         pool[np.arange(POOL_SIZE + 1) >= sizes[:, None]] = False
         pool[:, POOL_SIZE, 0] = True
