@@ -114,6 +114,7 @@ def draw_pools(
     (rows, width), budgets = texts.ids.shape, texts.budgets(rate)
     pools, lengths = np.zeros((rows, most, width), bool), texts.is_token.sum(axis=1).tolist()
     short_entries, short_keys = [], []
+    generators = list(generators)  # seeding is slower between texts, whose keys empty the cache
     # Text by text: one text's keys fit the processor's cache, and no work goes to padding.
     for row, (length, size, budget, generator) in enumerate(zip(lengths, sizes, budgets, generators, strict=True)):
         keys = _pool_keys(texts.words.first[row, :length], texts.words.sizes[row, :length], size, generator)
