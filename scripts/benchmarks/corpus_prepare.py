@@ -3,7 +3,7 @@
 usage: python scripts/benchmarks/corpus_prepare.py speed FILE [--megabytes 20] [OVERRIDE ...]
        python scripts/benchmarks/corpus_prepare.py memory FILE [--megabytes 100 1000] [OVERRIDE ...]
 
-FILE's documents are repeated, each with a number of its own, into one JSON Lines file of that size.
+FILE's documents are repeated, each numbered and rotated, into one JSON Lines file of that size.
 speed    CPU time on one thread, in turn with the tokenizer alone on the same documents, already in memory.
 memory   For each size, the wall time and the highest resident memory of any process of `python -m ldata.prepare`.
 """
@@ -37,7 +37,10 @@ def write_corpus(source: Path, column: str, megabytes: int, path: Path) -> None:
         documents = [row[column] for row in rows]
     with path.open("wb") as file:
         for number, document in enumerate(cycle(documents)):
-            file.write(json.dumps({"text": f"{number} {document}"}, ensure_ascii=False).encode() + b"\n")
+            # Text without spaces counts as one word, and ldata would tokenise its exact repeats only once.
+            turn = number // len(documents) % max(len(document), 1)
+            text = f"{number} {document[turn:]}{document[:turn]}"
+            file.write(json.dumps({"text": text}, ensure_ascii=False).encode() + b"\n")
             if file.tell() >= megabytes * 10**6:
                 return
 
