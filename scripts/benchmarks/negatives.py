@@ -19,7 +19,8 @@ from timing import use_one_thread
 import ldata
 
 ROWS, NEGATIVES, DRAWN = 400, 100, 7
-MODEL = "FacebookAI/roberta-base"  # with WordPiece, ldata would gain unduly from the paragraphs' repeated words
+# ldata gives this tokenizer whole texts. Word by word, it would gain unduly from the numbered copies' repeated words.
+MODEL = "google/flan-t5-small"
 
 
 def main() -> None:
