@@ -14,6 +14,7 @@ resume: null  # auto (output_dir's last checkpoint, if there is one) or a checkp
 init_from: null  # a checkpoint whose weights start a new run
 monitor: null  # a validation metric, such as val/ndcg@10: the weights with its best value are kept and exported
 patience: null  # stop after this many validations without a better monitor
+tf32: true  # lets a GPU run float32 matrix products on its tensor cores, with 10 bits of mantissa
 input_path: null  # for ldata.evaluate: a folder of sample files to score, in place of a model
 
 # The runner writes to output_dir; Hydra itself leaves no folder behind.
@@ -48,7 +49,7 @@ hydra:
         data.sampler.batch_size=32         over all ranks
         data.split.validation=0.05         the share that is held out
         model.name=ID  model.lr=2e-5       a Hub id or folder; the learning rate
-        trainer.max_epochs=3  trainer.precision=bf16-mixed  trainer=ddp
+        trainer.max_epochs=3  trainer.precision=32-true  trainer=ddp
         output_dir=run  resume=auto
 
       Config groups, chosen as in data/split=count:

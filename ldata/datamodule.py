@@ -71,7 +71,8 @@ class DataModule(_Base, ABC):
         tasks: Options for single tasks, or folders of them, by name: `weight`, `max_example_num_per_dataset` and
             `batch_size`.
         cache_dir: Where prepared data is kept; by default `$LDATA_CACHE`, else `ldata` in the user's cache folder.
-        num_workers: Loader processes for each rank. They never change a batch.
+        num_workers: Loader processes for each rank. They never change a batch. None is the configs' default, which
+            the runner replaces with 1 on a GPU, and which otherwise means 0.
         num_proc: Processes that prepare the data, which never change a batch either. None: one for each core.
     """
 
@@ -95,13 +96,13 @@ class DataModule(_Base, ABC):
         max_example_num_per_dataset: int | None = None,
         tasks: Mapping[str, Mapping[str, Any]] | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
-        num_workers: int = 0,
+        num_workers: int | None = 0,
         num_proc: int | None = 1,
     ) -> None:
         super().__init__()
         check_int("seed", seed, 0)
         check_int("data.max_example_num_per_dataset", max_example_num_per_dataset, optional=True)
-        check_int("data.num_workers", num_workers, 0)
+        check_int("data.num_workers", num_workers, 0, optional=True)
         check_int("data.num_proc", num_proc, optional=True)
         self.source = source if isinstance(source, Source) else Source(source)
         self.tokenizer = tokenizer if isinstance(tokenizer, Tokenizer) else Tokenizer(tokenizer)
@@ -114,7 +115,7 @@ class DataModule(_Base, ABC):
         self.max_example_num_per_dataset = max_example_num_per_dataset
         self._task_options = {str(key): self._options_class.checked(key, entry) for key, entry in (tasks or {}).items()}
         self.cache_dir = cache_folder(cache_dir)
-        self.num_workers = num_workers
+        self.num_workers = num_workers or 0
         self.num_proc = num_proc
         self._stages = {split: split for split in SPLITS}
         self._only_evaluates = False

@@ -15,7 +15,7 @@ from ldata.store.files import digest_of
 
 Value = TypeVar("Value")
 
-_PATIENCE = timedelta(days=30)  # preparing may take any time; a rank that dies is still noticed at once
+PATIENCE = timedelta(days=30)  # preparing may take any time; a rank that dies is still noticed at once
 _DIFFERENCES_SHOWN = 8
 
 
@@ -43,7 +43,7 @@ def from_rank(rank: int, compute: Callable[[], Value]) -> Value:
     """What that rank computes, or the mistake that it finds, on all."""
     if not are_joined():
         return compute()
-    group = _host_group(dist.group.WORLD, _PATIENCE)
+    group = _host_group(dist.group.WORLD, PATIENCE)
     try:
         box: list[Any] = [compute() if dist.get_rank() == rank else None]
     except UserError as error:
@@ -56,7 +56,7 @@ def from_rank(rank: int, compute: Callable[[], Value]) -> Value:
 
 def check_agreement(describe: Callable[[], Mapping[str, Any]]) -> None:
     """Waits until all ranks have described their data, however long that takes, and stops all if they differ."""
-    group = _host_group(dist.group.WORLD, _PATIENCE)
+    group = _host_group(dist.group.WORLD, PATIENCE)
     own, digests = resume.record(describe())["settings"], [""] * dist.get_world_size()
     dist.all_gather_object(digests, digest_of(own), group)
     if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:

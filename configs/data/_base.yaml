@@ -11,7 +11,7 @@ tokenizer:
   cache_dir: null  # null: the Hugging Face cache
 seed: ${seed}
 cache_dir: null  # null: $LDATA_CACHE, else ~/.cache/ldata
-num_workers: 0
+num_workers: null  # null: 1 on a GPU, else 0
 num_proc: 1  # processes that prepare the data; null: one for each core
 max_example_num_per_dataset: null
 tasks: {}  # NAME: {weight, max_example_num_per_dataset, batch_size}

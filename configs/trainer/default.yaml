@@ -3,7 +3,7 @@ _target_: pytorch_lightning.Trainer
 default_root_dir: ${output_dir}
 accelerator: auto
 devices: 1
-precision: 32-true
+precision: null  # null: bf16-mixed on a GPU that has it, else 32-true
 max_epochs: null  # null: one epoch, or as many as trainer.max_steps takes
 max_steps: -1
 gradient_clip_val: 1.0

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from ldata.errors import UserError, check_choice, check_int, check_number, first_line
 
 ADAPTER_FOLDER = "adapter"
@@ -75,7 +77,12 @@ class Adapter:
     def export(self, folder: Path) -> None:
         """The merged model, and in a subfolder the adapter alone."""
         self._wrapped.save_pretrained(str(folder / ADAPTER_FOLDER), save_embedding_layers=False)
-        merged: Any = copy.deepcopy(self._wrapped)
+        # The copy is made on the host, since the device may have no room for a second model.
+        on_host = {
+            id(weight): nn.Parameter(weight.detach().to("cpu", copy=True), weight.requires_grad)
+            for weight in self._wrapped.parameters()
+        }
+        merged: Any = copy.deepcopy(self._wrapped, on_host).cpu()
         merged.merge_and_unload().save_pretrained(folder)
 
 

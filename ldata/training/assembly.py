@@ -1,6 +1,5 @@
 """From a composed config to the parts of a run."""
 
-import re
 import sys
 from datetime import datetime
 from pathlib import Path
@@ -13,21 +12,24 @@ from omegaconf import DictConfig
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import Checkpoint, ProgressBar
 from pytorch_lightning.plugins.io import TorchCheckpointIO
+from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from ldata import ranks
 from ldata.config import build
 from ldata.datamodule import DataModule
-from ldata.errors import UserError, check_int, first_line, warn
+from ldata.errors import UserError, check_flag, check_int, first_line, warn
 from ldata.hints import nearest
 from ldata.sampling.randomness import derive_key
 from ldata.store.files import local_folder
-from ldata.training import cluster, outputs
+from ldata.training import cluster, hardware, outputs
 from ldata.training.best import BestCheckpoint
 from ldata.training.checkpoints import load_weights
+from ldata.training.models import loading_onto
 from ldata.training.objective import Objective
 from ldata.training.preemption import Preemption
 from ldata.training.saving import DirectCheckpointIO
+from ldata.training.strategies import check_strategy
 from ldata.training.throughput import Throughput
 
 _ROOT_KEYS = {
@@ -38,6 +40,7 @@ _ROOT_KEYS = {
     "input_path",
     "monitor",
     "patience",
+    "tf32",
     "mine",
     "data",
     "model",
@@ -46,28 +49,44 @@ _ROOT_KEYS = {
     "logger",
     "callbacks",
 }
+_WEIGHTS_DO_NOT_FIT = (
+    "The weights alone do not fit. Train an adapter on half-precision ones, with model/lora=default "
+    "model.lora.frozen_dtype=bfloat16, or choose a smaller model."
+)
 
 
-def assemble(config: DictConfig) -> tuple[Path, DataModule, outputs.Metrics, Trainer]:
+def start(config: DictConfig) -> torch.device:
+    """Checks the config, joins the other ranks, fills in the settings that depend on the device, and returns it."""
     for key in config.keys() - _ROOT_KEYS:
         hint = nearest(str(key), _ROOT_KEYS, "See the keys that it does with --cfg job.")
         warn(f"ldata does not read the top-level key {key!s}. {hint}")
     _check_trainer_settings(config.trainer)
-    cluster.join(config, lambda: _trainer(config, logger=False))
+    check_flag("tf32", config.get("tf32", True))
+    device = cluster.join(config, lambda: _trainer(config, logger=False))
+    hardware.fill_in_defaults(config, device)
+    return device
+
+
+def assemble(config: DictConfig) -> tuple[Path, DataModule, outputs.Metrics, Trainer]:
     config.output_dir = str(output_dir := ranks.from_rank(0, lambda: choose_output_dir(config)))
     metrics = outputs.Metrics()
     return output_dir, build(config, "data"), metrics, _build_trainer(config, metrics)
 
 
-def build_objective(config: DictConfig, data: DataModule) -> Objective:
+def build_objective(config: DictConfig, data: DataModule, device: torch.device | None = None) -> Objective:
     _ = data._reads_source and data._listing, data._encoding  # a wrong path or tokenizer need not wait for the model
     torch.manual_seed(derive_key(config.seed, "new weights"))
-    if not isinstance(objective := build(config, "model", data=data), Objective):
+    device = device or torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # or every rank would open a context on the first GPU
+    with loading_onto(device), hardware.memory_errors(_WEIGHTS_DO_NOT_FIT):
+        objective = build(config, "model", data=data)
+    if not isinstance(objective, Objective):
         raise UserError(
             f"model._target_ gives a {type(objective).__name__}. Subclass ldata.RowObjective or a recipe's objective, "
             "or train it with a Trainer of your own."
         )
-    return objective
+    return objective.to(device) if device.type == "cuda" else objective
 
 
 def _is_sweep() -> bool:
@@ -90,10 +109,8 @@ def choose_output_dir(config: DictConfig) -> Path:
 def _check_trainer_settings(settings: DictConfig) -> None:
     for group in settings.keys() & {"logger", "callbacks"}:
         raise UserError(f"trainer.{group!s} is set by the runner. Use the top-level {group!s}, as in logger=none.")
-    # The export and the metrics are taken from this process, so it must be a rank and hold the whole model.
-    if isinstance(strategy := settings.get("strategy"), str) and not re.fullmatch(
-        "auto|ddp(_find_unused.*)?", strategy
-    ):
+    # By name already, since Lightning would first ask for the library or the device that such a strategy needs.
+    if isinstance(strategy := settings.get("strategy"), str) and not strategy.startswith(("auto", "ddp")):
         raise UserError(f"trainer.strategy={strategy} does not work with the runner. Use trainer=ddp.")
     check_int("trainer.max_epochs", settings.max_epochs, -1, optional=True)
     check_int("trainer.max_steps", settings.max_steps, -1, optional=True)
@@ -115,7 +132,8 @@ def _build_trainer(config: DictConfig, metrics: Callback) -> Trainer:
             callbacks = [callback for callback in callbacks if not isinstance(callback, kind)]
     trainer = _trainer(config, callbacks=[*callbacks, metrics, Throughput(), Preemption()], logger=loggers or False)
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
-        trainer.strategy.checkpoint_io = DirectCheckpointIO()
+        trainer.strategy.checkpoint_io = DirectCheckpointIO(trainer.strategy.root_device)
+    hardware.keep_weights_on_device(trainer)
     return trainer
 
 
@@ -128,6 +146,13 @@ def _trainer(config: DictConfig, **arguments: Any) -> Trainer:
         raise
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise UserError(f"trainer: {first_line(error)} Correct the trainer.* setting.") from error
+    check_strategy(trainer.strategy)
+    # The export and the metrics are taken from this process, so it must be a rank.
+    if isinstance(trainer.strategy, DDPStrategy) and trainer.strategy._start_method != "popen":
+        raise UserError(
+            f"trainer.strategy={config.trainer.get('strategy')} trains in other processes than the runner's, which "
+            "would export untrained weights. Use trainer=ddp."
+        )
     if trainer.world_size > 1 and _is_sweep():
         raise UserError("--multirun does not work with several ranks, as each would start a sweep. Loop in the shell.")
     return trainer

@@ -87,10 +87,12 @@ def is_between_steps(trainer: Trainer) -> bool:
     return not (trainer.is_last_batch or is_validation_due or loop._should_accumulate())
 
 
-def find_resume(setting: Any, output_dir: Path) -> Path | None:
-    """The checkpoint that `resume` asks for."""
+def find_resume(setting: Any, output_dir: Path, *, is_verified: bool = False) -> Path | None:
+    """Returns the checkpoint that `resume` asks for. `is_verified` says that another rank has read it whole."""
     if setting is None:
         return None
+    if is_verified:  # which has also put damaged ones aside
+        return next(iter(kept_checkpoints(output_dir)), None) if setting == "auto" else Path(str(setting)).expanduser()
     if setting != "auto":
         if (path := Path(str(setting)).expanduser()).is_file() and zipfile.is_zipfile(path) and not is_whole(path):
             raise UserError(f"resume: {path} is damaged. Choose another checkpoint.")

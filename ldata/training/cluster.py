@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from omegaconf import DictConfig, open_dict
 from pytorch_lightning import Trainer
@@ -19,8 +20,8 @@ from ldata.launch import Launch
 _PARENT = "LDATA_FIRST_RANK"
 
 
-def join(config: DictConfig, build_trainer: Callable[[], Trainer]) -> None:
-    """Fills in the trainer's layout, and starts the process group before anything that may take long."""
+def join(config: DictConfig, build_trainer: Callable[[], Trainer]) -> torch.device:
+    """Fills in the trainer's layout, starts the process group before anything slow, and returns this rank's device."""
     launch, settings = Launch.detect(), config.trainer
     if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) and config.resume != "auto":
         warn("A restart by torchrun will not go on with this run. Set resume=auto and output_dir.")
@@ -28,7 +29,7 @@ def join(config: DictConfig, build_trainer: Callable[[], Trainer]) -> None:
         if settings.get("num_nodes", 1) != 1:
             raise UserError("trainer.num_nodes: start several nodes with torchrun or srun, which also set it.")
         _die_with_first_rank()
-        return
+        return build_trainer().strategy.root_device
     nodes, uneven = divmod(launch.world_size, launch.local_world_size)
     if uneven or ("SLURM_NTASKS_PER_NODE" not in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ):
         raise UserError("Every node needs the same number of ranks. Set --ntasks-per-node, or --nproc-per-node.")
@@ -44,6 +45,12 @@ def join(config: DictConfig, build_trainer: Callable[[], Trainer]) -> None:
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         _start_process_group_afresh(strategy)
     strategy.setup_environment()
+    return strategy.root_device
+
+
+def was_started_by_first_rank() -> bool:
+    """Whether Lightning has started this process from `fit`, so that the first rank has checked the run already."""
+    return os.environ.get("LOCAL_RANK", "0") != "0" and os.environ.get(_PARENT) == str(os.getppid())
 
 
 def environment_plugins() -> list[Any]:
@@ -91,6 +98,7 @@ def _die_with_first_rank() -> None:
             time.sleep(1)
         os._exit(1)
 
-    if os.environ.get("LOCAL_RANK", "0") != "0" and os.environ.get(_PARENT) == str(os.getppid()):
+    if was_started_by_first_rank():
         threading.Thread(target=watch, args=(os.getppid(),), daemon=True).start()
-    os.environ[_PARENT] = str(os.getpid())
+    else:
+        os.environ[_PARENT] = str(os.getpid())

@@ -29,7 +29,8 @@ def cached_terms(
     torch.clear_autocast_cache()  # weights cast without a graph would get no gradient in the second pass
     leaves = [output.detach().requires_grad_() for output in outputs]
     value = loss(leaves)
-    gradients = torch.autograd.grad(value, leaves)
+    with torch.autocast(value.device.type, enabled=False):  # or a float32 loss would get a half-precision gradient
+        gradients = torch.autograd.grad(value, leaves)
 
     def term(carrier: Tensor, is_last: bool) -> tuple[Tensor, bool]:
         return carrier - carrier.detach() + value.detach() * is_last, is_last

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ldata.errors import UserError
+from ldata.training.devices import tf32, to_device
 from ldata.training.models import evaluating
 
 Select = Callable[[Tensor], Tensor]
@@ -29,7 +30,8 @@ class Head:
         self.model = model
         self._body = body
         self.projection: nn.Linear | None = None
-        with torch.no_grad(), evaluating(model):
+        example = to_device(example, model.device)
+        with torch.no_grad(), evaluating(model), tf32(model.device, False):
             expected = model(**example).logits[0, 1:3].float()
             try:
                 actual = self.features(example, lambda hidden: hidden[0, 1:3]).float()

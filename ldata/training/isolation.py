@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ldata.errors import UserError
 from ldata.ragged import Array, spans
+from ldata.training.devices import tf32, to_device
 from ldata.training.models import evaluating
 
 Isolation = Callable[[Any, Tensor], dict[str, Any]]
@@ -48,15 +49,17 @@ def _positions(lengths: Array) -> Tensor:
 @torch.no_grad()
 def isolates(model: Any, inputs_for: Callable[[Array], dict[str, Any]], ids: Tensor) -> bool:
     """Whether a text between two others in one sequence computes as if alone. `ids` are 30 different tokens or more."""
-    row, *neighbours = ids[: 5 * _TOKENS].view(5, 1, -1)
-    with evaluating(model):
+    row, *neighbours = ids[: 5 * _TOKENS].view(5, 1, -1).to(model.device)
+    with evaluating(model), tf32(model.device, False):
         try:
             alone = model(input_ids=row, use_cache=False)[0].float()
-            inputs = inputs_for(np.full(3, _TOKENS)) | {"use_cache": False}
+            inputs = to_device(inputs_for(np.full(3, _TOKENS)), model.device) | {"use_cache": False}
             one, other = (
                 model(input_ids=torch.cat([before, row, after], dim=1), **inputs)[0][:, _TOKENS:-_TOKENS].float()
                 for before, after in (neighbours[:2], neighbours[2:])
             )
+        except torch.OutOfMemoryError:
+            raise
         except (TypeError, ValueError, RuntimeError, IndexError, KeyError):
             return False
     # Against other neighbours there is next to no rounding, so that a faint leak shows too; unless they choose other

@@ -22,8 +22,6 @@ from ldata.training.objective import Batch
 from ldata.training.token_objective import TokenObjective, at, last_positions
 from ldata.training.unpadded import Unpadded
 
-_LONGEST_PROBE = 2048
-
 
 class LanguageModelObjective(TokenObjective):
     """Next-token cross-entropy at the labels. At test time it generates, and scores each row once.
@@ -34,7 +32,6 @@ class LanguageModelObjective(TokenObjective):
 
     _wanted_keys = ("input_ids", "labels")
     _model_inputs = ("input_ids", "attention_mask", "position_ids")
-    _max_length: int
     _max_new_tokens: int
     _stop_ids: Sequence[int]
 
@@ -86,11 +83,8 @@ class LanguageModelObjective(TokenObjective):
         self.predictions.sort(key=lambda record: record["row_id"])
         super().on_test_epoch_end()
 
-    def probe(self, rows: int) -> int:
-        length = min(self._max_length, _LONGEST_PROBE)
-        ids = self._example_ids[:, :1].repeat(rows, length)
-        self._measure({"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids})
-        return ids.numel()
+    def _made_up_batch(self, ids: Tensor) -> dict[str, Tensor]:
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
 
     def _generation_limits(self) -> dict[str, Any]:
         tokenizer = self._data.tokenizer

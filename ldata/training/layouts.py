@@ -74,7 +74,7 @@ class Cutter:
         parts = [(padded[start:stop], None) for start, stop in groups]
         parts += [(rest[start:stop], self.unpadded) for start, stop in _filled(lengths[rest], self.most_tokens)]  # type: ignore[misc]
         layouts = [
-            Layout(own, starts[own], lengths[own], unpadded.inputs(lengths[own], self.device) if unpadded else {})
+            Layout(own, starts[own], lengths[own], unpadded.inputs(lengths[own]) if unpadded else {})
             for texts, unpadded in parts
             for own in np.array_split(texts, -(-len(texts) // (self.most_texts or len(texts))))
         ]

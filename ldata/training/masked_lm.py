@@ -30,6 +30,8 @@ class MaskedObjective(TokenObjective):
         **options: See `Objective`.
     """
 
+    _longest_cpu_probe = 8192
+
     def __init__(
         self,
         name: str | os.PathLike[str],
@@ -51,7 +53,7 @@ class MaskedObjective(TokenObjective):
         check_length(self.model.base_model, data._length_option, self._max_length)
         fit_vocabulary(self.model, data.tokenizer)
         self._adapt(self.model)
-        example = {"input_ids": torch.from_numpy(data.tokenizer.ordinary_ids[None, :4])}
+        example = {"input_ids": torch.from_numpy(data.tokenizer.ordinary_ids[None, :4]).to(self.model.device)}
         _freeze_unused(self.model, example)
         self._head = Head(self.model, example, self.model.base_model)
         self._unpadded = Unpadded.install(self.model, torch.from_numpy(data.tokenizer.ordinary_ids[100:132]))
@@ -79,11 +81,6 @@ class MaskedObjective(TokenObjective):
         self._save_model(self.model, Path(folder))
         self._data.tokenizer.pretrained.save_pretrained(folder)
         write_settings(Path(folder), self._recipe, {"max_length": self._max_length})
-
-    def probe(self, rows: int) -> int:
-        ids = torch.full((rows, self._max_length), int(self._data.tokenizer.ordinary_ids[0]))
-        self._measure(self._made_up_batch(ids))
-        return ids.numel()
 
     def _check_architecture(self) -> None:
         """A recipe refuses the models that it cannot train."""

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -11,6 +12,17 @@ from ldata.errors import UserError, check_number, first_line, warn
 from ldata.text.tokenizer import Tokenizer
 
 _LEAST_FILLED = 0.95  # an embedding matrix is often rounded up a little
+_device: ContextVar[torch.device | None] = ContextVar("device", default=None)
+
+
+@contextmanager
+def loading_onto(device: torch.device) -> Iterator[None]:
+    """Makes the functions here read weights straight to that device, so that the host holds no copy for each rank."""
+    token = _device.set(device if device.type == "cuda" else None)
+    try:
+        yield
+    finally:
+        _device.reset(token)
 
 
 def load_model(name: str | os.PathLike[str], dropout: float | None = None, dtype: str = "float32") -> Any:
@@ -41,7 +53,8 @@ def load_masked_lm(
     for key in config.to_dict():
         if key.endswith("_token_id"):
             setattr(config, key, random_for.special_tokens.get(key))
-    return AutoModelForMaskedLM.from_config(config, dtype=torch.float32).train()
+    # Drawn on the host, so that a seed gives the same weights on any device.
+    return AutoModelForMaskedLM.from_config(config, dtype=torch.float32).to(_device.get()).train()
 
 
 def load_language_model(
@@ -66,7 +79,7 @@ def load_language_model(
 def load_with(load: Callable[[Any], Any], name: str | os.PathLike[str], dropout: float | None) -> Any:
     """What a user's function makes of the config, in training mode."""
     config = _load_config(name, dropout)
-    with _loading(config.name_or_path):
+    with _loading(config.name_or_path), _device.get() or nullcontext():
         return load(config).float().train()
 
 
@@ -98,7 +111,9 @@ def _load_config(name: str | os.PathLike[str], dropout: float | None, option: st
 def _load_weights(loader: Any, config: Any, dtype: str) -> Any:
     name = config.name_or_path
     with _loading(name):
-        model, loading = loader.from_pretrained(name, config=config, dtype=dtype, output_loading_info=True)
+        model, loading = loader.from_pretrained(
+            name, config=config, dtype=dtype, device_map=_device.get(), output_loading_info=True
+        )
     if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
         warn(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}. They start at random.")
     return model.train()

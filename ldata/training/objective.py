@@ -1,5 +1,6 @@
 """The base of every objective: one batch is one optimiser step, whatever the ranks and micro-batches."""
 
+import logging
 import os
 import warnings
 from abc import ABC, abstractmethod
@@ -9,23 +10,29 @@ from typing import Any, ClassVar
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.strategies import DDPStrategy
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ldata import resume
 from ldata.datamodule import DataModule
-from ldata.errors import UserError, check_flag, check_int, check_number
+from ldata.errors import UserError, check_flag, check_int, check_number, warn
 from ldata.sampling.randomness import derive_key
 from ldata.store.files import digest_of
+from ldata.training import memory
 from ldata.training.adapters import Adapter, LoRA
 from ldata.training.devices import HostBatch, to_device
 from ldata.training.distributed import summed
 from ldata.training.length_groups import TokenCount
-from ldata.training.memory import tokens_that_fit
 from ldata.training.optimizers import AdamW, Optimizer
+from ldata.training.strategies import allow_unused_weights, check_strategy
+
+log = logging.getLogger(__name__)
 
 Batch = Mapping[str, Any]
 _MOST_SOURCES_LOGGED = 100
+_LONGEST_GPU_PROBE = 8192
+_TRIAL_LENGTH = 4
 
 
 class Objective(LightningModule, ABC):
@@ -44,6 +51,8 @@ class Objective(LightningModule, ABC):
     """
 
     _splits_freely: ClassVar[bool] = True
+    """Whether micro-batches cost no second forward pass."""
+    _longest_cpu_probe: ClassVar[int] = 2048
 
     def __init__(
         self,
@@ -66,7 +75,8 @@ class Objective(LightningModule, ABC):
         if compile and gradient_checkpointing:
             raise UserError("model.compile would compile nothing under model.gradient_checkpointing. Turn one off.")
         self._compiles = compile
-        self._layers: list[torch.nn.Module] = []
+        self._layers: list[GradientCheckpointingLayer] = []
+        self._memory: memory.MemoryEstimate | None = None
         if not isinstance(lora, LoRA | None):
             raise UserError(
                 f"model.lora is {lora!r}. Turn it on with +model/lora=default, and set model.lora.rank and so on."
@@ -108,8 +118,21 @@ class Objective(LightningModule, ABC):
         """Writes a Hugging Face model folder with all that inference needs."""
 
     @abstractmethod
+    def _trial_pass(self, rows: int, length: int) -> tuple[Tensor, int]:
+        """Runs made-up rows. Returns a number that depends on the weights as a loss does, and the rows' tokens."""
+
+    @abstractmethod
+    def _longest_text(self) -> int:
+        """Returns the most tokens that a text may have."""
+
+    @abstractmethod
+    def _describe_attention(self) -> str:
+        """Says for the run's summary how the model attends, and why."""
+
     def probe(self, rows: int) -> int:
         """Runs the model on that many made-up long rows, to measure its memory. Returns their tokens."""
+        longest = self._longest_cpu_probe if self.device.type == "cpu" else _LONGEST_GPU_PROBE
+        return self._trial_pass(rows, min(self._longest_text(), longest))[1]
 
     def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
         """Metrics that follow from the means of `metric_names`."""
@@ -143,11 +166,12 @@ class Objective(LightningModule, ABC):
                 raise UserError(
                     f"model.gradient_checkpointing: {type(model).__name__} does not support it. Set it to false."
                 )
-            model.activation_checkpointing_enable({"use_reentrant": False})
-        if self._compiles:
-            self._layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
-            if not self._layers:
-                raise UserError(f"model.compile: {type(model).__name__} does not mark its layers. Set it to false.")
+            # Later versions of transformers warn of the older name, and earlier ones have no other.
+            enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+            enable({"use_reentrant": False})
+        self._layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        if self._compiles and not self._layers:
+            raise UserError(f"model.compile: {type(model).__name__} does not mark its layers. Set it to false.")
 
     def _save_model(self, model: Any, folder: Path) -> None:
         if self._adapter:
@@ -184,6 +208,7 @@ class Objective(LightningModule, ABC):
 
     def check_trainer(self, trainer: Trainer) -> None:
         """Refuses settings of the trainer that would change the result."""
+        check_strategy(trainer.strategy)
         if (factor := trainer.accumulate_grad_batches) != 1:
             raise UserError(
                 f"trainer.accumulate_grad_batches={factor} is not used, because one batch is one optimiser step. "
@@ -193,8 +218,96 @@ class Objective(LightningModule, ABC):
 
     def setup(self, stage: str) -> None:
         warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device` in `LightningModule`")
-        if stage == "fit":
-            self.check_trainer(self.trainer)
+        if self.trainer.strategy.root_device.type == "cuda":
+            # cuDNN's attention makes a plan for each new shape, which takes longer than a step does.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+        if stage != "fit":
+            return
+        self.check_trainer(self.trainer)
+        if self.trainer.precision in ("bf16-true", "16-true"):
+            warn(
+                f"trainer.precision={self.trainer.precision} keeps the weights in half precision, where most updates "
+                "are too small to change them. Use bf16-mixed, and for LoRA model.lora.frozen_dtype=bfloat16."
+            )
+        allow_unused_weights(self.trainer.strategy, self, self._trial_loss)
+
+    def _trial_loss(self) -> Tensor:
+        # Lightning is about to do the same with the weights.
+        self.trainer.precision_plugin.convert_module(self).to(self.trainer.strategy.root_device)
+        with self.trainer.precision_plugin.forward_context():
+            return self._trial_pass(1, min(self._longest_text(), _TRIAL_LENGTH))[0]
+
+    def on_fit_start(self) -> None:
+        with self.trainer.precision_plugin.forward_context():
+            self._prepare_steps()
+
+    def _prepare_steps(self) -> None:
+        """Sizes the micro-batches and compiles, once the model has its device and precision."""
+        if self._memory is not None:
+            return
+        is_auto = self.micro_batch_tokens is None
+        # On a CPU the measurement takes a while, so it is made only to choose.
+        activations = self._measure_activations() if is_auto or self.device.type != "cpu" else memory.Activations()
+        fixed = memory.fixed_bytes(
+            self,
+            self.optimizer._states_per_weight,
+            is_ddp=isinstance(self.trainer.strategy, DDPStrategy),
+            loss_buffers=self._loss_buffer_bytes(),
+        )
+        capacity = memory.capacity_of(self.device, self.trainer.num_devices)
+        estimate = memory.MemoryEstimate(self.device, capacity, fixed, activations)
+        tokens = self.micro_batch_tokens or self._choose_micro_batch_tokens(estimate)
+        estimate.check(self._longest_text(), tokens, self._ways_to_save_memory())
+        self._memory, self.micro_batch_tokens = estimate, tokens
+        if self.device.type != "cpu":
+            log.info("Memory: a step holds up to %s", estimate.describe(tokens))
+        if self._compiles:  # only now, after all that has probed the model
+            self._compile()
+
+    def _compile(self) -> None:
+        for layer in self._layers:
+            layer.compile(dynamic=True)
+
+    def _measure_activations(self) -> memory.Activations:
+        kept = memory.measure_activations(self, self.probe)
+        recomputed = [layer for layer in self._layers if layer.gradient_checkpointing]
+        if not recomputed:
+            return kept
+        # The backward pass holds the layer that it computes again, and about as much for that layer's gradients.
+        for layer in recomputed:
+            layer.gradient_checkpointing = False
+        whole = memory.measure_activations(self, self.probe)
+        for layer in recomputed:
+            layer.gradient_checkpointing = True
+        share = 2 / max(len(recomputed), 2)
+        return kept._replace(
+            per_pass=kept.per_pass + int(share * max(whole.per_pass - kept.per_pass, 0)),
+            per_token=kept.per_token + share * max(whole.per_token - kept.per_token, 0),
+            read_per_token=2 * kept.read_per_token,
+        )
+
+    def _choose_micro_batch_tokens(self, estimate: memory.MemoryEstimate) -> int:
+        if self.device.type == "cpu" and self._splits_freely:
+            return min(estimate.tokens_that_fit(), memory.tokens_worth_a_cpu_pass(self, estimate.activations))
+        return estimate.tokens_that_fit()
+
+    def _loss_buffer_bytes(self) -> int:
+        """What the loss holds for a moment, whatever the micro-batch's size."""
+        return 0
+
+    def _ways_to_save_memory(self) -> str:
+        """Names the settings that would lower this run's memory, and that it does not use yet."""
+        ways = []
+        if self._trainer is not None and self.trainer.precision == "32-true":
+            ways.append("trainer.precision=bf16-mixed")
+        if not self.gradient_checkpointing:
+            ways.append("model.gradient_checkpointing=true")
+        if self.lora is None:
+            ways.append("model/lora=default")
+        if self._weights_dtype == "float32":
+            ways.append("model.lora.frozen_dtype=bfloat16")
+        ways.append("shorter texts")
+        return f"To save memory, use {', '.join(ways)} or a smaller model."
 
     def configure_optimizers(self) -> Any:
         optimizer, scheduler = self.optimizer.build(self, self.lr, self.trainer.estimated_stepping_batches)
@@ -213,14 +326,7 @@ class Objective(LightningModule, ABC):
             group["lr"] = self.lr * factor(scheduler.last_epoch)
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        if self.micro_batch_tokens is None:  # here, where the model has its device and precision
-            self.micro_batch_tokens = tokens_that_fit(
-                self, self.probe, self.trainer.num_devices, splits_freely=self._splits_freely
-            )
-            if self.gradient_checkpointing:  # the probe does not see the layer that is being computed again
-                self.micro_batch_tokens = max(self.micro_batch_tokens // 2, 1)
-        while self._layers:  # only now, after all that has probed the model
-            self._layers.pop().compile(dynamic=True)
+        self._prepare_steps()  # for a subclass that has replaced `on_fit_start`
         torch.manual_seed(derive_key(self._data.seed, "dropout", self.global_step, self.global_rank))
         optimizer = self.trainer.optimizers[0]
         optimizer.zero_grad()
@@ -234,7 +340,11 @@ class Objective(LightningModule, ABC):
             with torch.autocast(self.device.type, enabled=False):
                 self.trainer.strategy.backward(term, optimizer)
             earlier = earlier + term.detach()
-        self.log("train/lr", self._to_device(torch.tensor(optimizer.param_groups[0]["lr"])), batch_size=1)
+        self.log(
+            "train/lr",
+            self._to_device(torch.tensor(optimizer.param_groups[0]["lr"], dtype=torch.float32)),
+            batch_size=1,
+        )
         return term + earlier
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:

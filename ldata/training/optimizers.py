@@ -87,6 +87,11 @@ class Optimizer(ABC):
         if self.schedule == "plateau":
             scheduler.lr_lambdas[0].observe(validation_loss, self.patience)
 
+    @property
+    def _states_per_weight(self) -> int:
+        """How many tensors of a weight's size the optimiser keeps for it."""
+        return 2
+
     @abstractmethod
     def _make(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer: ...
 
@@ -117,6 +122,10 @@ class SGD(Optimizer):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_number("optimizer.momentum", self.momentum, 0, 1)
+
+    @property
+    def _states_per_weight(self) -> int:
+        return 1 if self.momentum else 0
 
     def _make(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer:
         return torch.optim.SGD(groups, lr=lr, momentum=self.momentum)

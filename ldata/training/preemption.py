@@ -14,6 +14,10 @@ from ldata.training.checkpoints import LastCheckpoint, is_between_steps
 log = logging.getLogger(__name__)
 
 
+class Stopped(SystemExit):
+    """The exit that all ranks take together, once they have saved."""
+
+
 class Preemption(Callback):
     """On SIGTERM or SIGUSR1 to any rank, all end their step, save through `LastCheckpoint` and exit with 128 + signal.
 
@@ -79,7 +83,7 @@ class Preemption(Callback):
         # Where rank 0 has started the others, Lightning would take their status for a crash and kill it.
         environment = getattr(trainer.strategy, "cluster_environment", None)
         is_child = not trainer.is_global_zero and type(environment).__name__ == "LightningEnvironment"
-        raise SystemExit(0 if is_child else 128 + number)
+        raise Stopped(0 if is_child else 128 + number)
 
 
 def _nothing() -> None:

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from ldata.datamodule import DataModule
 from ldata.errors import UserError
+from ldata.training.attention import take_over_attention
 from ldata.training.length_groups import length_groups
 from ldata.training.models import evaluating, fit_vocabulary, load_with
 from ldata.training.objective import Batch, Objective
@@ -51,6 +53,8 @@ class RowObjective(Objective):
         self.model = load_with(self.load_model, name, dropout)
         fit_vocabulary(self.model, data.tokenizer)
         self._adapt(self.model)
+        if isinstance(self.model, PreTrainedModel):
+            take_over_attention(self.model)
 
     @property
     def data(self) -> Any:
@@ -81,9 +85,16 @@ class RowObjective(Objective):
         self._save_model(self.model, Path(folder))
         self._data.tokenizer.pretrained.save_pretrained(folder)
 
-    def probe(self, rows: int) -> int:
-        self._sums(part := self._longest(rows))
-        return int(_lengths(part).sum())
+    def _trial_pass(self, rows: int, length: int) -> tuple[Tensor, int]:
+        """Only the user's collator knows how to make a row, so this repeats the longest of a real batch."""
+        part = self._longest(rows)
+        return self._sums(part)["loss"], int(_lengths(part).sum())
+
+    def _longest_text(self) -> int:
+        return int(_lengths(self._example).max())
+
+    def _describe_attention(self) -> str:
+        return "the model's own over padded groups of rows, as `measure` takes them"
 
     @cached_property
     def _example(self) -> Batch:

@@ -1,6 +1,8 @@
 """One run of training or evaluation, from a composed config to its results."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -12,14 +14,16 @@ from ldata.config import build
 from ldata.datamodule import DataModule
 from ldata.errors import UserError, first_line
 from ldata.report.summary import print_summary
-from ldata.training import outputs
-from ldata.training.assembly import assemble, build_objective, check_intervals, choose_output_dir, start_from
+from ldata.training import cluster, hardware, outputs
+from ldata.training.assembly import assemble, build_objective, check_intervals, choose_output_dir, start, start_from
 from ldata.training.best import BestCheckpoint
 from ldata.training.checkpoints import check_resume, find_resume, load_weights
+from ldata.training.devices import tf32
 from ldata.training.exports import warn_about_other_template
 from ldata.training.objective import Objective
 from ldata.training.saving import check_finite
 from ldata.training.throughput import Throughput
+from ldata.training.watchdog import ending_together
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +31,25 @@ log = logging.getLogger(__name__)
 def train(config: DictConfig) -> None:
     if config.input_path is not None:
         raise UserError("input_path names sample files for ldata.evaluate to score. To train, set data.source.path.")
+    with _running(config):
+        _train(config)
+
+
+@contextmanager
+def _running(config: DictConfig) -> Iterator[None]:
+    device = start(config)
+    with ending_together(), tf32(device, config.get("tf32", True)):
+        yield
+
+
+def _train(config: DictConfig) -> None:
     # Under DDP, `fit` starts the other ranks, so all that can be refused is refused before it, by one process.
     output_dir, data, metrics, trainer = assemble(config)
-    checkpoint = ranks.from_rank(0, lambda: find_resume(config.resume, output_dir))
+    is_verified = cluster.was_started_by_first_rank()
+    checkpoint = ranks.from_rank(0, lambda: find_resume(config.resume, output_dir, is_verified=is_verified))
     outputs.check_nothing_is_overwritten(output_dir, checkpoint)
-    objective = build_objective(config, data)  # first, as preparing can take hours, and be for a wrong length
+    # First, as preparing can take hours, and be for a wrong length.
+    objective = build_objective(config, data, trainer.strategy.root_device)
     _set_up(data, "fit")
     check_intervals(trainer, data)
     objective.check_trainer(trainer)
@@ -47,12 +65,18 @@ def train(config: DictConfig) -> None:
         start_from(config, objective)
     if trainer.is_global_zero:
         print_summary(data.report())
+        log.info("%s", hardware.describe(trainer, objective, data.num_workers))
         outputs.write_config(output_dir, config)
 
     try:
-        trainer.fit(objective, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+        with hardware.memory_errors(f"Lower model.micro_batch_tokens. {objective._ways_to_save_memory()}"):
+            trainer.fit(objective, datamodule=data, ckpt_path=checkpoint, weights_only=True)
     except MisconfigurationException as error:
         raise UserError(f"trainer: {first_line(error)}") from error
+    # Generation can use the room.
+    objective.zero_grad()
+    for optimizer in trainer.optimizers:
+        optimizer.state.clear()
     _finish(trainer, objective, data, metrics, output_dir)
 
 
@@ -61,14 +85,20 @@ def evaluate(config: DictConfig) -> None:
         raise UserError("resume is for training. To evaluate a checkpoint, pass it as init_from.")
     config.logger = config.callbacks = {}
     config.monitor = config.patience = None
+    with _running(config):
+        _evaluate(config)
+
+
+def _evaluate(config: DictConfig) -> None:
     output_dir, data, metrics, trainer = assemble(config)
     outputs.check_nothing_is_overwritten(output_dir, None)
     data._only_evaluates = True
-    objective = build_objective(config, data)
+    objective = build_objective(config, data, trainer.strategy.root_device)
     _set_up(data, "test")
     start_from(config, objective)
     warn_about_other_template(Path(str(config.model.name)).expanduser(), data._template())
     if trainer.is_global_zero:
+        log.info("%s", hardware.describe(trainer, objective, data.num_workers))
         for stage, prefix in (("validation", "val"), ("test", "test")):
             if data.steps_per_epoch(stage):
                 split = data._division.stages[stage]
@@ -138,10 +168,11 @@ def _measure(
     trainer: Trainer, objective: Objective, data: DataModule, metrics: outputs.Metrics, output_dir: Path
 ) -> None:
     # The figures must be those of the exported weights, also when the run stopped between two validations.
-    if data._validates and metrics.validated_at != trainer.global_step:
-        trainer.validate(objective, datamodule=data, verbose=False)
-    if data.steps_per_epoch("test"):
-        trainer.test(objective, datamodule=data, verbose=False)
+    with hardware.memory_errors("Lower data.sampler.eval_batch_size, or model.micro_batch_tokens."):
+        if data._validates and metrics.validated_at != trainer.global_step:
+            trainer.validate(objective, datamodule=data, verbose=False)
+        if data.steps_per_epoch("test"):
+            trainer.test(objective, datamodule=data, verbose=False)
     if trainer.is_global_zero:
         metrics.write(output_dir, trainer.global_step)
         if objective.predictions:

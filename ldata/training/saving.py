@@ -18,6 +18,14 @@ from ldata.errors import UserError, first_line
 class DirectCheckpointIO(TorchCheckpointIO):
     """Lightning's own holds a copy of the checkpoint in memory, and another in the folder for temporary files."""
 
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
+        # Mapped, all ranks of a node share one copy. On a CPU the optimiser would go on using the file's memory.
+        return torch.load(path, map_location="cpu", weights_only=weights_only, mmap=self._device.type != "cpu")
+
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         draft = Path(f"{path}.part")
         try:

@@ -15,8 +15,8 @@ from ldata.text.masking import IGNORED
 from ldata.training.head import Head
 from ldata.training.layouts import Cutter, Layout
 from ldata.training.objective import Batch, Objective
-from ldata.training.unpadded import Unpadded
-from ldata.training.vocabulary_loss import loss_and_hits, summed_loss
+from ldata.training.unpadded import Unpadded, describe_attention
+from ldata.training.vocabulary_loss import buffer_bytes, loss_and_hits, summed_loss
 
 
 class TokenObjective(Objective):
@@ -27,6 +27,7 @@ class TokenObjective(Objective):
     """Of each loss's `labels` in a batch, and of its metrics. The first is also that of the model's inputs."""
     _wanted_keys: ClassVar[tuple[str, ...]]
     _wanted_collators: ClassVar[str]
+    _max_length: int
     _head: Head
     _unpadded: Unpadded | None
     _model_inputs: Collection[str]
@@ -34,6 +35,10 @@ class TokenObjective(Objective):
     @abstractmethod
     def _lengths(self, batch: Batch) -> Tensor:
         """The tokens of each row that the model must see."""
+
+    @abstractmethod
+    def _made_up_batch(self, ids: Tensor) -> dict[str, Tensor]:
+        """Returns a batch of those rows, which have no padding, with a label at every token."""
 
     @abstractmethod
     def _features(self, part: Batch) -> Tensor:
@@ -51,7 +56,8 @@ class TokenObjective(Objective):
 
     def evaluate(self, batch: Batch) -> Mapping[str, tuple[Tensor, Tensor]]:
         batch = self._prepared(batch)
-        counts, sums = self._label_counts(batch), torch.zeros(len(self._prefixes), 2, device=self.device)
+        counts = self._label_counts(batch)
+        sums = torch.zeros(len(self._prefixes), 2, dtype=torch.float32, device=self.device)
         for layout in self._layouts(batch):
             sums += torch.stack([loss_and_hits(*arguments) for arguments in self._predictions(batch, layout)])
         return {
@@ -119,14 +125,22 @@ class TokenObjective(Objective):
             part |= {f"{prefix}labels": labels[is_label], f"{prefix}places": layout.places()[is_label]}
         return part
 
-    def _measure(self, batch: Batch) -> None:
-        """The forward pass of `probe`, over rows without padding."""
-        rows, width = batch[f"{self._prefixes[0]}input_ids"].shape
-        [layout] = Cutter(self._unpadded, self.device, None)(np.arange(rows) * width, np.full(rows, width))
-        for arguments in self._predictions(batch, layout):
-            if self._head.projection is None:  # the backward pass holds two gradients of the logits' size beside them
-                for _ in range(3):
-                    summed_loss(*arguments)
+    def _trial_pass(self, rows: int, length: int) -> tuple[Tensor, int]:
+        batch = self._made_up_batch(torch.full((rows, length), int(self._data.tokenizer.ordinary_ids[0])))
+        [layout] = Cutter(self._unpadded, self.device, None)(np.arange(rows) * length, np.full(rows, length))
+        # Where the features are the logits, the backward pass holds two gradients of their size beside them.
+        copies = 3 if self._head.projection is None else 1
+        losses = [summed_loss(*arguments) for arguments in self._predictions(batch, layout) for _ in range(copies)]
+        return torch.stack(losses).sum(), rows * length
+
+    def _longest_text(self) -> int:
+        return self._max_length
+
+    def _describe_attention(self) -> str:
+        return describe_attention(self._head.model, self._unpadded)
+
+    def _loss_buffer_bytes(self) -> int:
+        return 0 if self._head.projection is None else buffer_bytes(self._head.projection)
 
     def _predictions(self, batch: Batch, layout: Layout) -> list[tuple[Any, ...]]:
         """For each loss, the arguments of `summed_loss`."""

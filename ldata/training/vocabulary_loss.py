@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ldata.training.devices import compute_dtype
+
 _CPU_ROWS, _GPU_ROWS = 256, 2048  # a CPU gains from staying in its cache, a GPU from fewer launches
 
 
@@ -40,6 +42,14 @@ def label_log_probabilities(features: Tensor, projection: nn.Linear | None, labe
         return -nn.functional.cross_entropy(features.float(), labels, reduction="none")
     chunks = _log_probabilities(features, *_cast(projection.weight, projection.bias))
     return torch.cat([scores.gather(1, labels[rows, None])[:, 0] for rows, scores in chunks])
+
+
+def buffer_bytes(projection: nn.Linear) -> int:
+    """Returns the most that `summed_loss` holds at once, beside what it keeps for the backward pass."""
+    weight = projection.weight
+    # A chunk's logits in half precision and their copy in float32, and its log-probabilities beside the last one's.
+    chunk = _chunk_rows(weight.device) * len(weight) * (2 + 4 + 4 + 4)
+    return chunk + 2 * weight.numel()  # and the weight as autocast would cast it
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -77,13 +87,16 @@ class _SummedLoss(torch.autograd.Function):
 
 def _cast(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """Once, rather than by autocast for each chunk."""
-    device = weight.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+    dtype = compute_dtype(weight.device, weight.dtype)
     return weight.to(dtype), None if bias is None else bias.to(dtype)
 
 
+def _chunk_rows(device: torch.device) -> int:
+    return _CPU_ROWS if device.type == "cpu" else _GPU_ROWS
+
+
 def _log_probabilities(features: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
-    step = _CPU_ROWS if features.device.type == "cpu" else _GPU_ROWS
+    step = _chunk_rows(features.device)
     for start in range(0, len(features), step):
         rows = slice(start, start + step)
         logits = nn.functional.linear(features[rows].to(weight.dtype), weight, bias)

@@ -17,7 +17,7 @@ from ldata.training.devices import to_device
 from ldata.training.layouts import Cutter, Layout
 from ldata.training.models import load_model
 from ldata.training.pooling import METHODS, pool, read_pooling
-from ldata.training.unpadded import Unpadded
+from ldata.training.unpadded import Unpadded, describe_attention
 
 TOKENS_WITHOUT_GRADIENT = 1 << 14  # in one pass
 
@@ -71,11 +71,19 @@ class Encoder(torch.nn.Module):
             self.model.pooler.requires_grad_(False)  # no embedding uses it, and DDP would wait for its gradient
         takes_cache = is_causal and "use_cache" in inspect.signature(self.model.forward).parameters
         self._arguments = {"use_cache": False} if takes_cache else {}
-        self._unpadded = Unpadded.install(self.model, torch.arange(200, 232) % self.model.config.vocab_size)
+        self._unpadded = Unpadded.install(self.model, torch.arange(200, 232) % self._text_config.vocab_size)
 
     @property
     def width(self) -> int:
-        return self.model.config.hidden_size
+        return self._text_config.hidden_size
+
+    @property
+    def _text_config(self) -> Any:
+        """A model that also sees images has the sizes of its text part in a config of their own."""
+        return self.model.config.get_text_config()
+
+    def describe_attention(self) -> str:
+        return describe_attention(self.model, self._unpadded)
 
     def cut(self, texts: Ragged, most_tokens: int | None, **options: Any) -> list[MicroBatch]:
         """Texts of length 0 are left out. See `Cutter` for the options."""

@@ -4,7 +4,6 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from itertools import accumulate
 from pathlib import Path
 from statistics import fmean
@@ -31,7 +30,6 @@ from ldata.training.models import check_length, fit_vocabulary
 from ldata.training.objective import Batch, Objective
 
 _DEFAULT_TEMPERATURE = 0.02
-_PROBE_LENGTH = 512
 
 
 class EmbedObjective(Objective):
@@ -55,6 +53,7 @@ class EmbedObjective(Objective):
 
     _data: EmbedSameTaskDataModule
     _splits_freely = False
+    _longest_cpu_probe = 512
 
     def __init__(
         self,
@@ -107,8 +106,10 @@ class EmbedObjective(Objective):
             self._masked = {"false_negatives": scores.masked.sum(), "repeated_negatives": repeats}
             return scores.loss.sum() / batch["global_rows"]
 
-        held = accumulate(part.layout.size for part in parts)
-        kept = sum(tokens <= (self.micro_batch_tokens or math.inf) for tokens in held)
+        # Under autocast, each further part that is kept holds its own copy of the weights.
+        per_part = self._memory.tokens_worth_a_pass if self._memory else 0
+        held = accumulate(part.layout.size + per_part for part in parts)
+        kept = sum(tokens - per_part <= (self.micro_batch_tokens or math.inf) for tokens in held)
         return cached_terms(self.encoder, parts, loss, 0 if self._holds_one_sub_batch else kept)
 
     def _step_figures(self) -> Mapping[str, Tensor]:
@@ -131,13 +132,16 @@ class EmbedObjective(Objective):
         if self.trainer.sanity_checking:
             return {}
         tokens = min(self.micro_batch_tokens or TOKENS_WITHOUT_GRADIENT, TOKENS_WITHOUT_GRADIENT)
-        embed = partial(self.encoder.embed, max_tokens=tokens)
+
+        def embed(ids: Ragged) -> Tensor:
+            with self.trainer.precision_plugin.forward_context():  # for the model alone, and not for the scores
+                return self.encoder.embed(ids, tokens)
+
         searcher, metrics, by_kind = Searcher(embed, self.global_rank, self.trainer.world_size), {}, defaultdict(list)
-        with self.trainer.precision_plugin.forward_context():
-            for name, benchmark in self._data._benchmarks["test" if self.trainer.testing else "validation"].items():
-                for kind, value in benchmark.score(searcher).items():
-                    metrics[f"{name}/{kind}"] = value
-                    by_kind[kind].append(value)
+        for name, benchmark in self._data._benchmarks["test" if self.trainer.testing else "validation"].items():
+            for kind, value in benchmark.score(searcher).items():
+                metrics[f"{name}/{kind}"] = value
+                by_kind[kind].append(value)
         return metrics | {kind: fmean(values) for kind, values in by_kind.items()}
 
     def derived_names(self) -> Sequence[str]:
@@ -148,11 +152,15 @@ class EmbedObjective(Objective):
         self._save_model(self.encoder.model, Path(folder))
         Embedder(self.encoder, self._data._texts, self._data._prompts())._save(Path(folder))
 
-    def probe(self, rows: int) -> int:
-        length = min(max(self._collator.query_max_len, self._collator.passage_max_len), _PROBE_LENGTH)
+    def _trial_pass(self, rows: int, length: int) -> tuple[Tensor, int]:
         [part] = self.encoder.cut(Ragged.repeat(self._data.tokenizer.ordinary_ids[:1].repeat(length), rows), None)
-        self.encoder(part)
-        return rows * length
+        return self.encoder(part).sum(), rows * length
+
+    def _longest_text(self) -> int:
+        return max(self._collator.query_max_len, self._collator.passage_max_len)
+
+    def _describe_attention(self) -> str:
+        return self.encoder.describe_attention()
 
     def check_trainer(self, trainer: Trainer) -> None:
         super().check_trainer(trainer)

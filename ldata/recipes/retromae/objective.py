@@ -17,13 +17,12 @@ from ldata.recipes.retromae.decoder import EnhancedDecoder
 from ldata.text.masking import IGNORED
 from ldata.training.layouts import Layout
 from ldata.training.masked_lm import MaskedObjective
-from ldata.training.models import first_position
 from ldata.training.objective import Batch
 from ldata.training.pooling import write_pooling
+from ldata.training.segments import Groups
 from ldata.training.token_objective import at
-from ldata.training.unpadded import Segments
 
-_FAMILIES = ("bert", "roberta", "xlm-roberta", "camembert")
+_FAMILIES = ("bert", "roberta", "xlm-roberta", "camembert", "modernbert")
 
 
 class RetroMAEObjective(MaskedObjective):
@@ -46,7 +45,7 @@ class RetroMAEObjective(MaskedObjective):
 
     def __init__(self, name: str | os.PathLike[str], data: CorpusDataModule, **options: Any) -> None:
         super().__init__(name, data, **options)
-        self.decoder = EnhancedDecoder(self.model.config, first_position(self.model.base_model))
+        self.decoder = EnhancedDecoder(self.model.config)
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         super().export(folder)
@@ -63,13 +62,13 @@ class RetroMAEObjective(MaskedObjective):
         return (*self._wanted_keys, "decoder_mask_choice" if "decoder_mask_pool" in batch else "decoder_attention_mask")
 
     def _select(self, hidden: Tensor, part: Batch) -> Tensor:
-        decoded = self.decoder(self.model.base_model.embeddings, at(hidden, part["firsts"]), **part["decoder"])
+        decoded = self.decoder(self.model.base_model, at(hidden, part["firsts"]), **part["decoder"])
         return torch.cat([at(hidden, part["encoder_places"]), decoded])
 
     def _part(self, batch: Batch, layout: Layout) -> dict[str, Any]:
         lengths = layout.lengths
-        segments, texts, visible = Segments.of(lengths, self.device), iter(layout.texts.tolist()), []
-        for count, length in segments.shapes:
+        groups, texts, visible = Groups.of(lengths, self.device), iter(layout.texts.tolist()), []
+        for count, length in groups.shapes:
             rows = list(islice(texts, count))
             if "decoder_mask_pool" in batch:  # expanded on the device, where only a group's matrix ever exists
                 pool, choice = batch["decoder_mask_pool"][rows], batch["decoder_mask_choice"][rows, :length]
@@ -82,7 +81,7 @@ class RetroMAEObjective(MaskedObjective):
             "ids": layout.tokens_of(batch["decoder_input_ids"]),
             "positions": torch.from_numpy(spans(np.zeros_like(lengths), lengths)),
             "owners": torch.from_numpy(np.arange(len(lengths)).repeat(lengths)),
-            "segments": segments,
+            "groups": groups,
             "visible": visible,
             "wanted": (layout.tokens_of(batch["decoder_labels"]) != IGNORED).nonzero()[:, 0],
         }
