@@ -11,6 +11,7 @@ norm for one step on the same rows. It runs on the CPU, on Linux.
 import argparse
 import json
 import os
+import sys
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -18,6 +19,7 @@ from pathlib import Path
 from peers import inputs, tables
 from peers.catalogue import comparisons
 from peers.running import Runner
+from peers.worker import Failure
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -84,4 +86,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except Failure as failure:
+        sys.exit(str(failure))

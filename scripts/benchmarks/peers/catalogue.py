@@ -114,6 +114,16 @@ def _training() -> list[Comparison]:
         Side("transformers:defaults", "hf_trainer.masked_lm", "tokenised beforehand"),
         Side("transformers:best", "hf_trainer.masked_lm", "accumulating single rows, so no padding", micro_batch=1),
     ]
+    modernbert = [
+        *masked_lm[:2],
+        Side(
+            "transformers:best",
+            "hf_trainer.masked_lm",
+            "`sparse_prediction`, and single rows",
+            sparse_prediction=True,
+            micro_batch=1,
+        ),
+    ]
     retromae = [
         Side("ldata", "ldata_training.retromae", overrides=[_TRUNCATE]),
         Side("plain", "plain_retromae.train", "padded, full logits, on ldata's batches", overrides=[_TRUNCATE]),
@@ -126,7 +136,7 @@ def _training() -> list[Comparison]:
             "trl:best",
             "trl_trainer.instruct",
             "no checkpointing, `batch_rebalance` over 4 micro-batches",
-            activation_checkpointing=False,
+            checkpointing=False,
             **grouped,
         ),
         # Without Triton, TRL's loss computes logits at every position, and again in the backward pass.
@@ -135,7 +145,9 @@ def _training() -> list[Comparison]:
     mini_lm, gpt2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
     return [
         Comparison("embedder-training", "training", mini_lm, inputs.fixed_retrieval, (16, 4), 8, 256, embedder),
-        Comparison("masked-lm-training", "training", None, inputs.web_pages, (24, 4), 8, 512, masked_lm),
-        Comparison("retromae-training", "training", None, inputs.web_pages, (16, 4), 8, 512, retromae),
+        Comparison("masked-lm-training", "training", "small-bert", inputs.web_pages, (24, 4), 8, 512, masked_lm),
+        Comparison("modernbert-512", "training", "small-modernbert", inputs.web_pages, (24, 4), 8, 512, modernbert),
+        Comparison("modernbert-4096", "training", "small-modernbert", inputs.long_pages, (8, 4), 4, 4096, modernbert),
+        Comparison("retromae-training", "training", "small-bert", inputs.web_pages, (16, 4), 8, 512, retromae),
         Comparison("instruct-training", "training", gpt2, inputs.instructions, (16, 4), 8, 1024, instruct),
     ]

@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from itertools import chain, repeat
 from pathlib import Path
 
+import torch
 from timing import use_one_thread
 
-from peers.job import Figures
+from peers.job import Figures, Job
 
 _FEWEST_BATCHES = 5
 
@@ -30,10 +31,11 @@ def megabytes(files: Iterable[Path]) -> float:
 
 
 class EpochClock:
-    """Times a run of two epochs, of which the first is warm-up and ends after one step. Make it just before the run."""
+    """Times a run of two epochs, of which the first is warm-up and ends early. Make it just before the run."""
 
-    def __init__(self) -> None:
-        self._started = time.perf_counter()
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._started = self._now()
         self._epochs: list[float] = []
         self._steps = 0
 
@@ -41,18 +43,34 @@ class EpochClock:
     def is_warming_up(self) -> bool:
         return len(self._epochs) < 2
 
+    @property
+    def should_end_epoch(self) -> bool:
+        return self.is_warming_up and self._steps >= self._job.warm_up_steps
+
     def start_epoch(self) -> None:
-        self._epochs.append(time.perf_counter())
+        self._epochs.append(self._now())
+        self._steps = 0
 
     def end_step(self) -> None:
-        self._steps += not self.is_warming_up
-        self._ended = time.perf_counter()
+        self._steps += 1
+
+    def end_epoch(self) -> None:
+        self._ended = self._now()
 
     def figures(self) -> Figures:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        """The peak is that of the process on a CPU, and that of all tensors on a GPU."""
+        if self._job.device == "cuda":
+            peak = torch.cuda.max_memory_allocated()
+        else:
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         return {
             "time": self._ended - self._epochs[1],
             "warm_up": self._epochs[1] - self._started,
             "steps": self._steps,
             "peak_mb": peak / 1e6,
         }
+
+    def _now(self) -> float:
+        if self._job.device == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()

@@ -7,6 +7,11 @@ from typing import Any, Literal
 
 from peers.inputs import Row
 
+SMALL_MODELS = {
+    "small-bert": "BERT-Mini's shape with random weights",
+    "small-modernbert": "ModernBERT with 6 layers of BERT-Mini's width, and random weights",
+}
+
 
 class Side:
     """
@@ -17,15 +22,20 @@ class Side:
     """
 
     def __init__(self, name: str, function: str, settings: str = "", **options: Any) -> None:
-        self.name, self.function, self.settings, self.options = name, f"sides.{function}", settings, options
+        self.name, self.function, self.settings, self.options = name, f"peers.sides.{function}", settings, options
         self.library = name.partition(":")[0]
+
+    def without(self, *options: str) -> "Side":
+        """Returns the side under its library's plain name, with those options left out."""
+        kept = {name: value for name, value in self.options.items() if name not in options}
+        return Side(self.library, self.function.removeprefix("peers.sides."), self.settings, **kept)
 
 
 @dataclass(frozen=True)
 class Comparison:
     """
     Attributes:
-        model: A Hub id, or None for a small BERT that is made on the spot.
+        model: A Hub id, or a key of `SMALL_MODELS` for one that is made on the spot.
         rows: Makes the input from the data folder and a count.
         counts: The rows of a full and of a quick run.
         sides: The first is ldata's, with which the others are compared.
@@ -34,7 +44,7 @@ class Comparison:
 
     name: str
     kind: Literal["batches", "preparation", "training"]
-    model: str | None
+    model: str
     rows: Callable[[Path, int], list[Row]]
     counts: tuple[int, int]
     batch_size: int

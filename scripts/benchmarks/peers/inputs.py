@@ -59,6 +59,13 @@ def web_pages(data: Path, count: int) -> list[Row]:
     return [{"text": f"{index} {row['text']}"} for index, row in enumerate(taken)]
 
 
+def long_pages(data: Path, count: int) -> list[Row]:
+    """C4's pages, joined ten at a time."""
+    pages = [row["text"] for row in read(data / C4)]
+    joined = [{"text": "\n\n".join(pages[start : start + 10])} for start in range(0, len(pages), 10)]
+    return [{"text": f"{index} {row['text']}"} for index, row in enumerate(_take(joined, count))]
+
+
 def instructions(data: Path, count: int) -> list[Row]:
     """Dolly with Alpaca's prompt, less the few rows that could pass 1,024 tokens, which each side cuts its own way."""
     rows = [{"prompt": row["prompt"], "completion": row["output"].strip()} for row in read(data / DOLLY)]

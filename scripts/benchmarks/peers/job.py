@@ -3,8 +3,9 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-Figures = dict[str, float]
+Figures = dict[str, Any]
 
 CORES = len(os.sched_getaffinity(0))
 LEARNING_RATE, WARMUP, CLIP = 2e-5, 0.1, 1.0
@@ -24,6 +25,9 @@ class Job:
         scratch: A folder that is empty when a measurement starts.
         seconds: How long batches are built for.
         check: Train for one step without dropout, and give its `loss` and `gradient_norm` in place of times.
+        bf16: Train in mixed precision, on float32 weights unless they are frozen.
+        lora_rank: Train an adapter of this rank on every linear layer.
+        warm_up_steps: The length of the epoch before the timed one.
     """
 
     source: Path
@@ -32,5 +36,9 @@ class Job:
     length: int
     shared: Path
     scratch: Path
-    seconds: float
+    seconds: float = 0.0
     check: bool = False
+    device: str = "cpu"
+    bf16: bool = False
+    lora_rank: int | None = None
+    warm_up_steps: int = 1

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from peers import inputs
-from peers.comparison import Comparison, Side
+from peers.comparison import SMALL_MODELS, Comparison, Side
 from peers.environments import python_of
 from peers.job import Figures, Job
-from peers.worker import ENVIRONMENT, Worker, find
+from peers.worker import ENVIRONMENT, NO_GPU, Failure, Worker, find
 
 _ROWS_CHECKED = 4
 _TOLERANCES = {"loss": 1e-4, "gradient_norm": 1e-3}
@@ -39,7 +39,9 @@ class Runner:
         if comparison.kind == "training":
             for side in comparison.sides:
                 result.checks[side.name] = self._measure(comparison, side, check=True)
-                _require_the_same(comparison, side, result.checks)
+                ours, theirs = result.checks[comparison.sides[0].name], result.checks[side.name]
+                if problem := disagreement(ours, theirs, side.name):
+                    raise Failure(f"{comparison.name}: {problem}")
         for number in range(rounds):
             for side in comparison.sides[:: -1 if number % 2 else 1]:  # so that no side always goes first
                 result.rounds.setdefault(side.name, []).append(self._measure(comparison, side))
@@ -49,7 +51,7 @@ class Runner:
         """One measurement; in this very process if the side needs no environment of its own."""
         if python_of(side.library, self._environments) != Path(sys.executable):
             return self._measure(comparison, side)
-        os.environ.update(ENVIRONMENT)
+        os.environ.update(ENVIRONMENT | NO_GPU)
         with self._job(comparison) as job:
             return find(side.function)(job, **side.options)
 
@@ -58,7 +60,9 @@ class Runner:
         wanted = {
             name: [name, "torch", "transformers", "datasets"] for name in self._workers if name not in _UNPACKAGED
         }
-        return {library: self._workers[library].call("worker.versions", names) for library, names in wanted.items()}
+        return {
+            library: self._workers[library].call("peers.worker.versions", names) for library, names in wanted.items()
+        }
 
     def close(self) -> None:
         for worker in self._workers.values():
@@ -76,7 +80,9 @@ class Runner:
 
     def _worker(self, library: str) -> Worker:
         if library not in self._workers:
-            self._workers[library] = Worker(python_of(library, self._environments), self._work / f"{library}.log")
+            self._workers[library] = Worker(
+                self._work / f"{library}.log", NO_GPU, python_of(library, self._environments)
+            )
         return self._workers[library]
 
     @contextmanager
@@ -89,7 +95,7 @@ class Runner:
         with tempfile.TemporaryDirectory(dir=self._work) as scratch:
             yield Job(
                 source=next(shared.glob("source*")),
-                model=comparison.model or self._small_bert(),
+                model=self._model(comparison.model),
                 batch_size=min(comparison.batch_size, count),
                 length=comparison.length,
                 shared=shared,
@@ -98,17 +104,20 @@ class Runner:
                 check=check,
             )
 
-    def _small_bert(self) -> str:
-        if not (folder := self._work / "small-bert").exists():
-            self._worker("ldata").call("sides.small_bert.save", str(folder))
+    def _model(self, name: str) -> str:
+        if name not in SMALL_MODELS:
+            return name
+        if not (folder := self._work / name).exists():
+            self._worker("ldata").call("peers.sides.small_models.save", folder)
         return str(folder)
 
 
-def _require_the_same(comparison: Comparison, side: Side, checks: dict[str, Figures]) -> None:
+def disagreement(ours: Figures, theirs: Figures, peer: str) -> str | None:
+    """Says how two sides' results for one step on the same rows differ, if they do."""
     for key, tolerance in _TOLERANCES.items():
-        ours, theirs = checks[comparison.sides[0].name][key], checks[side.name][key]
-        if not math.isclose(ours, theirs, rel_tol=tolerance):
-            sys.exit(
-                f"{comparison.name}: on the same rows, the {key} is {ours:.6g} for ldata and {theirs:.6g} for "
-                f"{side.name}. They do not do the same work, so their times cannot be compared."
+        if not math.isclose(ours[key], theirs[key], rel_tol=tolerance):
+            return (
+                f"On the same rows, the {key} is {ours[key]:.6g} for ldata and {theirs[key]:.6g} for {peer}. They do "
+                "not do the same work, so their times cannot be compared."
             )
+    return None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
-from peers.comparison import Side
+from peers.comparison import SMALL_MODELS, Side
 from peers.job import CORES
 from peers.running import Result
 
@@ -20,9 +20,9 @@ def report(results: list[Result], versions: dict[str, dict[str, str]]) -> str:
     for kind, (heading, cells) in _SECTIONS.items():
         if chosen := [result for result in results if result.comparison.kind == kind]:
             rows = [_row(result, side, cells) for result in chosen for side in result.comparison.sides]
-            sections += [heading, _table(rows), "\n".join(map(_described, chosen))]
+            sections += [heading, table(rows), "\n".join(map(_described, chosen))]
     if trained := [result for result in results if result.comparison.kind == "training"]:
-        sections += [_COLD, _table([_row(each, side, _cold) for each in trained for side in each.comparison.sides])]
+        sections += [_COLD, table([_row(each, side, _cold) for each in trained for side in each.comparison.sides])]
     rounds = len(next(iter(results[0].rounds.values())))
     packages = dict.fromkeys(f"{name} {number}" for each in versions.values() for name, number in each.items())
     footer = f"Rounds: {rounds}. {hardware()}; Python {platform.python_version()}, {', '.join(packages)}."
@@ -89,7 +89,7 @@ def _cold(result: Result, side: Side) -> Cells:
 def _described(result: Result) -> str:
     each = result.comparison
     batches = "" if each.kind == "preparation" else f", {min(each.batch_size, result.rows)} to a batch"
-    model = each.model or "BERT-Mini's shape with random weights"
+    model = SMALL_MODELS.get(each.model, each.model)
     return f"- {each.name}: {model}; {result.rows:,} rows{batches}; texts of up to {each.length:,} tokens."
 
 
@@ -101,7 +101,7 @@ def _number(value: float) -> str:
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}"
 
 
-def _table(rows: list[Cells]) -> str:
+def table(rows: list[Cells]) -> str:
     rule = ["---" if column in _TEXT_COLUMNS else "---:" for column in rows[0]]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in [rows[0], rule, *(row.values() for row in rows)])
 

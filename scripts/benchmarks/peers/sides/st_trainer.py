@@ -9,12 +9,12 @@ from sentence_transformers.base.losses.merged_forward import column_merging_disa
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
 from peers import inputs
-from peers.job import NO_BERT_DROPOUT, TEMPERATURE, Figures, Job
-from peers.sides.hf_trainer import arguments, fit
+from peers.job import TEMPERATURE, Figures, Job
+from peers.sides.hf_trainer import arguments, fit, ready
 
 
-def embedder(job: Job, merge_columns: bool = True) -> Figures:
-    model = SentenceTransformer(job.model, device="cpu", config_kwargs=NO_BERT_DROPOUT if job.check else None)
+def embedder(job: Job, merge_columns: bool = True, compile: bool = False) -> Figures:
+    model = ready(job, SentenceTransformer(job.model, device=job.device), compile)
     model.max_seq_length = job.length
     loss = MultipleNegativesRankingLoss(model, 1 / TEMPERATURE)
 

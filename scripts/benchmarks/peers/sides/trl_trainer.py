@@ -11,9 +11,12 @@ from peers.sides.hf_rows import load
 from peers.sides.hf_trainer import arguments, causal_model, fit
 
 
-def instruct(job: Job, **options: Any) -> Figures:
+def instruct(job: Job, checkpointing: bool = True, compile: bool = False, **options: Any) -> Figures:
     tokenizer = AutoTokenizer.from_pretrained(job.model)
-    model = causal_model(job)
+    model = causal_model(job, compile)
+    if not checkpointing:  # transformers 5.23 has renamed the option
+        is_renamed = "activation_checkpointing" in SFTConfig.__dataclass_fields__
+        options["activation_checkpointing" if is_renamed else "gradient_checkpointing"] = False
     settings = SFTConfig(**arguments(job, **{"max_length": job.length} | options))
     start = time.perf_counter()
     trainer = SFTTrainer(model, settings, train_dataset=load(job), processing_class=tokenizer)  # which tokenises

@@ -1,0 +1,172 @@
+"""Runs the parts. Each step takes a process of its own, so that one which fails leaves the device clean."""
+
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from peers import inputs
+from peers.comparison import Side
+from peers.job import Figures, Job
+from peers.running import disagreement
+from peers.worker import Failure, Worker
+
+from gpu_check import rows
+from gpu_check.catalogue import WORKLOADS, Workload
+
+Result = dict[str, Any]
+
+_FAMILIES = ("bert", "modernbert", "mistral", "gemma3_text", "gemma2")
+_REFERENCE_ROWS, _REFERENCE_LENGTH = 6, 512  # what a padded pass of 8B weights in float32 has room for
+_WARM_UP_STEPS = 2
+_COMPILING = ("compile", "use_liger_kernel")
+_ENVIRONMENT = {
+    "HF_HUB_OFFLINE": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or an import that asks for a GPU would spoil CUDA for the forks
+    "PYTHONWARNINGS": "ignore:The tokenizer has",  # fewer tokens than the model has embeddings
+}
+
+
+class Runner:
+    def __init__(self, work: Path, device: str, quick: bool) -> None:
+        self._work, self._device, self._quick = work, device, quick
+        self._machine: dict[str, Any] = {}
+        own, of_peers = dict(_ENVIRONMENT), dict(_ENVIRONMENT)
+        if device == "cpu":
+            own["CUDA_VISIBLE_DEVICES"] = of_peers["CUDA_VISIBLE_DEVICES"] = ""
+        else:  # the transformers `Trainer` would take all that it sees
+            of_peers["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+        self._ours = Worker(work / "ldata.log", own)
+        self._peers = Worker(work / "peers.log", of_peers)
+
+    def describe_machine(self) -> dict[str, Any]:
+        self._machine = self._ours.call("gpu_check.machine.describe", self._device)
+        return self._machine
+
+    def close(self) -> None:
+        self._ours.close()
+        self._peers.close()
+
+    def run(self, part: str) -> Iterator[Result]:
+        """Yields a result for each step of the part, as it ends."""
+        if part == "attention":
+            steps = self._attention_steps()
+        elif part == "ranks":
+            steps = self._rank_steps()
+        else:
+            steps = self._recipe_steps(WORKLOADS[part])
+        for name, library, step in steps:
+            result, started = {"part": part, "name": name, "library": library}, time.perf_counter()
+            try:
+                result |= step()
+            except Failure as failure:
+                result |= {"passed": False, "error": str(failure)}
+            yield result | {"took_seconds": time.perf_counter() - started}
+
+    def _attention_steps(self) -> Iterator[tuple[str, str, Callable[[], Result]]]:
+        dtypes = ["float32", "bfloat16"] if self._machine["bf16"] else ["float32"]
+        if self._device == "cuda":
+            dtypes.append("float16")
+        call = self._ours.call
+        for dtype in dtypes:
+            yield (
+                f"dropout in {dtype}",
+                "ldata",
+                partial(call, "gpu_check.attention.dropout", self._device, dtype=dtype),
+            )
+            for family in _FAMILIES:
+                step = partial(call, "gpu_check.attention.against_padded", family, device=self._device, dtype=dtype)
+                yield f"{family} in {dtype}", "ldata", step
+
+    def _rank_steps(self) -> Iterator[tuple[str, str, Callable[[], Result]]]:
+        gpus, embedder = self._machine["gpus"], WORKLOADS["embedder"].tiny()
+        check = partial(self._check, gpus=gpus)
+        for part, workload in WORKLOADS.items():
+            if workload.lora_rank is None:
+                yield (
+                    f"{part} in float32",
+                    "ldata",
+                    partial(check, "commands.several_ranks", workload.tiny(), bf16=False),
+                )
+        if self._machine["bf16"]:
+            yield "embedder in bfloat16", "ldata", partial(check, "commands.several_ranks", embedder)
+        yield "a failing rank", "ldata", partial(check, "commands.failing_rank", embedder)
+
+    def _recipe_steps(self, workload: Workload) -> Iterator[tuple[str, str, Callable[[], Result]]]:
+        if workload.lora_rank and "peft" not in self._machine["versions"]:
+            yield "all", "ldata", lambda: {"skipped": "peft is not installed"}
+            return
+        workload = workload.tiny() if self._quick else workload
+        length = min(workload.length, _REFERENCE_LENGTH)
+        short = replace(workload, length=length, mean_length=length // 2, batch_size=_REFERENCE_ROWS, steps=1)
+        yield "loss and gradient", "ldata", partial(self._check, "reference.check", short)
+        yield "resume", "ldata", partial(self._check, "commands.resume", workload.tiny())
+        sides = workload.sides
+        if self._quick:  # one for each library
+            sides = list({side.library: side.without(*_COMPILING) for side in sides}.values())
+        for side in sides:
+            yield side.name, side.library, partial(self._time, workload, side)
+
+    def _check(self, function: str, workload: Workload, bf16: bool = True, **options: Any) -> Result:
+        options |= {"recipe": workload.recipe, "overrides": workload.overrides}
+        return self._call(self._ours, f"gpu_check.{function}", self._job(workload, bf16=bf16), options)
+
+    def _time(self, workload: Workload, side: Side) -> Result:
+        needed = [side.library] if side.library != "ldata" else []
+        if side.options.get("use_liger_kernel"):
+            needed.append("liger-kernel")
+        for package in needed:
+            if package not in self._machine["versions"]:
+                return {"skipped": f"{package} is not installed"}
+        if side.library != "ldata":
+            self._require_the_same_work(workload, side)
+        figures = self._measure(side, self._job(workload))
+        return {"passed": not figures.get("waits_for_the_device"), "settings": side.settings} | figures
+
+    def _require_the_same_work(self, workload: Workload, side: Side) -> None:
+        """One step of a tiny model in float32 must give a peer ldata's loss and gradient norm."""
+        one_step = replace(workload.tiny(), steps=1, lora_rank=None)  # each library draws an adapter of its own
+        job = replace(self._job(one_step, bf16=False), check=True)
+        ours, theirs = (self._measure(each.without(*_COMPILING), job) for each in (workload.sides[0], side))
+        if problem := disagreement(ours, theirs, side.name):
+            raise Failure(problem)
+
+    def _measure(self, side: Side, job: Job) -> Figures:
+        return self._call(self._ours if side.library == "ldata" else self._peers, side.function, job, side.options)
+
+    def _call(self, worker: Worker, function: str, job: Job, options: dict[str, Any]) -> Any:
+        with tempfile.TemporaryDirectory(dir=self._work, ignore_cleanup_errors=True) as scratch:
+            return worker.call(function, replace(job, scratch=Path(scratch)), **options)
+
+    def _job(self, workload: Workload, bf16: bool = True) -> Job:
+        """Writes the model and the rows, unless an earlier step has."""
+        model = self._work / workload.model
+        if not model.exists():
+            try:
+                self._ours.call("gpu_check.models.save", model, device=self._device)
+            except Failure:
+                shutil.rmtree(model, ignore_errors=True)
+                raise
+        count = workload.batch_size * workload.steps
+        shared = self._work / f"{workload.recipe}-{count}-{workload.mean_length}-{workload.length}"
+        if not shared.exists():
+            shared.mkdir()
+            inputs.write(rows.make(workload.recipe, count, workload.mean_length, workload.length), shared / "source")
+        return Job(
+            source=shared / "source.jsonl",
+            model=str(model),
+            batch_size=workload.batch_size,
+            length=workload.length,
+            shared=shared,
+            scratch=shared,
+            device=self._device,
+            bf16=bf16 and self._machine["bf16"],
+            lora_rank=workload.lora_rank,
+            warm_up_steps=_WARM_UP_STEPS,
+        )
