@@ -8,6 +8,9 @@ from tests.support import BYTE_BPE, CHAT, GPT2, ROBERTA, SENTENCEPIECE, WORDPIEC
 BART = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
 SIZE = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 SIZE["initializer_range"] = 0.3  # large enough for different texts to get different embeddings
+# Two layers, of which at least the first has a window, and queries that share their keys.
+WINDOWED = SIZE | {"num_hidden_layers": 2, "num_key_value_heads": 1, "head_dim": 8, "sliding_window": 6}
+WINDOWED |= {"pad_token_id": 2, "bos_token_id": 1, "eos_token_id": 2, "max_position_embeddings": 512}
 ARCHITECTURES = {
     "bert": (WORDPIECE, SIZE),
     "roberta": (ROBERTA, SIZE | {"max_position_embeddings": 514}),
@@ -15,11 +18,15 @@ ARCHITECTURES = {
     "albert": (WORDPIECE, SIZE | {"embedding_size": 8, "pad_token_id": 0}),
     "modernbert": (
         WORDPIECE,
-        SIZE | {"pad_token_id": 0, "bos_token_id": 101, "eos_token_id": 102, "cls_token_id": 101, "sep_token_id": 102},
+        SIZE
+        | {"num_hidden_layers": 2, "local_attention": 8}  # the second layer has the window
+        | {"pad_token_id": 0, "bos_token_id": 101, "eos_token_id": 102, "cls_token_id": 101, "sep_token_id": 102},
     ),
     "esm": (WORDPIECE, SIZE | {"pad_token_id": 0, "mask_token_id": 103, "position_embedding_type": "rotary"}),
     "chat": (CHAT, SIZE | {"max_position_embeddings": 512}),
-    "gemma2": (CHAT, SIZE | {"num_key_value_heads": 2, "head_dim": 8, "final_logit_softcapping": 2.0}),
+    "gemma2": (CHAT, WINDOWED | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}),
+    "mistral": (CHAT, WINDOWED),
+    "gemma3_text": (CHAT, WINDOWED | {"layer_types": ["sliding_attention", "full_attention"]}),
     "opt": (GPT2, SIZE | {"ffn_dim": 32, "word_embed_proj_dim": 16}),
     "gpt_neo": (GPT2, {"hidden_size": 16, "num_layers": 1, "num_heads": 2, "attention_types": [[["global"], 1]]}),
     "bloom": (GPT2, {"hidden_size": 16, "n_layer": 1, "n_head": 2}),

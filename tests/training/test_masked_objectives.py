@@ -44,21 +44,39 @@ def make(tmp_path, tiny_model):
 def plain_decoder(objective, sentence, ids, visible):
     """Logits [length, vocabulary] for one text, step by step as the paper has them."""
     model, layer = objective.model, objective.decoder
-    block, is_bert = model.base_model.embeddings, model.config.model_type == "bert"
-    positions = torch.arange(len(ids)) + (0 if is_bert else model.config.pad_token_id + 1)
-    place = block.position_embeddings.weight[positions] + block.token_type_embeddings.weight[0]
-    content = torch.cat([sentence[None], block.LayerNorm(block.word_embeddings.weight[ids] + place)[1:]])
-    queries = block.LayerNorm(sentence + place)
+    block, family = model.base_model.embeddings, model.config.model_type
+    if family == "modernbert":
+        norm, words, place = block.norm, block.tok_embeddings, torch.zeros(len(ids), 1)
+    else:
+        positions = torch.arange(len(ids)) + (0 if family == "bert" else model.config.pad_token_id + 1)
+        norm, words = block.LayerNorm, block.word_embeddings
+        place = block.position_embeddings.weight[positions] + block.token_type_embeddings.weight[0]
+    content = torch.cat([sentence[None], norm(words.weight[ids] + place)[1:]])
+    queries = norm(sentence + place)
     heads = []
     projected = layer.query(queries), layer.key(content), layer.value(content)
     for query, key, value in zip(
         *(each.chunk(model.config.num_attention_heads, dim=1) for each in projected), strict=True
     ):
+        if family == "modernbert":
+            theta = model.config.rope_parameters["full_attention"]["rope_theta"]
+            query, key = rotated(query, theta), rotated(key, theta)
         scores = query @ key.T / math.sqrt(query.shape[1]) + ~visible * torch.finfo(torch.float32).min
         heads.append(scores.softmax(dim=1) @ value)
     attended = layer.attention_norm(queries + layer.output(torch.cat(heads, dim=1)))
     up, _, down = layer.feed_forward
-    return (model.cls if is_bert else model.lm_head)(layer.output_norm(attended + down(F.gelu(up(attended)))))
+    states = layer.output_norm(attended + down(F.gelu(up(attended))))
+    if family == "modernbert":
+        return model.decoder(model.head(states))
+    return (model.cls if family == "bert" else model.lm_head)(states)
+
+
+def rotated(states, theta):
+    """Rotary positions: the two halves of a head are complex numbers, each turned at a rate of its own."""
+    length, half = len(states), states.shape[1] // 2
+    angles = torch.arange(length)[:, None] / theta ** (torch.arange(half) / half)
+    turned = torch.complex(*states.chunk(2, dim=1)) * torch.polar(torch.ones_like(angles), angles)
+    return torch.cat([turned.real, turned.imag], dim=1)
 
 
 def plain_retromae(objective, batch):
@@ -88,7 +106,7 @@ def test_the_masked_lm_loss_and_gradient_are_those_of_transformers(make, archite
     )
 
 
-@pytest.mark.parametrize("architecture", ["bert", "roberta"])
+@pytest.mark.parametrize("architecture", ["bert", "roberta", "modernbert"])
 @pytest.mark.parametrize(("budget", "compact"), [("auto", False), (50, True)])
 def test_the_retromae_loss_gradient_and_metrics_are_those_of_the_plain_form(make, architecture, budget, compact):
     data = {"collator": ldata.RetroMAECollator(compact=compact)}
@@ -107,7 +125,7 @@ def test_the_retromae_loss_gradient_and_metrics_are_those_of_the_plain_form(make
         assert (total / count).item() == pytest.approx(losses[side].item(), abs=1e-4)
 
 
-@pytest.mark.parametrize("architecture", ["bert", "roberta"])
+@pytest.mark.parametrize("architecture", ["bert", "roberta", "modernbert"])
 def test_the_decoder_sees_neither_its_own_token_nor_a_hidden_one(make, architecture):
     module, objective = make("retromae", architecture, rows=[{"text": "Otters hold hands while they sleep at sea."}])
     batch = module.batch_at(0)
@@ -116,7 +134,7 @@ def test_the_decoder_sees_neither_its_own_token_nor_a_hidden_one(make, architect
 
     def states(ids, sentence=sentence):
         return objective.decoder(
-            objective.model.base_model.embeddings,
+            objective.model.base_model,
             sentence,
             **part | {"ids": ids[0], "wanted": torch.arange(1, ids.shape[1])},
         )

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 import ldata
 from ldata import prepare
 from ldata.sampling import loader
-from ldata.training import memory, throughput
+from ldata.training import throughput
 from tests.support import embed_rows, final_weights, metrics_of, run_python, write_rows
 
 
@@ -151,17 +151,6 @@ def test_prepare_builds_the_store_that_training_opens(command, train, tiny_model
     assert (status, "Preparing" in output, "24 rows read" in output) == (0, True, True)
     assert [path.name for path in tmp_path.iterdir()] == ["task.jsonl"]
     assert "Preparing" not in train("trainer.max_steps=1")
-
-
-def test_the_memory_probe_counts_activations_but_not_weights(monkeypatch):
-    model = torch.nn.Linear(100, 100, bias=False)  # keeps its 400-byte input for each token
-
-    def forward(rows):
-        model(torch.ones(rows * 10, 100, requires_grad=True))
-        return rows * 10
-
-    monkeypatch.setattr(memory, "_host_memory", lambda: 2 * (4 * 40_000 + 800_000))
-    assert memory.tokens_that_fit(model, forward, local_ranks=2) == 1000
 
 
 GOOD = json.dumps(embed_rows(1)[0])

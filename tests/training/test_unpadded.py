@@ -5,7 +5,6 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 import torch
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed.utils import _to_kwargs
@@ -13,7 +12,7 @@ from torch.distributed.utils import _to_kwargs
 import ldata
 from ldata.config import build, compose
 from ldata.sampling.dealing import deal
-from ldata.training import unpadded
+from ldata.training import segments, unpadded
 from ldata.training.layouts import Cutter
 from ldata.training.models import load_model
 from tests.promises.conftest import RECIPES
@@ -37,14 +36,13 @@ def make(tmp_path, tiny_model, command):
 @pytest.mark.parametrize(
     ("architecture", "longest"),
     [
-        *[(name, np.inf) for name in ("bert", "roberta", "distilbert", "albert", "llama", "gpt2")],
-        ("modernbert", 64),
+        *[(name, np.inf) for name in ("bert", "roberta", "distilbert", "albert", "modernbert", "llama", "gpt2")],
         *[(name, 0) for name in ("t5", "bloom", "gpt_neo")],
     ],
 )
 def test_each_text_computes_what_it_does_alone(tiny_model, monkeypatch, architecture, longest, as_on_a_gpu):
     if as_on_a_gpu:
-        monkeypatch.setattr(unpadded, "_PADDING_WORTH_A_GROUP", {"cpu": 30})
+        monkeypatch.setattr(segments, "_PADDING_WORTH_A_GROUP", {"cpu": 30})
     model = load_model(tiny_model(architecture)).eval()
     lengths, ids = np.array([9, 70, 1, 0, 9, 30, 7, 64]), torch.randint(200, 999, (8, 70))
     alone = {row: model(input_ids=ids[row, None, :length])[0][0] for row, length in enumerate(lengths) if length}
@@ -60,20 +58,16 @@ def test_each_text_computes_what_it_does_alone(tiny_model, monkeypatch, architec
     assert not alone
 
 
-def test_a_window_is_found_in_the_config_of_a_models_text_part():
-    size = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text = size | {"sliding_window": 16, "vocab_size": 300, "head_dim": 8, "num_key_value_heads": 2}
-    model = transformers.AutoModel.from_config(transformers.Gemma3Config(text_config=text, vision_config=size))
-    assert unpadded.Unpadded.install(model, torch.arange(200, 232)).longest == 16
-
-
 @pytest.mark.parametrize(("dtype", "leak"), [("float32", 1e-3), ("bfloat16", 2e-2)])
 def test_a_model_that_looks_across_tokens_elsewhere_keeps_its_padding(tiny_model, dtype, leak):
     assert unpadded.Unpadded.install(load_model(tiny_model(), dtype=dtype), torch.arange(200, 232))
     model = load_model(tiny_model(), dtype=dtype)
     model.embeddings.register_forward_hook(lambda _, __, states: states + leak * states.roll(1, dims=1))
     assert unpadded.Unpadded.install(model, torch.arange(200, 232)) is None
-    assert model.config._attn_implementation == "sdpa"
+    ids, mask = torch.randint(200, 999, (2, 9)), torch.arange(9) < torch.tensor([[9], [4]])
+    padded = model.eval()(input_ids=ids, attention_mask=mask)[0]
+    model.config._attn_implementation = "sdpa"
+    assert torch.equal(padded, model(input_ids=ids, attention_mask=mask)[0])
 
 
 @pytest.mark.parametrize("name", TRAINED)
@@ -84,7 +78,7 @@ def test_no_padding_is_computed_and_a_gpus_groups_change_nothing(make, monkeypat
     model.register_forward_pre_hook(lambda _, __, inputs: seen.append(inputs["input_ids"]), with_kwargs=True)
     expected = loss_and_gradients(objective, own_terms(objective, batch))
     assert sum(ids.numel() for ids in seen) == objective._tokens.real == objective._tokens.computed
-    monkeypatch.setattr(unpadded, "_PADDING_WORTH_A_GROUP", {})
+    monkeypatch.setattr(segments, "_PADDING_WORTH_A_GROUP", {})
     torch.testing.assert_close(
         loss_and_gradients(objective, own_terms(objective, batch)), expected, atol=2e-5, rtol=1e-3
     )

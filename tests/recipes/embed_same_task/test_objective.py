@@ -3,7 +3,6 @@
 import json
 import random
 import shutil
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -268,6 +267,6 @@ def test_a_query_alone_on_its_rank_needs_cross_device_negatives(make, tmp_path):
     _, objective = make(
         source=write_rows(tmp_path / "pairs.jsonl", embed_rows(5, neg=None)), negatives_cross_device=False
     )
-    objective.check_trainer(SimpleNamespace(accumulate_grad_batches=1, world_size=2))  # 3 and 2 rows
+    objective.check_trainer(quiet_trainer(devices=2, strategy="ddp"))  # 3 and 2 rows
     with pytest.raises(ldata.UserError, match="negatives_cross_device=true"):
-        objective.check_trainer(SimpleNamespace(accumulate_grad_batches=1, world_size=3))  # 2, 2 and 1
+        objective.check_trainer(quiet_trainer(devices=3, strategy="ddp"))  # 2, 2 and 1

@@ -1,0 +1,59 @@
+"""The defaults for each device, and sums that stay in float32 whatever the model computes in."""
+
+import pytest
+import torch
+
+from ldata.config import compose
+from ldata.errors import DataWarning
+from ldata.training import hardware
+from ldata.training.devices import tf32
+from ldata.training.grad_cache import cached_terms
+from tests.support import corpus_rows, metrics_of, write_rows
+
+
+@pytest.mark.parametrize(
+    ("device", "has_bfloat16", "overrides", "expected"),
+    [
+        ("cpu", False, [], ("32-true", 0)),
+        ("cuda", True, [], ("bf16-mixed", 1)),
+        ("cuda", False, [], ("32-true", 1)),
+        ("cuda", True, ["trainer.precision=32-true", "data.num_workers=0"], ("32-true", 0)),
+    ],
+)
+def test_defaults_follow_the_device_and_yield_to_the_user(monkeypatch, device, has_bfloat16, overrides, expected):
+    if device == "cuda":
+        monkeypatch.setattr(hardware, "_has_bfloat16", lambda _: has_bfloat16)
+    config = compose(["+data=bert_corpus", *overrides])
+    hardware.fill_in_defaults(config, torch.device(device))
+    assert (config.trainer.precision, config.data.num_workers) == expected
+
+
+@pytest.mark.parametrize(("device", "enabled", "expected"), [("cuda", True, "high"), ("cpu", True, "highest")])
+def test_tf32_is_for_a_gpu_and_for_the_run_only(device, enabled, expected):
+    with tf32(torch.device(device), enabled):
+        assert torch.get_float32_matmul_precision() == expected
+    assert torch.get_float32_matmul_precision() == "highest"
+
+
+def test_bf16_weights_are_warned_of_and_their_loss_is_summed_in_float32(command, tmp_path, tiny_model):
+    settings = ["+data=bert_corpus", f"data.source.path={write_rows(tmp_path / 'a.jsonl', corpus_rows(400, 5))}"]
+    settings += [f"model.name={tiny_model(head=True)}", "model.lr=0", "trainer.max_steps=1", "data/split=count"]
+    settings += ["data.split.validation=300", "data.sampler.eval_batch_size=300", "model.micro_batch_tokens=40"]
+    assert command(*settings, "output_dir=exact")[0] == 0
+    with pytest.warns(DataWarning, match="bf16-true keeps the weights in half precision"):
+        assert command(*settings, "output_dir=half", "trainer.precision=bf16-true")[0] == 0
+    assert metrics_of("half")["val/loss"] == pytest.approx(metrics_of("exact")["val/loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_grad_cache_differentiates_a_float32_loss_in_float32(dtype):
+    torch.manual_seed(0)
+    parts = list(torch.nn.functional.normalize(torch.randn(2, 8, 32), dim=2).requires_grad_())
+
+    def loss(embeddings):
+        with torch.autocast("cpu", enabled=False):
+            return torch.nn.functional.cross_entropy(embeddings[0] @ embeddings[1].T / 0.02, torch.arange(8))
+
+    with torch.autocast("cpu", dtype):
+        total = sum(term for term, _ in cached_terms(torch.clone, parts, loss, kept=1))
+    torch.testing.assert_close(torch.autograd.grad(total, parts), torch.autograd.grad(loss(parts), parts))
