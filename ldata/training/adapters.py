@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from ldata.errors import UserError, check_choice, check_int, check_number, first_line
@@ -73,6 +74,9 @@ class Adapter:
             self._wrapped = get_peft_model(model, config)
         except ValueError as error:
             raise UserError(f"model.lora: {first_line(error)} Choose other target_modules.") from error
+        for module in model.modules():
+            if hasattr(module, "cast_input_dtype_enabled"):
+                module.cast_input_dtype_enabled = _OutsideAutocast()
 
     def export(self, folder: Path) -> None:
         """The merged model, and in a subfolder the adapter alone."""
@@ -84,6 +88,16 @@ class Adapter:
         }
         merged: Any = copy.deepcopy(self._wrapped, on_host).cpu()
         merged.merge_and_unload().save_pretrained(folder)
+
+
+class _OutsideAutocast:
+    """A flag that is true unless a GPU's autocast is on.
+
+    peft casts each layer's input to its adapter's float32. Autocast would cast it back, and keep that copy.
+    """
+
+    def __bool__(self) -> bool:
+        return not torch.is_autocast_enabled("cuda")
 
 
 def _is_linear(module: Any, conv1d: type) -> bool:

@@ -10,6 +10,7 @@ import torch
 
 from ldata.errors import UserError, check_number, first_line, warn
 from ldata.text.tokenizer import Tokenizer
+from ldata.training.rotary import keep_angles_exact
 
 _LEAST_FILLED = 0.95  # an embedding matrix is often rounded up a little
 _device: ContextVar[torch.device | None] = ContextVar("device", default=None)
@@ -54,7 +55,7 @@ def load_masked_lm(
         if key.endswith("_token_id"):
             setattr(config, key, random_for.special_tokens.get(key))
     # Drawn on the host, so that a seed gives the same weights on any device.
-    return AutoModelForMaskedLM.from_config(config, dtype=torch.float32).to(_device.get()).train()
+    return _for_training(AutoModelForMaskedLM.from_config(config, dtype=torch.float32).to(_device.get()))
 
 
 def load_language_model(
@@ -80,7 +81,7 @@ def load_with(load: Callable[[Any], Any], name: str | os.PathLike[str], dropout:
     """What a user's function makes of the config, in training mode."""
     config = _load_config(name, dropout)
     with _loading(config.name_or_path), _device.get() or nullcontext():
-        return load(config).float().train()
+        return _for_training(load(config).float())
 
 
 def load_classifier(name: str, option: str) -> Any:
@@ -116,6 +117,11 @@ def _load_weights(loader: Any, config: Any, dtype: str) -> Any:
         )
     if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
         warn(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}. They start at random.")
+    return _for_training(model)
+
+
+def _for_training(model: Any) -> Any:
+    keep_angles_exact(model)
     return model.train()
 
 

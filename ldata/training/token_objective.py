@@ -48,8 +48,9 @@ class TokenObjective(Objective):
         batch = self._prepared(batch)
         counts, layouts = self._summed(self._label_counts(batch)), self._layouts(batch)
         self._losses = torch.zeros_like(counts, dtype=torch.float32)
+        compiled = self._compiles and self.device.type == "cuda"  # a CPU's chunks stay in its cache anyway
         for index, layout in enumerate(layouts):
-            sums = [summed_loss(*arguments) for arguments in self._predictions(batch, layout)]
+            sums = [summed_loss(*arguments, compiled=compiled) for arguments in self._predictions(batch, layout)]
             losses = torch.stack(sums) / counts.clamp(min=1)
             self._losses += losses.detach()
             yield losses.sum(), index == len(layouts) - 1

@@ -30,7 +30,8 @@ def objective_and_batch(folder, model, **options):
         rows = [{"text": f"{row['text']} And so it goes on for a while."} for row in support.corpus_rows(6, 5)]
         data = ldata.BertCorpusDataModule(write_rows(folder / "a.jsonl", rows), model, **shared)
         return ldata.MaskedLMObjective(model, data, **options), data.batch_at(0)
-    data = ldata.InstructDataModule(write_rows(folder / "a.jsonl", support.instruct_rows(6)), model, **shared)
+    source = write_rows(folder / "a.jsonl", support.instruct_rows(6))
+    data = ldata.InstructDataModule(source, model, max_length=512, **shared)
     return ldata.InstructObjective(model, data, **options), data.batch_at(0)
 
 

@@ -198,8 +198,9 @@ def test_a_collator_of_transformers_trains_and_its_filler_has_no_weight(make):
 
 
 @pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(None, 1e-5), (torch.bfloat16, 0.02)])
-def test_the_chunked_loss_is_cross_entropy(monkeypatch, bias, dtype, tolerance):
+def test_the_chunked_loss_is_cross_entropy(monkeypatch, bias, compiled, dtype, tolerance):
     monkeypatch.setattr(vocabulary_loss, "_CPU_ROWS", 7)
     torch.manual_seed(0)
     projection, features, labels = (
@@ -208,8 +209,8 @@ def test_the_chunked_loss_is_cross_entropy(monkeypatch, bias, dtype, tolerance):
         torch.randint(11, (300,)),
     )
     inputs = [features, *projection.parameters()]
-    with torch.autocast("cpu", enabled=bool(dtype)):
-        ours = vocabulary_loss.summed_loss(features, projection, labels) / 30
+    with torch.autocast("cpu", enabled=bool(dtype)), torch.compiler.set_stance(force_backend="aot_eager"):
+        ours = vocabulary_loss.summed_loss(features, projection, labels, compiled) / 30
     plain = F.cross_entropy(projection(features), labels, reduction="sum") / 30
     assert ours.dtype == torch.float32
     torch.testing.assert_close(

@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from ldata.config import compose
 from ldata.errors import DataWarning
 from ldata.training import hardware
 from ldata.training.devices import tf32
 from ldata.training.grad_cache import cached_terms
+from ldata.training.models import load_model
+from ldata.training.rotary import keep_angles_exact
 from tests.support import corpus_rows, metrics_of, write_rows
 
 
@@ -57,3 +60,24 @@ def test_grad_cache_differentiates_a_float32_loss_in_float32(dtype):
     with torch.autocast("cpu", dtype):
         total = sum(term for term, _ in cached_terms(torch.clone, parts, loss, kept=1))
     torch.testing.assert_close(torch.autograd.grad(total, parts), torch.autograd.grad(loss(parts), parts))
+
+
+def test_rotary_angles_come_from_no_matrix_product_which_tf32_could_round(tiny_model):
+    class AsInOlderTransformers(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("inv_freq", 1e-4 ** torch.linspace(0, 1, 8))
+
+        def forward(self, hidden, positions):
+            return (self.inv_freq[None, :, None].expand(2, -1, 1) @ positions[:, None].float()).transpose(1, 2)
+
+    older, inputs = AsInOlderTransformers(), (torch.zeros(1), torch.arange(8192).view(2, -1))
+    with FlopCounterMode(display=False) as products:
+        expected = older(*inputs)
+    assert products.get_total_flops() > 0
+    keep_angles_exact(older)
+    installed = load_model(tiny_model("llama")).rotary_emb
+    with FlopCounterMode(display=False) as products:
+        assert torch.equal(older(*inputs), expected)
+        installed(*inputs)
+    assert products.get_total_flops() == 0
