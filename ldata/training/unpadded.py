@@ -107,12 +107,14 @@ def describe_attention(model: Any, unpadded: Unpadded | None) -> str:
 
 
 def _longest_text(config: Any, layers: Sequence[Layer]) -> float:
-    limits = [getattr(config, name, None) for name in ("attention_chunk_size", "window_size")]
-    window = getattr(config, "sliding_window", None) if getattr(config, "use_sliding_window", True) else None
+    # A config whose layers differ refuses to give one value for all.
+    configs = list(config.per_layer_config) if config.is_heterogeneous else [config] * len(layers)
+    limits = [getattr(each, name, None) for each in configs for name in ("attention_chunk_size", "window_size")]
+    windows = [getattr(each, "sliding_window", None) for each in configs if getattr(each, "use_sliding_window", True)]
     kinds = getattr(config, "layer_types", None)
-    in_config = [kind == "sliding_attention" for kind in kinds] if kinds else [bool(window)] * len(layers)
+    in_config = [kind == "sliding_attention" for kind in kinds] if kinds else [any(windows)] * len(layers)
     asked_for = [layer.options.window.left != UNLIMITED for layer in layers]
     if asked_for != in_config:  # then only the masks are sure to be right
-        limits.append(window)
+        limits += windows
         limits += [layer.options.window.left + 1 for layer in layers]
     return min(filter(None, limits), default=math.inf)

@@ -1,5 +1,7 @@
 """Each kernel against the padded, eager pass of transformers, and the choice among them."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -12,7 +14,7 @@ from ldata.training import attention, kernels
 from ldata.training.attention import Layer, choose_kernel
 from ldata.training.kernels import Options
 from ldata.training.segments import UNLIMITED, Segments, Window
-from ldata.training.unpadded import Unpadded, describe_attention
+from ldata.training.unpadded import Unpadded, _longest_text, describe_attention
 from tests import flash_stand_in, support
 from tests.ranks import run_on_two_ranks
 from tests.recorded_steps import RECORDING, errors_against_padded
@@ -184,3 +186,12 @@ def test_a_window_that_only_the_masks_know_of_limits_the_unpadded_texts():
     unpadded = Unpadded.install(model, ORDINARY_IDS)
     assert unpadded.longest == 40
     assert "texts of over 40 tokens are padded" in describe_attention(model, unpadded)
+
+
+def test_a_config_with_a_window_for_each_layer_is_read():
+    model = transformers.AutoModel.from_config(transformers.MistralConfig(**WINDOWED, vocab_size=300))
+    unpadded = Unpadded.install(model, ORDINARY_IDS)
+    model.config.per_layer_config = {1: {"sliding_window": 9}}
+    assert _longest_text(model.config, unpadded.layers) == math.inf
+    without_windows = [Layer(8, Options(Window(UNLIMITED, 0), None, 0.0, None))] * 2
+    assert _longest_text(model.config, without_windows) == 6
