@@ -11,6 +11,7 @@ SIZE["initializer_range"] = 0.3  # large enough for different texts to get diffe
 # Two layers, of which at least the first has a window, and queries that share their keys.
 WINDOWED = SIZE | {"num_hidden_layers": 2, "num_key_value_heads": 1, "head_dim": 8, "sliding_window": 6}
 WINDOWED |= {"pad_token_id": 2, "bos_token_id": 1, "eos_token_id": 2, "max_position_embeddings": 512}
+CAPPED = {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}
 ARCHITECTURES = {
     "bert": (WORDPIECE, SIZE),
     "roberta": (ROBERTA, SIZE | {"max_position_embeddings": 514}),
@@ -24,7 +25,8 @@ ARCHITECTURES = {
     ),
     "esm": (WORDPIECE, SIZE | {"pad_token_id": 0, "mask_token_id": 103, "position_embedding_type": "rotary"}),
     "chat": (CHAT, SIZE | {"max_position_embeddings": 512}),
-    "gemma2": (CHAT, WINDOWED | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0}),
+    "gemma2": (CHAT, WINDOWED | CAPPED | {"sliding_window": 512}),
+    "windowed_gemma2": (CHAT, WINDOWED | CAPPED),
     "mistral": (CHAT, WINDOWED),
     "gemma3_text": (CHAT, WINDOWED | {"layer_types": ["sliding_attention", "full_attention"]}),
     "opt": (GPT2, SIZE | {"ffn_dim": 32, "word_embed_proj_dim": 16}),
@@ -46,7 +48,7 @@ ARCHITECTURES = {
 
 def write(folder, architecture, head):
     name, options = ARCHITECTURES[architecture]
-    model_type = architecture.replace("chat", "llama").replace("distilgpt2", "gpt2")
+    model_type = architecture.removeprefix("windowed_").replace("chat", "llama").replace("distilgpt2", "gpt2")
     config = transformers.AutoConfig.for_model(model_type, vocab_size=len(hf_tokenizer(name)), **options)
     torch.manual_seed(0)
     is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING

@@ -54,7 +54,7 @@ def gradient_error(result, exact):
     return (own - wanted).norm() / wanted.norm()
 
 
-@pytest.mark.parametrize("architecture", ["modernbert", "gemma3_text", "mistral", "gemma2"])
+@pytest.mark.parametrize("architecture", ["modernbert", "gemma3_text", "mistral", "windowed_gemma2"])
 def test_windows_and_soft_caps_need_no_padding(tmp_path, tiny_model, architecture):
     objective, batch = objective_and_batch(tmp_path, tiny_model(architecture, head=True))
     assert batch["attention_mask"].sum(dim=1).min() > 10

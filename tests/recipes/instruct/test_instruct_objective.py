@@ -78,6 +78,14 @@ def test_packed_rows_compute_what_they_do_alone(make, monkeypatch, architecture,
     torch.testing.assert_close(packed[len(first) : len(first) + len(second)], alone, rtol=0, atol=1e-4)
 
 
+def test_a_window_is_kept_within_packed_rows_and_never_replaced_by_a_mask(make, monkeypatch):
+    module, objective = make("windowed_gemma2", data={"collator": ldata.PackedCollator(400)})
+    assert_same_step(objective, module.batch_at(0), segments(module.batch_at(0)))
+    monkeypatch.setattr(isolation, "_by_positions", lambda _, at: {"position_ids": at, "attention_mask": at * 0 + 1})
+    with pytest.raises(ldata.UserError, match="packed rows would attend"):
+        make("windowed_gemma2", data={"collator": ldata.PackedCollator(400)})
+
+
 def test_a_model_that_cannot_be_isolated_is_refused(make):
     with pytest.raises(ldata.UserError, match=r"in BloomForCausalLM, packed rows would attend.*data/collator=padded"):
         make("bloom", data={"collator": ldata.PackedCollator()})
