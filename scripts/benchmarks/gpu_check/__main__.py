@@ -9,14 +9,17 @@ import argparse
 import json
 import sys
 import tempfile
-from contextlib import closing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 from peers.worker import Failure
 
 from gpu_check import tables
-from gpu_check.catalogue import PARTS
-from gpu_check.running import Runner
+from gpu_check.catalogue import PARTS, WORKLOADS
+from gpu_check.running import Result, Runner
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -27,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="default: %(default)s")
-    parser.add_argument("--quick", action="store_true", help="tiny models and no compiling; the speeds mean little")
+    parser.add_argument("--quick", action="store_true", help="tiny models, two parts at a time; speeds mean little")
     parser.add_argument("--only", action="extend", nargs="+", choices=PARTS, metavar="PART", help="default: all")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write every result here too")
     arguments = parser.parse_args()
@@ -40,27 +43,55 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse_arguments()
-    with (
-        tempfile.TemporaryDirectory(prefix="ldata-gpu-check-") as work,
-        closing(Runner(Path(work), arguments.device, arguments.quick)) as runner,
-    ):
+    parts = [part for part in PARTS if not arguments.only or part in arguments.only]
+    with ExitStack() as stack:
+        runners = {}
+        for lane in _lanes(parts, arguments.quick):
+            work = stack.enter_context(tempfile.TemporaryDirectory(prefix="ldata-gpu-check-"))
+            runners[lane] = stack.enter_context(closing(Runner(Path(work), arguments.device, arguments.quick)))
+        pool = stack.enter_context(ThreadPoolExecutor())
         try:
-            machine = runner.describe_machine()
+            machine, *_ = pool.map(Runner.describe_machine, runners.values())
         except Failure as failure:
             print(f"error: {failure}", file=sys.stderr)
             return 2
+        record = Record(machine, arguments.quick, arguments.json)
+
+        def run(lane: tuple[str, ...]) -> None:
+            for part in lane:
+                for result in runners[lane].run(part):
+                    record.add(result)
+
+        list(pool.map(run, runners))
+    print(tables.report(record.results, machine))
+    return 1 if tables.failures(record.results) else 0
+
+
+def _lanes(parts: list[str], quick: bool) -> list[tuple[str, ...]]:
+    """Returns the groups of parts that run side by side. Speeds that count need the machine to themselves."""
+    if not quick:
+        return [tuple(parts)]
+    with_peers = [name for name, each in WORKLOADS.items() if any(side.library != "ldata" for side in each.sides)]
+    lanes = [part for part in parts if part in with_peers], [part for part in parts if part not in with_peers]
+    return [tuple(lane) for lane in lanes if lane]
+
+
+class Record:
+    """Prints and writes each result as it comes."""
+
+    def __init__(self, machine: dict[str, Any], quick: bool, file: Path | None) -> None:
+        self.results: list[Result] = []
+        self._content, self._file = {"machine": machine, "quick": quick, "results": self.results}, file
+        self._lock = threading.Lock()
         print(tables.machine_line(machine), flush=True)
-        record = {"machine": machine, "quick": arguments.quick, "results": []}
-        for part in PARTS:
-            if arguments.only and part not in arguments.only:
-                continue
-            for result in runner.run(part):
-                record["results"].append(result)
-                print(tables.result_line(result), flush=True)
-                if arguments.json:
-                    arguments.json.write_text(json.dumps(record, indent=2) + "\n")
-    print(tables.report(record["results"], machine))
-    return 1 if tables.failures(record["results"]) else 0
+
+    def add(self, result: Result) -> None:
+        with self._lock:
+            self.results.append(result)
+            self.results.sort(key=lambda each: list(PARTS).index(each["part"]))
+            print(tables.result_line(result), flush=True)
+            if self._file:
+                self._file.write_text(json.dumps(self._content, indent=2) + "\n")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Checks that go through `ldata.train` itself, each run in processes of its own."""
 
+import contextlib
+import importlib
 import json
 import multiprocessing
 import os
@@ -18,7 +20,14 @@ from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.utilities import rank_zero_only
 
 from ldata import cli, train
-from ldata.training import runner  # noqa: F401  (imported once, before forks)
+
+# A run imports these on first use, which takes longer than its steps. Here it happens once, before the forks.
+_IMPORTED_LATE = ["ldata.training.runner", "pandas", "rouge_score.rouge_scorer", "s3fs"]
+if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # its kernel libraries might start CUDA, which no fork survives
+    _IMPORTED_LATE.append("peft")
+for _module in _IMPORTED_LATE:
+    with contextlib.suppress(ImportError):
+        importlib.import_module(_module)
 
 _STEPS = 4
 _PATIENCE = 180

@@ -38,6 +38,8 @@ class Runner:
         self._work, self._device, self._quick = work, device, quick
         self._machine: dict[str, Any] = {}
         own, of_peers = dict(_ENVIRONMENT), dict(_ENVIRONMENT)
+        if quick:  # another part runs beside this one
+            own["OMP_NUM_THREADS"] = of_peers["OMP_NUM_THREADS"] = "1"
         if device == "cpu":
             own["CUDA_VISIBLE_DEVICES"] = of_peers["CUDA_VISIBLE_DEVICES"] = ""
         else:  # the transformers `Trainer` would take all that it sees
