@@ -71,7 +71,7 @@ class Runner:
     def _measure(self, comparison: Comparison, side: Side, check: bool = False) -> Figures:
         with self._job(comparison, check) as job:
             figures = self._worker(side.library).call(side.function, job, **side.options)
-        shown = ", ".join(f"{key} {value:.5g}" for key, value in figures.items())
+        shown = ", ".join(f"{key} {value:.5g}" for key, value in figures.items() if not isinstance(value, list))
         print(f"{comparison.name}, {side.name}: {shown}", file=sys.stderr)
         return figures
 
