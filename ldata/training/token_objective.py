@@ -50,7 +50,7 @@ class TokenObjective(Objective):
         self._losses = torch.zeros_like(counts, dtype=torch.float32)
         compiled = self._compiles and self.device.type == "cuda"  # a CPU's chunks stay in its cache anyway
         for index, layout in enumerate(layouts):
-            sums = [summed_loss(*arguments, compiled=compiled) for arguments in self._predictions(batch, layout)]
+            sums = [summed_loss(*arguments, compiled) for arguments in self._predictions(batch, layout)]
             losses = torch.stack(sums) / counts.clamp(min=1)
             self._losses += losses.detach()
             yield losses.sum(), index == len(layouts) - 1
@@ -143,7 +143,7 @@ class TokenObjective(Objective):
     def _loss_buffer_bytes(self) -> int:
         return 0 if self._head.projection is None else buffer_bytes(self._head.projection)
 
-    def _predictions(self, batch: Batch, layout: Layout) -> list[tuple[Any, ...]]:
+    def _predictions(self, batch: Batch, layout: Layout) -> list[tuple[Tensor, Any, Tensor]]:
         """For each loss, the arguments of `summed_loss`."""
         part = self._to_device(self._part(batch, layout))
         labels = [part[f"{prefix}labels"] for prefix in self._prefixes]
