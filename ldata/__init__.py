@@ -4,12 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ldata.config import from_config as from_config
-    from ldata.datamodule import DataModule as DataModule
-    from ldata.errors import BadRow as BadRow
-    from ldata.errors import DataWarning as DataWarning
-    from ldata.errors import UserError as UserError
-    from ldata.ragged import Ragged as Ragged
+    from ldata.common.errors import BadRow as BadRow
+    from ldata.common.errors import DataWarning as DataWarning
+    from ldata.common.errors import UserError as UserError
+    from ldata.common.ragged import Ragged as Ragged
+    from ldata.common.randomness import Randomness as Randomness
+    from ldata.datamodule.base import DataModule as DataModule
+    from ldata.modeling.adapters import LoRA as LoRA
+    from ldata.objectives.by_row import RowObjective as RowObjective
+    from ldata.objectives.optimizers import SGD as SGD
+    from ldata.objectives.optimizers import AdamW as AdamW
     from ldata.recipes.bert_corpus.collator import MaskedLMBatch as MaskedLMBatch
     from ldata.recipes.bert_corpus.collator import NgramMaskCollator as NgramMaskCollator
     from ldata.recipes.bert_corpus.collator import TokenMaskCollator as TokenMaskCollator
@@ -40,35 +44,31 @@ if TYPE_CHECKING:
     from ldata.recipes.summarize.objective import SummarizeObjective as SummarizeObjective
     from ldata.recipes.summarize.sample_files import read_samples as read_samples
     from ldata.recipes.summarize.sample_files import write_samples as write_samples
+    from ldata.runner.checkpoints import LastCheckpoint as LastCheckpoint
+    from ldata.runner.config import from_config as from_config
+    from ldata.runner.preemption import Preemption as Preemption
     from ldata.sampling.plan import Plan as Plan
-    from ldata.sampling.randomness import Randomness as Randomness
     from ldata.sampling.rows import Rows as Rows
     from ldata.sampling.samplers import SameTaskSampler as SameTaskSampler
     from ldata.sampling.samplers import SequentialSampler as SequentialSampler
     from ldata.sampling.samplers import ShuffleSampler as ShuffleSampler
+    from ldata.sampling.splits import CountSplit as CountSplit
+    from ldata.sampling.splits import GivenSplit as GivenSplit
+    from ldata.sampling.splits import HashSplit as HashSplit
+    from ldata.sampling.splits import NoSplit as NoSplit
     from ldata.sampling.tasks import Task as Task
     from ldata.sources.source import HubSource as HubSource
     from ldata.sources.source import Source as Source
-    from ldata.splits import CountSplit as CountSplit
-    from ldata.splits import GivenSplit as GivenSplit
-    from ldata.splits import HashSplit as HashSplit
-    from ldata.splits import NoSplit as NoSplit
     from ldata.store.texts import SharedTexts as SharedTexts
     from ldata.text.padding import pad as pad
     from ldata.text.tokenizer import Tokenizer as Tokenizer
-    from ldata.training.adapters import LoRA as LoRA
-    from ldata.training.checkpoints import LastCheckpoint as LastCheckpoint
-    from ldata.training.optimizers import SGD as SGD
-    from ldata.training.optimizers import AdamW as AdamW
-    from ldata.training.preemption import Preemption as Preemption
-    from ldata.training.row_objective import RowObjective as RowObjective
 
 # Imported on first use, since most of them bring in torch.
 _MODULES = {
-    "config": ["from_config"],
-    "datamodule": ["DataModule"],
-    "errors": ["BadRow", "DataWarning", "UserError"],
-    "ragged": ["Ragged"],
+    "runner.config": ["from_config"],
+    "datamodule.base": ["DataModule"],
+    "common.errors": ["BadRow", "DataWarning", "UserError"],
+    "common.ragged": ["Ragged"],
     "recipes.bert_corpus.collator": [
         "MaskedLMBatch",
         "NgramMaskCollator",
@@ -93,20 +93,20 @@ _MODULES = {
     "recipes.summarize.objective": ["SummarizeObjective"],
     "recipes.summarize.sample_files": ["read_samples", "write_samples"],
     "sampling.plan": ["Plan"],
-    "sampling.randomness": ["Randomness"],
+    "common.randomness": ["Randomness"],
     "sampling.rows": ["Rows"],
     "sampling.samplers": ["SameTaskSampler", "SequentialSampler", "ShuffleSampler"],
     "sampling.tasks": ["Task"],
     "sources.source": ["HubSource", "Source"],
-    "splits": ["CountSplit", "GivenSplit", "HashSplit", "NoSplit"],
+    "sampling.splits": ["CountSplit", "GivenSplit", "HashSplit", "NoSplit"],
     "store.texts": ["SharedTexts"],
     "text.padding": ["pad"],
     "text.tokenizer": ["Tokenizer"],
-    "training.adapters": ["LoRA"],
-    "training.checkpoints": ["LastCheckpoint"],
-    "training.optimizers": ["SGD", "AdamW"],
-    "training.preemption": ["Preemption"],
-    "training.row_objective": ["RowObjective"],
+    "modeling.adapters": ["LoRA"],
+    "runner.checkpoints": ["LastCheckpoint"],
+    "objectives.optimizers": ["SGD", "AdamW"],
+    "runner.preemption": ["Preemption"],
+    "objectives.by_row": ["RowObjective"],
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = sorted(_HOMES)

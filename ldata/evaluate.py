@@ -4,15 +4,15 @@ import logging
 
 from omegaconf import DictConfig
 
-from ldata import cli
-from ldata.config import build
-from ldata.errors import UserError
+from ldata.common.errors import UserError
+from ldata.runner import cli
+from ldata.runner.config import build
 
 log = logging.getLogger("ldata")
 
 
 def main(config: DictConfig) -> None:
-    from ldata.training.runner import evaluate  # imports torch, which --help and a mistyped key need not wait for
+    from ldata.runner.run import evaluate  # imports torch, which --help and a mistyped key need not wait for
 
     (evaluate if config.input_path is None else _score_samples)(config)
 
@@ -21,8 +21,8 @@ def _score_samples(config: DictConfig) -> None:
     """Needs no model, and no data but the sample files."""
     from ldata.recipes.summarize.sample_files import SampleFolder
     from ldata.recipes.summarize.scores import score_folder
-    from ldata.training import outputs
-    from ldata.training.assembly import choose_output_dir
+    from ldata.runner import outputs
+    from ldata.runner.assembly import choose_output_dir
 
     data, output_dir, metrics = build(config, "data"), choose_output_dir(config), outputs.Metrics()
     if config.init_from is not None or config.resume is not None:

@@ -2,9 +2,9 @@
 
 from omegaconf import DictConfig
 
-from ldata import cli
-from ldata.config import build
-from ldata.errors import UserError
+from ldata.common.errors import UserError
+from ldata.runner import cli
+from ldata.runner.config import build
 
 CHOICES = {"data": "embed_same_task", "mine": "default"}
 
@@ -15,7 +15,7 @@ def main(config: DictConfig) -> None:
     from ldata.recipes.embed_same_task.embedder import Embedder
     from ldata.recipes.embed_same_task.mining import Miner
     from ldata.recipes.embed_same_task.objective import EmbedObjective
-    from ldata.training.assembly import build_objective, start_from
+    from ldata.runner.assembly import build_objective, start_from
 
     options, data = build(config, "mine"), build(config, "data")
     targets = options.targets(data._scan().inputs)

@@ -2,9 +2,9 @@
 
 from omegaconf import DictConfig
 
-from ldata import cli
-from ldata.config import build
-from ldata.report.summary import print_summary
+from ldata.runner import cli
+from ldata.runner.config import build
+from ldata.runner.report.summary import print_summary
 
 
 def main(config: DictConfig) -> None:

@@ -11,19 +11,19 @@ from typing import IO, Any
 
 from omegaconf import DictConfig
 
-from ldata import cli
-from ldata.config import build
-from ldata.errors import DataWarning, UserError, check_choice, check_int
-from ldata.printable import UNPRINTABLE
-from ldata.report.page import render_page
-from ldata.report.terminal import print_preview
-from ldata.splits import SPLITS
+from ldata.common.errors import DataWarning, UserError, check_choice, check_int
+from ldata.common.printable import UNPRINTABLE
+from ldata.common.split_names import SPLITS
+from ldata.runner import cli
+from ldata.runner.config import build
+from ldata.runner.report.page import render_page
+from ldata.runner.report.terminal import print_preview
 
 
 def main(config: DictConfig) -> None:
     # They import torch, which --help and a mistyped key need not wait for.
-    from ldata.report.preview import build_preview
-    from ldata.training.checkpoints import check_data_of_run
+    from ldata.runner.checkpoints import check_data_of_run
+    from ldata.runner.report.preview import build_preview
 
     output = None if config.output is None else Path(str(config.output)).expanduser()
     form = config.format or {".html": "html", ".json": "json"}.get(output.suffix if output else "", "text")

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from rich.filesize import decimal
 
-from ldata.errors import UserError, check_number, some
+from ldata.common.errors import UserError, check_number, some
+from ldata.common.files import cache_folder
 from ldata.store import upkeep
-from ldata.store.files import cache_folder
 
 _KEY_SHOWN = 8
 

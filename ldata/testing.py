@@ -15,11 +15,11 @@ from unittest import mock
 import numpy as np
 import torch
 
-from ldata.comparing import difference, row_difference
-from ldata.datamodule import DataModule
-from ldata.errors import BadRow, DataWarning, first_line
+from ldata.common.errors import BadRow, DataWarning, first_line
+from ldata.common.split_names import SPLITS
+from ldata.datamodule.base import DataModule
+from ldata.datamodule.comparing import difference, row_difference
 from ldata.sources.columns import ColumnMap
-from ldata.splits import SPLITS
 from ldata.store.encode import DROP_REASONS, RECORD_INDEX
 from ldata.store.store import KEY
 from ldata.store.texts import SharedTexts

@@ -2,11 +2,11 @@
 
 from omegaconf import DictConfig
 
-from ldata import cli
+from ldata.runner import cli
 
 
 def main(config: DictConfig) -> None:
-    from ldata.training.runner import train  # imports torch, which --help and a mistyped key need not wait for
+    from ldata.runner.run import train  # imports torch, which --help and a mistyped key need not wait for
 
     train(config)
 

@@ -17,7 +17,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from ldata.training.unpadded import Unpadded
+from ldata.modeling.unpadded import Unpadded
 
 LENGTHS = np.array([90, 61, 3])
 MOST_WEIGHTS = 30_000_000

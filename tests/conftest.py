@@ -9,7 +9,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import ldata
-from ldata import cli, train
+from ldata import train
+from ldata.runner import cli
 from ldata.text.tokenizer import Tokenizer
 from tests import tiny_models
 from tests.support import shared_tokenizer

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from ldata.training import attention
+from ldata.modeling import attention
 
 
 def _weights(query, key, offsets, scale, left, right):

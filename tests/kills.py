@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from pytorch_lightning import Callback
 
-from ldata.store.files import digest_of
+from ldata.common.files import digest_of
 from tests.ranks import Job
 from tests.support import contents, final_weights
 

@@ -13,10 +13,10 @@ from multiprocessing.connection import wait
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
-        "ldata.training.runner",
+        "ldata.runner.run",
         *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama")),
         "torch.utils.tensorboard",
-        "ldata.cli",
+        "ldata.runner.cli",
         "transformers.models.auto.tokenization_auto",
         "torch._dynamo",
     ]
@@ -73,7 +73,7 @@ def run_on_two_ranks(command, *overrides):
 def _rank(rank, command, arguments, environment, folder, log):
     from pytorch_lightning.utilities import rank_zero_only
 
-    from ldata import cli
+    from ldata.runner import cli
 
     gc.freeze()
     os.setpgrp()

@@ -7,8 +7,8 @@ import torch
 from pytorch_lightning import Callback
 
 import ldata
-from ldata.config import build, compose
-from ldata.training.assembly import build_objective
+from ldata.runner.assembly import build_objective
+from ldata.runner.config import build, compose
 from tests import flash_stand_in
 
 # With a rate of 0, every step starts from the weights that the reference has.

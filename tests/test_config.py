@@ -7,7 +7,7 @@ import pytest
 from omegaconf import OmegaConf
 
 import ldata
-from ldata.config import CONFIG_DIR, build, compose
+from ldata.runner.config import CONFIG_DIR, build, compose
 from tests.support import run_python
 
 CHOICES = sorted(

@@ -10,8 +10,8 @@ from omegaconf import OmegaConf
 
 import ldata
 from ldata import mine, preview
-from ldata.config import CONFIG_DIR, compose
-from ldata.hints import choices_in
+from ldata.runner.config import CONFIG_DIR, compose
+from ldata.runner.hints import choices_in
 from tests import kills
 from tests.ranks import run_on_two_ranks
 from tests.support import embed_rows, instruct_rows, metrics_of, summary_rows, toy_rows, write_rows

@@ -11,8 +11,10 @@ TRAIN_ALL = """
 import sys
 import ldata
 assert not {"numpy", "torch", "hydra"} & sys.modules.keys(), "importing ldata must cost next to nothing"
-from ldata import cli, preview, train
-from ldata.config import CONFIG_DIR
+from ldata.runner import cli
+from ldata import preview
+from ldata import train
+from ldata.runner.config import CONFIG_DIR
 print(CONFIG_DIR)
 for pair in sys.argv[1:]:
     recipe, model, *more = pair.split()

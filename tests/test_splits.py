@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ldata
-from ldata.splits import TEST, TRAIN, UNPUBLISHED, VALIDATION
+from ldata.common.split_names import TEST, TRAIN, UNPUBLISHED, VALIDATION
 from tests.support import toy_module, write_rows
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import ldata
-from ldata.splits import Split
+from ldata.sampling.splits import Split
 from ldata.testing import check_datamodule
 from tests.support import ToyDataModule, toy_module, toy_rows, write_rows
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ldata.ragged import Array
-from ldata.sampling.randomness import derive_key, permute, scramble
+from ldata.common.ragged import Array
+from ldata.common.randomness import derive_key, permute, scramble
 
 _STEPS_IN_A_ROUND = 16
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ldata.ragged import Array
-from ldata.sampling.randomness import derive_key
+from ldata.common.ragged import Array
+from ldata.common.randomness import derive_key
 from ldata.sampling.tasks import Task, TaskRows
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ldata.ragged import Array, Ragged
+from ldata.common.ragged import Array, Ragged
 from ldata.sampling.plan import Plan, PoolPlan
-from ldata.store.memo import Memo
+from ldata.store.derived_cache import DerivedCache
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class PackPlan:
 
     packs: Packs
     order: Plan
-    memo: Memo
+    memo: DerivedCache
 
     def __len__(self) -> int:
         return len(self.order)

@@ -7,10 +7,10 @@ from typing import Protocol
 
 import numpy as np
 
-from ldata.ragged import Array
+from ldata.common.ragged import Array
+from ldata.common.randomness import derive_key, permute
 from ldata.sampling.blocks import Blocks, interleave
 from ldata.sampling.mixture import Streams
-from ldata.sampling.randomness import derive_key, permute
 from ldata.sampling.tasks import Task
 from ldata.store.shards import gather
 

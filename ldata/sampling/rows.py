@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ldata.errors import UserError
-from ldata.ragged import Array, spans
-from ldata.sampling.dealing import RANKS_DEALT_TOGETHER, deal
-from ldata.sampling.division import Division
+from ldata.common.errors import UserError
+from ldata.common.ragged import Array, spans
+from ldata.common.randomness import Randomness, derive_key, scramble
+from ldata.sampling.balancing import RANKS_BALANCED_TOGETHER, deal
 from ldata.sampling.packing import PackPlan, Packs
 from ldata.sampling.plan import BatchOfPool, Plan, PoolPlan
-from ldata.sampling.randomness import Randomness, derive_key, scramble
+from ldata.sampling.split_rows import SplitRows
 from ldata.sampling.tasks import Task
 from ldata.store.store import Store
 from ldata.store.texts import Texts
@@ -28,7 +28,7 @@ class GlobalBatch:
     """Its units, which are what ranks share out, are rows or packs."""
 
     store: Store
-    division: Division
+    division: SplitRows
     tokenizer: Tokenizer
     plan: Plan
     seed: int
@@ -61,8 +61,8 @@ class GlobalBatch:
         each = -(-count // world_size)
         places = np.arange(rank * each, (rank + 1) * each)
         if self.split == "train" and each > 1 and places[0] < count and not isinstance(self.plan, PackPlan):
-            first = rank - rank % RANKS_DEALT_TOGETHER
-            near = np.arange(first * each, min((first + RANKS_DEALT_TOGETHER) * each, count))
+            first = rank - rank % RANKS_BALANCED_TOGETHER
+            near = np.arange(first * each, min((first + RANKS_BALANCED_TOGETHER) * each, count))
             if (costs := self.costs(Rows(self, near, np.ones(len(near), bool)))) is not None:
                 places[places < count] = near[deal(costs, np.bincount(near // each - first).tolist()) == rank - first]
         return Rows(self, np.minimum(places, count - 1), places < count)

@@ -8,8 +8,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from ldata.errors import UserError, check_flag, check_int, check_number, warn
-from ldata.resume import MAY_CHANGE
+from ldata.common.errors import UserError, check_flag, check_int, check_number, warn
+from ldata.common.resume import MAY_CHANGE
 from ldata.sampling.blocks import Blocks
 from ldata.sampling.mixture import Streams, quotas
 from ldata.sampling.plan import Chain, Plan, Pool, PoolPlan

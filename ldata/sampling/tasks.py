@@ -4,8 +4,8 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
-from ldata.errors import UserError, check_int, check_number
-from ldata.ragged import Array
+from ldata.common.errors import UserError, check_int, check_number
+from ldata.common.ragged import Array
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 import xxhash
 
-from ldata.errors import UserError, first_line
+from ldata.common.errors import UserError, first_line
+from ldata.common.files import digest_of
 from ldata.sources import inputs
 from ldata.sources.inputs import Advance, Input, NumberedRows, Part
 from ldata.sources.streams import check_expansion
-from ldata.store.files import digest_of
 
 if TYPE_CHECKING:
     from datasets import Dataset

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from ldata.errors import BadRow, UserError
+from ldata.common.errors import BadRow, UserError
 from ldata.sources.fields import Row, is_absent, structured
 
 _SEPARATORS = re.compile(r"[\s_-]+")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
 
-from ldata.errors import UserError
+from ldata.common.errors import UserError
 from ldata.sources import hf_datasets
 from ldata.sources.arrow import ArrowInput, DatasetInput, ParquetInput
 from ldata.sources.columns import plain_name

@@ -6,11 +6,11 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
-from ldata.errors import BadRow
+from ldata.common.errors import BadRow
+from ldata.common.files import digest_of
 from ldata.sources.columns import ColumnMap
 from ldata.sources.inputs import Advance, Input, NumberedRows, Part
 from ldata.sources.names import split_named
-from ldata.store.files import digest_of
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ import warnings
 from decimal import Decimal
 from typing import Any
 
-from ldata.errors import BadRow
+from ldata.common.errors import BadRow
 
 Row = dict[str, Any]
 

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ldata.errors import UserError, first_line
+from ldata.common.errors import UserError, first_line
 
 if TYPE_CHECKING:
     from datasets import Dataset

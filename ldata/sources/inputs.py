@@ -10,12 +10,12 @@ from typing import Any, ClassVar, TypeVar
 
 import xxhash
 
-from ldata.errors import BadRow, UserError
+from ldata.common.errors import BadRow, UserError
+from ldata.common.files import digest_of, file_digest
 from ldata.sources.columns import ColumnMap
 from ldata.sources.fields import Row as Row
 from ldata.sources.reading import Reading
 from ldata.sources.streams import TextFile, compression_of
-from ldata.store.files import digest_of, file_digest
 
 NumberedRows = Iterator[tuple[int, Row | BadRow]]
 Advance = Callable[[int], object]

@@ -8,7 +8,7 @@ from typing import Any, TextIO
 
 import msgspec
 
-from ldata.errors import BadRow, UserError
+from ldata.common.errors import BadRow, UserError
 from ldata.sources.columns import plain_name
 from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row
 from ldata.sources.json_rows import as_row

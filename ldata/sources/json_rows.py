@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from ldata.errors import BadRow
+from ldata.common.errors import BadRow
 from ldata.sources.fields import Row
 from ldata.sources.reading import Reading
 

@@ -9,13 +9,13 @@ import msgspec
 import numpy as np
 import xxhash
 
-from ldata.errors import BadRow
-from ldata.ragged import blocks
+from ldata.common.errors import BadRow
+from ldata.common.files import digest_of
+from ldata.common.ragged import blocks
 from ldata.sources import inputs
 from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row, unreported
 from ldata.sources.json_rows import as_row, is_too_deep, parse_json
 from ldata.sources.reading import not_utf8
-from ldata.store.files import digest_of
 
 _RUN_BYTES = 1 << 16  # of lines that are decoded together
 _OBJECTS = msgspec.json.Decoder(dict)

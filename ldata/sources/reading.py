@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ldata.errors import BadRow, UserError, check_choice, check_int, check_number
+from ldata.common.errors import BadRow, UserError, check_choice, check_int, check_number
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,9 +19,9 @@ from urllib.parse import parse_qsl, unquote
 
 from filelock import FileLock
 
-from ldata.errors import UserError, first_line, warn
-from ldata.store.files import digest_of, write_json
-from ldata.urls import Url
+from ldata.common.errors import UserError, first_line, warn
+from ldata.common.files import digest_of, write_json
+from ldata.common.urls import Url
 
 Result = TypeVar("Result")
 

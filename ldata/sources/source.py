@@ -7,7 +7,9 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ldata.errors import BadRow, UserError, check_choice, check_flag, check_int, some
+from ldata.common.errors import BadRow, UserError, check_choice, check_flag, check_int, some
+from ldata.common.files import cache_folder
+from ldata.common.split_names import SPLITS
 from ldata.sources import hf_datasets
 from ldata.sources.columns import ColumnMap, plain_name
 from ldata.sources.containers import FORMATS, SUFFIXES, Opener
@@ -17,8 +19,6 @@ from ldata.sources.names import split_named, task_and_split
 from ldata.sources.reading import Reading
 from ldata.sources.storage import Storage
 from ldata.sources.streams import COMPRESSED_SUFFIXES
-from ldata.splits import SPLITS
-from ldata.store.files import cache_folder
 
 Location = str | os.PathLike[str]
 Locations = Location | Iterable[Location] | Iterable[Mapping[str, Any]]

@@ -11,10 +11,10 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ldata.errors import UserError
+from ldata.common.errors import UserError
+from ldata.common.files import open_whole
+from ldata.common.urls import Url, redact_location
 from ldata.sources.remote import Remote, RemoteObject
-from ldata.store.files import open_whole
-from ldata.urls import Url, redact_location
 
 _DOWNLOADS_AT_ONCE = 8
 

@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from ldata.errors import UserError, first_line
+from ldata.common.errors import UserError, first_line
 from ldata.sources.reading import Reading
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ldata.errors import BadRow, UnwantedRow, UserError
+from ldata.common.errors import BadRow, UnwantedRow, UserError
 from ldata.sources.columns import listed, plain_name
 from ldata.sources.fields import Cell
 from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row, unreported

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path, PurePosixPath
 
-from ldata.errors import BadRow
+from ldata.common.errors import BadRow
+from ldata.common.files import digest_of, file_digest
 from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row
 from ldata.sources.reading import not_utf8
 from ldata.sources.streams import TextFile, is_whole_text
-from ldata.store.files import digest_of, file_digest
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from tqdm import tqdm
 
-from ldata.errors import UserError
-from ldata.launch import Launch
+from ldata.common.errors import UserError
+from ldata.common.files import digest_of, locked, remove_old_drafts, write_json
+from ldata.common.launch import Launch
 from ldata.sources.columns import check_mapped_columns
 from ldata.sources.inputs import PART_BYTES, Advance, Input, Part
 from ldata.sources.source import Listing
 from ldata.store import processes
 from ldata.store.encode import PartWriter
-from ldata.store.files import digest_of, locked, remove_old_drafts, write_json
 from ldata.store.manifest import PARTS, Manifest, read_manifest, shard_folder
 from ldata.store.parsing import Recipe, find_faults
 from ldata.store.rejections import FAULTS_SHOWN, Faults, faults_error, write_rejected

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ldata.errors import BadRow, UnwantedRow, UserError
-from ldata.ragged import Array, Ragged
+from ldata.common.errors import BadRow, UnwantedRow, UserError
+from ldata.common.ragged import Array, Ragged
 from ldata.sources.columns import ColumnMap
 from ldata.sources.inputs import Advance, Input, Part, Row
 from ldata.store.manifest import BLANK, Manifest, shard_folder

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import msgspec
 
-from ldata.errors import check_format
-from ldata.store.files import note_use, write_json
+from ldata.common.errors import check_format
+from ldata.common.files import note_use, write_json
 from ldata.store.shards import Shard
 
 Form = TypeVar("Form")

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from ldata.errors import BadRow, UnwantedRow, UserError, warn
+from ldata.common.errors import BadRow, UnwantedRow, UserError, warn
 from ldata.sources.columns import ColumnMap
 from ldata.sources.inputs import Input, Row
 from ldata.sources.source import Source

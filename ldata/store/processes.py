@@ -14,7 +14,7 @@ from concurrent.futures.process import BrokenProcessPool
 from itertools import islice
 from typing import Any, TypeVar
 
-from ldata.errors import UserError
+from ldata.common.errors import UserError
 from ldata.sources.inputs import Advance
 
 Job = TypeVar("Job")

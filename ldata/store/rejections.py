@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from ldata.errors import BadRow, UserError
+from ldata.common.errors import BadRow, UserError
+from ldata.common.files import digest_of, open_whole
 from ldata.sources.inputs import Input
-from ldata.store.files import digest_of, open_whole
 from ldata.store.manifest import BLANK, PARTS, Dropped, Manifest
 
 FAULTS_SHOWN = 5

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from ldata.errors import UserError
-from ldata.ragged import Array, Ragged
-from ldata.store.files import write_whole
+from ldata.common.errors import UserError
+from ldata.common.files import write_whole
+from ldata.common.ragged import Array, Ragged
 
 Column = Array | Ragged
 SHARD_BYTES = 64 << 20

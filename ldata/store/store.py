@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ldata.ragged import Array
+from ldata.common.ragged import Array
 from ldata.sources.inputs import Input
 from ldata.sources.source import Listing
+from ldata.store.derived_cache import DerivedCache
 from ldata.store.manifest import Manifest, shard_folder
-from ldata.store.memo import Memo
 from ldata.store.shards import ShardReader, gather
 from ldata.store.texts import Texts, renumber
 
 KEY, LINE, ITEM = "_key", "_line", "_item"
-_WORTH_A_MEMO = 50_000  # rows; opening a shard costs as much as reading 200
+_WORTH_A_CACHE = 50_000  # rows; opening a shard costs as much as reading 200
 
 
 def split_keys(keys: Iterable[str]) -> Array:
@@ -64,9 +64,9 @@ class Store:
         self._reader = ShardReader(shard_folder(folder), [shard for item in manifests for shard in item.shards])
         self._shard_starts = np.cumsum([0, *(shard.rows for shard in self._reader.shards)])
 
-        is_large = len(self) + 200 * len(self._reader.shards) >= _WORTH_A_MEMO
+        is_large = len(self) + 200 * len(self._reader.shards) >= _WORTH_A_CACHE
         content = [[each.manifest.digest, each.input.task, each.input.split] for each in self.inputs]
-        self.memo = Memo(folder / "derived" if is_large else None).within(content)
+        self.memo = DerivedCache(folder / "derived" if is_large else None).within(content)
 
     @cached_property
     def tasks(self) -> dict[str, list[StoredInput]]:

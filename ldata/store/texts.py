@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from ldata.ragged import Array, Ragged
+from ldata.common.ragged import Array, Ragged
 from ldata.store.shards import Shard, ShardReader, ShardWriter, gather
 from ldata.text.tokenizer import Tokenizer
 

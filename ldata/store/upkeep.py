@@ -12,10 +12,10 @@ from pathlib import Path
 
 import xxhash
 
-from ldata.store.files import DAY
+from ldata.common.files import DAY
+from ldata.store.derived_cache import is_intact
 from ldata.store.manifest import INPUTS, PARTS, Manifest, decode, shard_folder
-from ldata.store.memo import is_intact
-from ldata.store.recall import records_in
+from ldata.store.source_index import records_in
 
 
 def stores_in(cache_dir: Path) -> list[Path]:

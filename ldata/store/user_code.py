@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ldata.store.files import digest_of
+from ldata.common.files import digest_of
 
 _FRAMEWORK = ("ldata", "pytorch_lightning", "lightning_fabric", "lightning", "builtins", "abc", "typing")
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ldata.ragged import Array
+from ldata.common.ragged import Array
 
 SECTION_CHARACTERS = 1 << 18  # a tokenizer needs a few hundred bytes for each character that it is given
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 
-from ldata.ragged import Array, Ragged, spans
+from ldata.common.ragged import Array, Ragged, spans
 from ldata.text.placed import Encodings
 
 _FEWEST_CHARACTERS = 20_000

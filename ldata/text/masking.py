@@ -11,8 +11,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ldata.ragged import Array, Ragged
-from ldata.sampling.randomness import Randomness
+from ldata.common.ragged import Array, Ragged
+from ldata.common.randomness import Randomness
 from ldata.text.padding import fill, real_tokens
 from ldata.text.tokenizer import Tokenizer
 

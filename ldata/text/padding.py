@@ -5,7 +5,7 @@ from typing import NotRequired, TypedDict
 import numpy as np
 import torch
 
-from ldata.ragged import Array, Ragged
+from ldata.common.ragged import Array, Ragged
 
 
 class ModelInputs(TypedDict):

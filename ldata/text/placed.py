@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 from tokenizers import Encoding
 
-from ldata.ragged import Array, Ragged, packed_ints
+from ldata.common.ragged import Array, Ragged, packed_ints
 
 
 class Placed(Protocol):

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tokenizers
 
-from ldata.errors import UserError, first_line, warn
-from ldata.ragged import Array, Ragged, packed_ints
-from ldata.store.files import digest_of
+from ldata.common.errors import UserError, first_line, warn
+from ldata.common.files import digest_of
+from ldata.common.ragged import Array, Ragged, packed_ints
 from ldata.text.distinct_words import DistinctWords, SpreadTokens, reads_words_alone
 from ldata.text.placed import Encodings, Placed
 

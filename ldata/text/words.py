@@ -6,8 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from ldata.errors import UserError
-from ldata.ragged import Array, Ragged, packed_ints, spans
+from ldata.common.errors import UserError
+from ldata.common.ragged import Array, Ragged, packed_ints, spans
 from ldata.text.placed import Placed
 from ldata.text.tokenizer import Tokenizer
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from peers import inputs
 
-from ldata.config import build, compose
+from ldata.runner.config import build, compose
 
 RANKS, ROWS, STEPS = 8, 16, 20
 

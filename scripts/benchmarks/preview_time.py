@@ -17,9 +17,9 @@ from typing import Any
 from scale import anew
 
 import ldata.preview
-import ldata.report.preview
-import ldata.training.checkpoints
-from ldata.config import compose
+import ldata.runner.checkpoints
+import ldata.runner.report.preview
+from ldata.runner.config import compose
 
 RECIPES = ("embed_same_task", "bert_corpus", "retromae", "summarize", "instruct")
 WORDS = ("river", "stone", "cloud", "music", "paper", "garden", "winter", "engine", "market", "island", "bridge")

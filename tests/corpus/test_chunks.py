@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ldata
-from ldata.corpus import columns
+from ldata.datamodule import corpus_columns as columns
 from ldata.text import chunks, words
 from tests.support import (
     MASKED_FAMILIES,

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import ldata
-from ldata.sampling.randomness import derive_key, permute
-from ldata.store.files import digest_of
+from ldata.common.files import digest_of
+from ldata.common.randomness import derive_key, permute
 from tests.support import BYTE_BPE, contents
 
 VERSION_1 = Path(__file__).parent / "version_1"

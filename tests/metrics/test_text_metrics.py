@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
-from ldata.metrics.text import average, score_example
+from ldata.text.metrics import average, score_example
 
 LATIN = st.lists(st.sampled_from(["the", "Red", "café", "it's", "3.5", "x_y", "—", " ", " ", ", ", "ﬁ", "½"])).map(
     "".join

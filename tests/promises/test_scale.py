@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 
 import ldata
+from ldata.common import files
 from ldata.sampling import plan
-from ldata.sampling.dealing import RANKS_DEALT_TOGETHER
-from ldata.store import files, shards, store
+from ldata.sampling.balancing import RANKS_BALANCED_TOGETHER
+from ldata.store import shards, store
 from tests.support import (
     contents,
     embed_module,
@@ -27,7 +28,7 @@ from tests.support import (
 
 @pytest.fixture
 def as_if_large(monkeypatch):
-    monkeypatch.setattr(store, "_WORTH_A_MEMO", 0)
+    monkeypatch.setattr(store, "_WORTH_A_CACHE", 0)
     monkeypatch.setattr(files, "_SETTLED_NS", -(10**9))
 
 
@@ -80,7 +81,7 @@ def test_on_1024_ranks_each_row_comes_once_and_a_rank_looks_at_few_others(recipe
     monkeypatch.setattr(plan.Chain, "__getitem__", lambda self, at: looked_up.append(len(at)) or find(self, at))
     ids = row_ids(module.batch_at(0, rank=rank, world_size=1024) for rank in range(0, 1024, 50))
     if not isinstance(module, ldata.EmbedSameTaskDataModule):
-        assert max(looked_up) <= 2 * RANKS_DEALT_TOGETHER
+        assert max(looked_up) <= 2 * RANKS_BALANCED_TOGETHER
     shares = [module._global_batch("train", 0, 0).share(rank, 1024).ids.tolist() for rank in range(1024)]
     assert sorted(row for share in shares for row in share if row >= 0) == list(range(1500))
     assert ids == [row for share in shares[::50] for row in share]
@@ -99,8 +100,8 @@ def test_the_embedder_reads_other_ranks_rows_only_for_examples_and_further_posit
         return max(sizes)
 
     assert (rows_read(), rows_read(max_examples=3), rows_read(positives=2)) == (
-        2 * RANKS_DEALT_TOGETHER,
-        6 * RANKS_DEALT_TOGETHER,
+        2 * RANKS_BALANCED_TOGETHER,
+        6 * RANKS_BALANCED_TOGETHER,
         600,
     )
 

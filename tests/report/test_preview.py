@@ -14,8 +14,8 @@ import transformers
 
 import ldata
 from ldata import evaluate, export, preview
-from ldata.printable import UNPRINTABLE
-from ldata.report.preview import build_preview
+from ldata.common.printable import UNPRINTABLE
+from ldata.runner.report.preview import build_preview
 from tests import kills, support
 from tests.support import BYTE_BPE, embed_rows, metrics_of, unpadded, write_rows
 

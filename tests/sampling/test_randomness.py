@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ldata.sampling.randomness import Randomness, derive_key, permute, scramble
+from ldata.common.randomness import Randomness, derive_key, permute, scramble
 
 
 def streams(count):

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pytest
 
 import ldata
-from ldata.store import encode, files, shards
+from ldata.common import files
+from ldata.store import encode, shards
 from tests.support import (
     BYTE_BPE,
     ToyDataModule,

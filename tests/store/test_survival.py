@@ -14,7 +14,8 @@ import pytest
 
 import ldata
 from ldata import stores
-from ldata.store import files, store
+from ldata.common import files
+from ldata.store import store
 from tests.support import (
     BYTE_BPE,
     Logging,
@@ -32,7 +33,7 @@ FORKS = multiprocessing.get_context("fork")
 
 @pytest.fixture(autouse=True)
 def _as_if_large_and_old(monkeypatch):
-    monkeypatch.setattr(store, "_WORTH_A_MEMO", 0)
+    monkeypatch.setattr(store, "_WORTH_A_CACHE", 0)
     monkeypatch.setattr(files, "_SETTLED_NS", -(10**9))
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
 

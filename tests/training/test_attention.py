@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ldata
-from ldata.training import attention, kernels
-from ldata.training.attention import Layer, choose_kernel
-from ldata.training.kernels import Options
-from ldata.training.segments import UNLIMITED, Segments, Window
-from ldata.training.unpadded import Unpadded, _longest_text, describe_attention
+from ldata.modeling import attention, kernels
+from ldata.modeling.attention import Layer, choose_kernel
+from ldata.modeling.kernels import Options
+from ldata.modeling.segments import UNLIMITED, Segments, Window
+from ldata.modeling.unpadded import Unpadded, _longest_text, describe_attention
 from tests import flash_stand_in, support
 from tests.ranks import run_on_two_ranks
 from tests.recorded_steps import RECORDING, errors_against_padded

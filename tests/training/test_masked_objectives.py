@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer, DataCollatorForLanguageModeling
 
 import ldata
-from ldata.training import vocabulary_loss
+from ldata.modeling import vocabulary_loss
 from tests.support import (
     WORDPIECE,
     corpus_rows,

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from ldata.errors import DataWarning
-from ldata.training import memory
-from ldata.training.hardware import memory_errors
-from ldata.training.memory import Activations, MemoryEstimate
+from ldata.common.errors import DataWarning
+from ldata.modeling import memory
+from ldata.modeling.memory import Activations, MemoryEstimate
+from ldata.runner.hardware import memory_errors
 
 GPU = torch.device("cuda")
 

@@ -4,13 +4,13 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from ldata.config import compose
-from ldata.errors import DataWarning
-from ldata.training import hardware
-from ldata.training.devices import tf32
-from ldata.training.grad_cache import cached_terms
-from ldata.training.models import load_model
-from ldata.training.rotary import keep_angles_exact
+from ldata.common.errors import DataWarning
+from ldata.modeling.devices import tf32
+from ldata.modeling.grad_cache import cached_terms
+from ldata.modeling.models import load_model
+from ldata.modeling.rotary import keep_angles_exact
+from ldata.runner import hardware
+from ldata.runner.config import compose
 from tests.support import corpus_rows, metrics_of, write_rows
 
 

@@ -8,7 +8,7 @@ import torch
 from pytorch_lightning import Callback
 
 import ldata
-from ldata.training import optimizers
+from ldata.objectives import optimizers
 from tests.promises.stock import Recorder
 from tests.support import final_weights, metrics_of, quiet_trainer, toy_module, toy_rows, write_rows
 

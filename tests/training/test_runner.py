@@ -9,8 +9,8 @@ from omegaconf import OmegaConf
 
 import ldata
 from ldata import prepare
-from ldata.sampling import loader
-from ldata.training import throughput
+from ldata.datamodule import loader
+from ldata.runner import throughput
 from tests.support import embed_rows, final_weights, metrics_of, run_python, write_rows
 
 

@@ -11,8 +11,8 @@ from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 import ldata
-from ldata.training import checkpoints
-from ldata.training.strategies import check_strategy
+from ldata.objectives.strategies import check_strategy
+from ldata.runner import checkpoints
 from tests import support
 from tests.ranks import Job, run_on_two_ranks
 from tests.support import final_weights, quiet_trainer, write_rows

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from torch.distributed.utils import _to_kwargs
 
 import ldata
-from ldata.config import build, compose
-from ldata.sampling.dealing import deal
-from ldata.training import segments, unpadded
-from ldata.training.layouts import Cutter
-from ldata.training.models import load_model
+from ldata.modeling import segments, unpadded
+from ldata.modeling.micro_batches import Cutter
+from ldata.modeling.models import load_model
+from ldata.runner.config import build, compose
+from ldata.sampling.balancing import deal
 from tests.promises.conftest import RECIPES
 from tests.support import final_weights, loss_and_gradients, own_terms
 

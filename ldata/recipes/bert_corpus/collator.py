@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ldata.corpus.datamodule import padded_texts
-from ldata.errors import check_flag, check_int, check_number
-from ldata.ragged import Array
-from ldata.resume import MAY_CHANGE
-from ldata.sampling.randomness import Randomness
+from ldata.common.errors import check_flag, check_int, check_number
+from ldata.common.ragged import Array
+from ldata.common.randomness import Randomness
+from ldata.common.resume import MAY_CHANGE
+from ldata.datamodule.corpus import padded_texts
 from ldata.sampling.rows import Rows
 from ldata.text import masking
 from ldata.text.masking import PaddedTexts

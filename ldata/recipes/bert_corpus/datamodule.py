@@ -3,8 +3,8 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from ldata.corpus.datamodule import CorpusDataModule
-from ldata.datamodule import Collator
+from ldata.datamodule.base import Collator
+from ldata.datamodule.corpus import CorpusDataModule
 from ldata.recipes.bert_corpus.collator import MaskingCollator, NgramMaskCollator
 from ldata.sources.source import Locations, Source
 from ldata.text.tokenizer import Tokenizer

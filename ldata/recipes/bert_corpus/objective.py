@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from ldata.training.masked_lm import MaskedObjective
-from ldata.training.objective import Batch
-from ldata.training.token_objective import at
+from ldata.objectives.base import Batch
+from ldata.objectives.by_token import at
+from ldata.objectives.masked_lm import MaskedObjective
 
 
 class MaskedLMObjective(MaskedObjective):

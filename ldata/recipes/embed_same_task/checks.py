@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ldata.errors import UserError, warn
-from ldata.ragged import Array
+from ldata.common.errors import UserError, warn
+from ldata.common.ragged import Array
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator, InContextCollator
 from ldata.recipes.embed_same_task.records import CLUSTERING
 from ldata.recipes.embed_same_task.tasks import kind_of
-from ldata.sampling.division import Division
 from ldata.sampling.plan import Plan, PoolPlan
+from ldata.sampling.split_rows import SplitRows
 from ldata.sampling.tasks import Task, TaskRows
 from ldata.store.store import Store
 
@@ -68,7 +68,7 @@ def check_collator(collator: ContrastiveCollator, splits: Mapping[str, TaskRows]
         warn(f"The teacher scores of {', '.join(scored)} are unused. Set data.collator.knowledge_distillation=true.")
 
 
-def count_tasks(collator: ContrastiveCollator, division: Division, store: Store) -> dict[str, dict[str, Any]]:
+def count_tasks(collator: ContrastiveCollator, division: SplitRows, store: Store) -> dict[str, dict[str, Any]]:
     """Each task's entries in the report."""
     ids = (np.concatenate([rows[task] for rows in division.rows.values() if task in rows]) for task in division.tasks)
     return {task.name: _count_task(collator, task, own, store) for task, own in zip(division.tasks, ids, strict=True)}

@@ -6,12 +6,12 @@ from typing import NamedTuple, NotRequired, TypedDict
 import numpy as np
 import torch
 
-from ldata.errors import UserError, check_choice, check_flag, check_int, check_number
-from ldata.ragged import Array, Ragged
+from ldata.common.errors import UserError, check_choice, check_flag, check_int, check_number
+from ldata.common.ragged import Array, Ragged
+from ldata.common.randomness import Randomness
+from ldata.common.resume import MAY_CHANGE
 from ldata.recipes.embed_same_task.tasks import EmbedKind, kind_of
 from ldata.recipes.embed_same_task.template import Renderer, cut
-from ldata.resume import MAY_CHANGE
-from ldata.sampling.randomness import Randomness
 from ldata.sampling.rows import RowRandomness, Rows
 from ldata.text.padding import ModelInputs, pad
 

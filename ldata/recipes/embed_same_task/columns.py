@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from ldata.ragged import Ragged
+from ldata.common.ragged import Ragged
 from ldata.recipes.embed_same_task.records import CLUSTERING, TASK_TYPES, EmbedRecord
 from ldata.recipes.embed_same_task.template import Renderer
 from ldata.store.texts import SharedTexts, identities_of

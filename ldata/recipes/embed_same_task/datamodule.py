@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ldata.datamodule import Collator, DataModule
-from ldata.errors import UserError, check_choice, check_int, check_number
-from ldata.ragged import Array
+from ldata.common.errors import UserError, check_choice, check_int, check_number
+from ldata.common.ragged import Array
+from ldata.common.split_names import SPLITS
+from ldata.datamodule.base import Collator, DataModule
+from ldata.datamodule.loader import placeholder_loader
+from ldata.datamodule.views import RowView
 from ldata.recipes.embed_same_task.checks import check_collator, check_company, count_tasks
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator, EmbedBatch, InContextCollator
 from ldata.recipes.embed_same_task.columns import encode_records
@@ -33,8 +36,6 @@ from ldata.recipes.embed_same_task.tasks import (
 from ldata.recipes.embed_same_task.template import Renderer, Template
 from ldata.recipes.embed_same_task.texts import TextEncoder
 from ldata.recipes.embed_same_task.view import view_contrastive
-from ldata.report.views import RowView
-from ldata.sampling.loader import placeholder_loader
 from ldata.sampling.plan import Plan, PoolPlan
 from ldata.sampling.rows import Rows
 from ldata.sampling.samplers import SameTaskSampler, Sampler
@@ -42,8 +43,7 @@ from ldata.sampling.tasks import Task
 from ldata.sources.columns import ColumnMap
 from ldata.sources.inputs import Input, Row
 from ldata.sources.source import Locations, Source
-from ldata.splits import SPLITS
-from ldata.store.memo import Memo
+from ldata.store.derived_cache import DerivedCache
 from ldata.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -267,7 +267,7 @@ class EmbedSameTaskDataModule(DataModule):
         return describe_task(name, self._row_facts[name], self._store, self._options_of(name), *shared)
 
     @property
-    def _checks_memo(self) -> Memo:
+    def _checks_memo(self) -> DerivedCache:
         return self._division.memo.given(self.collator).within([str(task.kind) for task in self._division.tasks])
 
     def _check_plans(self, plans: Mapping[str, Plan]) -> None:

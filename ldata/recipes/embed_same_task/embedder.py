@@ -8,7 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ldata.errors import UserError, warn
+from ldata.common.errors import UserError, warn
+from ldata.modeling.exports import read_settings, write_settings
+from ldata.modeling.pooling import write_pooling
 from ldata.recipes.embed_same_task.collator import InContextCollator
 from ldata.recipes.embed_same_task.encoder import TOKENS_WITHOUT_GRADIENT, Encoder
 from ldata.recipes.embed_same_task.evaluation.search import Searcher
@@ -16,8 +18,6 @@ from ldata.recipes.embed_same_task.sentence_transformers import write_tokenizer_
 from ldata.recipes.embed_same_task.template import Renderer, Template
 from ldata.recipes.embed_same_task.texts import TextEncoder
 from ldata.text.tokenizer import Tokenizer
-from ldata.training.exports import read_settings, write_settings
-from ldata.training.pooling import write_pooling
 
 _RECIPE = "embed_same_task"
 _LENGTHS = (

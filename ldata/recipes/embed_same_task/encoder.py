@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ldata.errors import UserError, check_choice, check_flag
-from ldata.ragged import Array, Ragged
+from ldata.common.errors import UserError, check_choice, check_flag
+from ldata.common.ragged import Array, Ragged
+from ldata.modeling.devices import to_device
+from ldata.modeling.micro_batches import Cutter, Layout
+from ldata.modeling.models import load_model
+from ldata.modeling.pooling import METHODS, pool, read_pooling
+from ldata.modeling.unpadded import Unpadded, describe_attention
 from ldata.text.padding import ModelInputs
-from ldata.training.devices import to_device
-from ldata.training.layouts import Cutter, Layout
-from ldata.training.models import load_model
-from ldata.training.pooling import METHODS, pool, read_pooling
-from ldata.training.unpadded import Unpadded, describe_attention
 
 TOKENS_WITHOUT_GRADIENT = 1 << 14  # in one pass
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from ldata.ragged import Array, Ragged, blocks
-from ldata.store.memo import Memo
+from ldata.common.ragged import Array, Ragged, blocks
+from ldata.store.derived_cache import DerivedCache
 from ldata.store.store import Store
 
 
@@ -19,7 +19,7 @@ def queries_as_passages(store: Store, row_ids: Array) -> Array:
 class KnownPositives:
     """For the rows of one split. It holds those of repeated queries, and reads any other row's own when asked."""
 
-    def __init__(self, store: Store, tasks: Iterable[Array], memo: Memo) -> None:
+    def __init__(self, store: Store, tasks: Iterable[Array], memo: DerivedCache) -> None:
         self._store = store
         self._repeated, *theirs = memo("known positives", lambda: self._of_repeated_queries(tasks))
         self._theirs = Ragged(*theirs)

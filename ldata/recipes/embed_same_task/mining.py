@@ -15,18 +15,19 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ldata.errors import BadRow, UserError, check_choice, check_int, check_number, warn
-from ldata.ragged import Array, blocks
+from ldata.common.errors import BadRow, UserError, check_choice, check_int, check_number, warn
+from ldata.common.files import local_folder, open_whole
+from ldata.common.ragged import Array, blocks
+from ldata.common.split_names import TRAIN, UNPUBLISHED
 from ldata.recipes.embed_same_task.cross_encoder import CrossEncoder
 from ldata.recipes.embed_same_task.datamodule import EmbedSameTaskDataModule
 from ldata.recipes.embed_same_task.embedder import Embedder
 from ldata.recipes.embed_same_task.evaluation.search import top_matches
 from ldata.recipes.embed_same_task.reading.joins import JoinedIds, passage_of
 from ldata.recipes.embed_same_task.records import EmbedRecord
+from ldata.sampling.splits import HashSplit
 from ldata.sources.columns import ColumnMap
 from ldata.sources.inputs import Input
-from ldata.splits import TRAIN, UNPUBLISHED, HashSplit
-from ldata.store.files import local_folder, open_whole
 from ldata.store.parsing import parse_rows, sound_rows
 from ldata.store.store import split_keys
 

@@ -14,8 +14,13 @@ import torch
 from pytorch_lightning import Trainer
 from torch import Tensor
 
-from ldata.errors import UserError, check_choice, check_flag, check_number, warn
-from ldata.ragged import Array, Ragged
+from ldata.common.errors import UserError, check_choice, check_flag, check_number, warn
+from ldata.common.ragged import Array, Ragged
+from ldata.modeling.distributed import gather, gather_with_gradient
+from ldata.modeling.exports import settings_if_export
+from ldata.modeling.grad_cache import cached_terms
+from ldata.modeling.models import check_length, fit_vocabulary
+from ldata.objectives.base import Batch, Objective
 from ldata.recipes.embed_same_task.checks import check_company
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator
 from ldata.recipes.embed_same_task.datamodule import EmbedSameTaskDataModule
@@ -23,11 +28,6 @@ from ldata.recipes.embed_same_task.embedder import Embedder
 from ldata.recipes.embed_same_task.encoder import TOKENS_WITHOUT_GRADIENT, Encoder, MicroBatch, arrange, texts_of
 from ldata.recipes.embed_same_task.evaluation.search import Searcher
 from ldata.recipes.embed_same_task.losses import KD_LOSSES, Contrast, Groups, Rivals, Scores, is_repeat
-from ldata.training.distributed import gather, gather_with_gradient
-from ldata.training.exports import settings_if_export
-from ldata.training.grad_cache import cached_terms
-from ldata.training.models import check_length, fit_vocabulary
-from ldata.training.objective import Batch, Objective
 
 _DEFAULT_TEMPERATURE = 0.02
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ldata.errors import BadRow
+from ldata.common.errors import BadRow
 from ldata.sources import fields
 from ldata.sources.inputs import Row
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from tokenizers.processors import TemplateProcessing
 
+from ldata.common.files import write_json
 from ldata.recipes.embed_same_task.template import Renderer
 from ldata.recipes.embed_same_task.texts import TextEncoder
-from ldata.store.files import write_json
 
 _RESERVED = ("query", "document", "passage", "corpus")  # the prompts that encode_query and encode_document look for
 _FORWARD = {"method": "forward", "method_output_name": "last_hidden_state"}

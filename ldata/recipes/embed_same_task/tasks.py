@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ldata.errors import UserError, check_choice, check_flag, check_int, warn
-from ldata.ragged import Array
+from ldata.common.errors import UserError, check_choice, check_flag, check_int, warn
+from ldata.common.ragged import Array
 from ldata.recipes.embed_same_task.columns import NO_TYPE
 from ldata.recipes.embed_same_task.known_positives import KnownPositives
 from ldata.recipes.embed_same_task.records import CLASS, NORMAL, ONLY_1NEG, TASK_TYPES, TaskType

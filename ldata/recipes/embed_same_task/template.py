@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ldata.errors import UserError, check_flag
-from ldata.ragged import Array, Ragged
+from ldata.common.errors import UserError, check_flag
+from ldata.common.ragged import Array, Ragged
 from ldata.text.tokenizer import Tokenizer
 
 _MARKERS = ("<instruct>", "<query>", "<response>")

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ldata.ragged import Array
+from ldata.common.ragged import Array
+from ldata.datamodule.views import RowView, Text
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator, draw_slots
 from ldata.recipes.embed_same_task.tasks import kind_of
-from ldata.report.views import RowView, Text
 from ldata.sampling.rows import RowRandomness, Rows
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
-from ldata.errors import BadRow, UserError, first_line
+from ldata.common.errors import BadRow, UserError, first_line
 from ldata.recipes.instruct.records import Conversation, Turn
 from ldata.text.tokenizer import Tokenizer
 

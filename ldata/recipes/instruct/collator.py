@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ldata.errors import UserError, check_int
-from ldata.ragged import Array, Ragged, blocks, spans
-from ldata.resume import MAY_CHANGE
+from ldata.common.errors import UserError, check_int
+from ldata.common.ragged import Array, Ragged, blocks, spans
+from ldata.common.randomness import Randomness, derive_key, scramble
+from ldata.common.resume import MAY_CHANGE
 from ldata.sampling import packing
-from ldata.sampling.randomness import Randomness, derive_key, scramble
 from ldata.sampling.rows import Rows, task_of
 from ldata.sampling.tasks import Task
 from ldata.text.masking import IGNORED

@@ -21,7 +21,7 @@ import numpy as np
 import xxhash
 from tokenizers import Encoding
 
-from ldata.ragged import Array, Ragged
+from ldata.common.ragged import Array, Ragged
 from ldata.recipes.instruct.chat import Span
 from ldata.recipes.instruct.template import Rendered
 from ldata.store.encode import DROP_REASONS, RECORD_INDEX

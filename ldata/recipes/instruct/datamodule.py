@@ -9,9 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ldata.datamodule import Collator, DataModule
-from ldata.errors import BadRow, UserError, check_choice, check_int, warn
-from ldata.ragged import Array, Ragged
+from ldata.common.errors import BadRow, UserError, check_choice, check_int, warn
+from ldata.common.files import digest_of
+from ldata.common.ragged import Array, Ragged
+from ldata.common.randomness import Randomness
+from ldata.common.split_names import SPLITS
+from ldata.datamodule.base import Collator, DataModule
+from ldata.datamodule.views import RowView
+from ldata.pipeline.counts import warn_about_unknown_tokens
 from ldata.recipes.instruct.collator import (
     InstructBatch,
     InstructTask,
@@ -32,20 +37,15 @@ from ldata.recipes.instruct.records import (
 )
 from ldata.recipes.instruct.template import Renderer, Template
 from ldata.recipes.instruct.view import view_instructions
-from ldata.report.counts import warn_about_unknown_tokens
-from ldata.report.views import RowView
 from ldata.sampling.packing import PackPlan, Packs
 from ldata.sampling.plan import Plan
-from ldata.sampling.randomness import Randomness
 from ldata.sampling.rows import Rows
 from ldata.sampling.samplers import SameTaskSampler
 from ldata.sampling.tasks import Task, TaskRows
 from ldata.sources import fields
 from ldata.sources.inputs import Row
 from ldata.sources.source import Locations, Source
-from ldata.splits import SPLITS
-from ldata.store.files import digest_of
-from ldata.store.memo import Memo
+from ldata.store.derived_cache import DerivedCache
 from ldata.text.masking import IGNORED
 from ldata.text.padding import pad
 from ldata.text.tokenizer import Tokenizer
@@ -213,13 +213,13 @@ class InstructDataModule(DataModule):
         of_order = memo.given(self.sampler).within(self.seed, [[task.weight, task.batch_size] for task in tasks])
         return PackPlan(Packs.from_arrays(found["packs"]), order, of_order)
 
-    def _memo_for(self, split: str, tasks: TaskRows) -> Memo:
+    def _memo_for(self, split: str, tasks: TaskRows) -> DerivedCache:
         """A subclass may plan other rows than the split's own, and those have no key."""
         is_own = tasks is self._division.read_by(split)
         return (
             self._division.memo.within(self._division.stages[split], list(map(len, tasks.values())))
             if is_own
-            else Memo(None)
+            else DerivedCache(None)
         )
 
     @cached_property

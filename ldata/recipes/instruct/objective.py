@@ -10,16 +10,16 @@ from typing import Any
 
 from torch import Tensor
 
-from ldata.errors import UserError, check_choice
-from ldata.metrics.text import NOT_IN_THE_MEAN, SCORES, SCROLLS, average, score_example
+from ldata.common.errors import UserError, check_choice
+from ldata.modeling.exports import write_settings
+from ldata.modeling.generation import generate
+from ldata.modeling.isolation import find_isolation
+from ldata.modeling.models import check_length
+from ldata.objectives.base import Batch
+from ldata.objectives.language_model import LanguageModelObjective
 from ldata.recipes.instruct.collator import PackedCollator, StreamCollator
 from ldata.recipes.instruct.datamodule import InstructDataModule
-from ldata.training.exports import write_settings
-from ldata.training.generation import generate
-from ldata.training.isolation import find_isolation
-from ldata.training.language_model import LanguageModelObjective
-from ldata.training.models import check_length
-from ldata.training.objective import Batch
+from ldata.text.metrics import NOT_IN_THE_MEAN, SCORES, SCROLLS, average, score_example
 
 
 class InstructObjective(LanguageModelObjective):

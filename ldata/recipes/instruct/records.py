@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ldata.errors import BadRow, UnwantedRow
+from ldata.common.errors import BadRow, UnwantedRow
 from ldata.sources import fields
 from ldata.sources.columns import mapped_in, plain_name, unknown_shape
 from ldata.sources.inputs import Row

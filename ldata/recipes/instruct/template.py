@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ldata.errors import BadRow, UserError, check_flag
+from ldata.common.errors import BadRow, UserError, check_flag
 from ldata.recipes.instruct.chat import ChatTemplate, Span, tools_as_text
 from ldata.recipes.instruct.records import Conversation, Turn
 from ldata.text.templates import FormatString, format_fields, typed_newlines

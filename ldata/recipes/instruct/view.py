@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ldata.report.views import RowView, Text, target, view_any
+from ldata.datamodule.views import RowView, Text, target, view_any
 from ldata.sampling.packing import Packs
 from ldata.sampling.rows import Rows
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ldata.corpus.datamodule import max_length_of, padded_texts
-from ldata.errors import check_choice, check_number
+from ldata.common.errors import check_choice, check_number
+from ldata.common.randomness import Randomness
+from ldata.common.resume import MAY_CHANGE
+from ldata.datamodule.corpus import max_length_of, padded_texts
 from ldata.recipes.retromae.visibility import Visibility
-from ldata.resume import MAY_CHANGE
-from ldata.sampling.randomness import Randomness
 from ldata.sampling.rows import Rows
 from ldata.text import masking
 

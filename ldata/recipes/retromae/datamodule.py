@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ldata.corpus.datamodule import CorpusDataModule
-from ldata.datamodule import Collator
-from ldata.errors import UserError
-from ldata.ragged import Array
+from ldata.common.errors import UserError
+from ldata.common.ragged import Array
+from ldata.datamodule.base import Collator
+from ldata.datamodule.corpus import CorpusDataModule
+from ldata.datamodule.views import RowView
 from ldata.recipes.retromae.collator import RetroMAECollator
 from ldata.recipes.retromae.visibility import decoder_attention_mask
-from ldata.report.views import RowView
 from ldata.sampling.rows import Rows
 from ldata.sources.source import Locations, Source
 from ldata.text.tokenizer import Tokenizer

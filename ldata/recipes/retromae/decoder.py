@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ldata.modeling.models import first_position
+from ldata.modeling.segments import Groups
 from ldata.recipes.retromae.visibility import decoder_attention_mask
-from ldata.training.models import first_position
-from ldata.training.segments import Groups
 
 
 class EnhancedDecoder(nn.Module):

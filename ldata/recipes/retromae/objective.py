@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ldata.corpus.datamodule import CorpusDataModule
-from ldata.errors import UserError
-from ldata.ragged import spans
+from ldata.common.errors import UserError
+from ldata.common.ragged import spans
+from ldata.datamodule.corpus import CorpusDataModule
+from ldata.modeling.micro_batches import Layout
+from ldata.modeling.pooling import write_pooling
+from ldata.modeling.segments import Groups
+from ldata.objectives.base import Batch
+from ldata.objectives.by_token import at
+from ldata.objectives.masked_lm import MaskedObjective
 from ldata.recipes.retromae.decoder import EnhancedDecoder
 from ldata.text.masking import IGNORED
-from ldata.training.layouts import Layout
-from ldata.training.masked_lm import MaskedObjective
-from ldata.training.objective import Batch
-from ldata.training.pooling import write_pooling
-from ldata.training.segments import Groups
-from ldata.training.token_objective import at
 
 _FAMILIES = ("bert", "roberta", "xlm-roberta", "camembert", "modernbert")
 

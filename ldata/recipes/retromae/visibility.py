@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ldata.ragged import Array
-from ldata.sampling.randomness import Randomness
+from ldata.common.ragged import Array
+from ldata.common.randomness import Randomness
 from ldata.text.masking import PaddedTexts, draw_pools
 
 POOL_SIZE = 128

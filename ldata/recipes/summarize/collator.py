@@ -9,8 +9,8 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from ldata.ragged import Array, Ragged
-from ldata.sampling.randomness import Randomness
+from ldata.common.ragged import Array, Ragged
+from ldata.common.randomness import Randomness
 from ldata.sampling.rows import Rows, task_of
 from ldata.sampling.tasks import Task
 from ldata.text.masking import IGNORED

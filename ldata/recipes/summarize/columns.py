@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from ldata.errors import BadRow, UnwantedRow, UserError
-from ldata.ragged import Array, Ragged
+from ldata.common.errors import BadRow, UnwantedRow, UserError
+from ldata.common.ragged import Array, Ragged
 from ldata.recipes.summarize.cutting import Cutter
 from ldata.recipes.summarize.options import END_OF_TEXT, REFERENCE, QueryOptions, ResponseOptions
 from ldata.recipes.summarize.records import SummaryRecord

@@ -8,7 +8,7 @@ cuts are tried in that order, but only those near the place where the field's to
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 
-from ldata.ragged import Array
+from ldata.common.ragged import Array
 from ldata.text.tokenizer import Tokenizer
 
 _SLACK = 6  # tokens; more than a cut and the template's words beside it can merge away

@@ -8,23 +8,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ldata.datamodule import Collator, DataModule
-from ldata.errors import BadRow, UserError, check_choice, check_flag, check_int, warn
-from ldata.ragged import Array
+from ldata.common.errors import BadRow, UserError, check_choice, check_flag, check_int, warn
+from ldata.common.files import digest_of
+from ldata.common.ragged import Array
+from ldata.common.split_names import SPLITS
+from ldata.datamodule.base import Collator, DataModule
+from ldata.datamodule.views import RowView
 from ldata.recipes.summarize.collator import FixedLengthCollator, Layout, SummarizeBatch, SummarizeTask
 from ldata.recipes.summarize.columns import Encoder
 from ldata.recipes.summarize.news import STYLES
 from ldata.recipes.summarize.options import QueryOptions, ResponseOptions, options_from
 from ldata.recipes.summarize.records import KNOWN_COLUMNS, RowReader, SummaryRecord
 from ldata.recipes.summarize.view import view_summaries
-from ldata.report.views import RowView
 from ldata.sampling.plan import Plan
 from ldata.sampling.rows import Rows
 from ldata.sampling.tasks import Task, TaskRows
 from ldata.sources.inputs import Row
 from ldata.sources.source import Locations, Source
-from ldata.splits import SPLITS
-from ldata.store.files import digest_of
 from ldata.store.store import KEY, split_keys
 from ldata.text.templates import FormatString
 from ldata.text.tokenizer import Tokenizer

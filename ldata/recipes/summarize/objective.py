@@ -11,21 +11,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ldata.errors import UserError, check_int, warn
+from ldata.common.errors import UserError, check_int, warn
+from ldata.common.randomness import Randomness, derive_key, scramble
+from ldata.modeling.exports import write_settings
+from ldata.modeling.generation import Sampling, generate
+from ldata.modeling.head import Head
+from ldata.modeling.length_groups import length_groups
+from ldata.modeling.models import check_length, load_language_model
+from ldata.modeling.vocabulary_loss import label_log_probabilities
+from ldata.objectives.base import Batch
+from ldata.objectives.language_model import LanguageModelObjective
 from ldata.recipes.summarize.collator import NO_TOKEN, Context, join_responses
 from ldata.recipes.summarize.datamodule import SummarizeDataModule
 from ldata.recipes.summarize.sample_files import SampleWriter
 from ldata.recipes.summarize.scores import predictions_of, reference_loss, score_predictions
-from ldata.sampling.randomness import Randomness, derive_key, scramble
 from ldata.text.masking import IGNORED
-from ldata.training.exports import write_settings
-from ldata.training.generation import Sampling, generate
-from ldata.training.head import Head
-from ldata.training.language_model import LanguageModelObjective
-from ldata.training.length_groups import length_groups
-from ldata.training.models import check_length, load_language_model
-from ldata.training.objective import Batch
-from ldata.training.vocabulary_loss import label_log_probabilities
 
 _NO_LOGPROB = 1.0
 

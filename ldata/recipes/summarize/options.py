@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
-from ldata.errors import UserError, check_choice, check_flag, check_int, check_number
+from ldata.common.errors import UserError, check_choice, check_flag, check_int, check_number
 from ldata.text.templates import format_fields, typed_newlines
 
 DOCUMENT, REFERENCE = "document", "reference"

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from ldata.errors import BadRow
+from ldata.common.errors import BadRow
 from ldata.recipes.summarize import news
 from ldata.recipes.summarize.options import DOCUMENT, REFERENCE, QueryOptions, ResponseOptions
 from ldata.sources import fields

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from ldata.errors import UserError, check_format, check_int, first_line, warn
-from ldata.sampling.replicas import replica_of
+from ldata.common.errors import UserError, check_format, check_int, first_line, warn
+from ldata.common.files import cache_folder
+from ldata.common.replicas import replica_of
+from ldata.common.urls import redact_location
 from ldata.sources.storage import Storage
-from ldata.store.files import cache_folder
-from ldata.urls import redact_location
 
 SAMPLES_FORMAT = 1
 HPARAMS, TASK_HPARAMS = "hparams.json", "task_hparams.json"

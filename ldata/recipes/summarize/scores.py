@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ldata.errors import UserError, first_line, warn
-from ldata.metrics.text import average, perplexity, score_example
+from ldata.common.errors import UserError, first_line, warn
 from ldata.recipes.summarize.collator import NO_TOKEN
 from ldata.recipes.summarize.sample_files import SampleFolder
+from ldata.text.metrics import average, perplexity, score_example
 
 _REWARD = "predicted_reward"
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ldata.datamodule.views import RowView, Text, target
 from ldata.recipes.summarize.collator import SummarizeTask
-from ldata.report.views import RowView, Text, target
 from ldata.sampling.rows import Rows, task_of
 
 

@@ -11,11 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gpu_check.models import TINY
 from gpu_check.reference import FLOAT32_TOLERANCE, Outcome, is_as_exact, outcome
-from ldata.training import kernels
-from ldata.training.attention import Layer, choose_kernel
-from ldata.training.devices import to_device
-from ldata.training.segments import UNLIMITED, Segments, Window
-from ldata.training.unpadded import Unpadded
+from ldata.modeling import kernels
+from ldata.modeling.attention import Layer, choose_kernel
+from ldata.modeling.devices import to_device
+from ldata.modeling.segments import UNLIMITED, Segments, Window
+from ldata.modeling.unpadded import Unpadded
 
 # Each list is one pass. A single token is what a rank runs whose rows are all filler.
 _LENGTHS = ([300, 171, 170, 64, 33, 2, 1], [1])

@@ -19,10 +19,11 @@ from peers.sides.ldata_training import DeviceWaits
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.utilities import rank_zero_only
 
-from ldata import cli, train
+from ldata import train
+from ldata.runner import cli
 
 # A run imports these on first use, which takes longer than its steps. Here it happens once, before the forks.
-_IMPORTED_LATE = ["ldata.training.runner", "pandas", "rouge_score.rouge_scorer", "s3fs"]
+_IMPORTED_LATE = ["ldata.runner.run", "pandas", "rouge_score.rouge_scorer", "s3fs"]
 if os.environ.get("CUDA_VISIBLE_DEVICES") == "":  # its kernel libraries might start CUDA, which no fork survives
     _IMPORTED_LATE.append("peft")
 for _module in _IMPORTED_LATE:

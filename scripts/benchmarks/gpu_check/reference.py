@@ -11,9 +11,9 @@ from peers.sides.plain_retromae import PlainRetroMAE
 from torch import Tensor, nn
 
 import ldata
-from ldata.config import build, compose
-from ldata.training.assembly import build_objective
-from ldata.training.devices import to_device
+from ldata.modeling.devices import to_device
+from ldata.runner.assembly import build_objective
+from ldata.runner.config import build, compose
 
 FLOAT32_TOLERANCE = 1e-3
 # Half precision may lose twice what it loses in the padded pass, and that pass may be lucky by this much.

@@ -13,7 +13,7 @@ from scipy.stats import spearmanr
 
 import ldata
 from ldata import evaluate
-from ldata.metrics.ranking import score_rankings, spearman
+from ldata.modeling.ranking import score_rankings, spearman
 from tests.ranks import run_on_two_ranks
 from tests.support import BYTE_BPE, WORDS, embed_module, embed_rows, final_weights, metrics_of, write_rows
 

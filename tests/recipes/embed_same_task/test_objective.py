@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import ldata
+from ldata.modeling import length_groups
 from ldata.recipes.embed_same_task import losses
-from ldata.training import length_groups
 from tests.ranks import run_on_two_ranks
 from tests.support import (
     WORDS,

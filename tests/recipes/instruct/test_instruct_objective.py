@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 
 import ldata
 from ldata import evaluate
-from ldata.training import isolation
+from ldata.modeling import isolation
 from tests.ranks import run_on_two_ranks
 from tests.support import (
     chat_row,

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 import ldata
 from ldata import evaluate
-from ldata.training.generation import Sampling
+from ldata.modeling.generation import Sampling
 from tests.ranks import run_on_two_ranks
 from tests.support import loss_and_gradients, metrics_of, own_terms, summarize_module, summary_rows, write_rows
 

@@ -8,8 +8,8 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from ldata.metrics.ranking import DEEPEST_RANK, RANKING_METRICS, score_rankings, spearman
-from ldata.ragged import Array, Ragged
+from ldata.common.ragged import Array, Ragged
+from ldata.modeling.ranking import DEEPEST_RANK, RANKING_METRICS, score_rankings, spearman
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator
 from ldata.recipes.embed_same_task.evaluation.search import Searcher
 from ldata.recipes.embed_same_task.known_positives import queries_as_passages

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ldata.ragged import Array, Ragged, blocks
+from ldata.common.ragged import Array, Ragged, blocks
 
 Embed = Callable[[Ragged], Tensor]
 

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ldata.errors import UserError, check_choice, warn
+from ldata.common.errors import UserError, check_choice, warn
+from ldata.common.split_names import SPLITS
 from ldata.recipes.embed_same_task.evaluation.benchmarks import PLAIN, WITH_EXAMPLES, Benchmark, Retrieval, Similarity
 from ldata.recipes.embed_same_task.reading import recognition
 from ldata.recipes.embed_same_task.reading.joins import JoinedIds
@@ -21,7 +22,6 @@ from ldata.sources.columns import ColumnMap
 from ldata.sources.inputs import Input, Row, converted
 from ldata.sources.names import split_named
 from ldata.sources.source import Source
-from ldata.splits import SPLITS
 from ldata.store.parsing import sound_rows
 
 

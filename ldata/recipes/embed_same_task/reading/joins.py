@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from ldata.errors import BadRow, UnwantedRow, UserError
+from ldata.common.errors import BadRow, UnwantedRow, UserError
 from ldata.recipes.embed_same_task.reading.shapes import (
     are_ids,
     is_negative,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from ldata.errors import BadRow, UnwantedRow, UserError
+from ldata.common.errors import BadRow, UnwantedRow, UserError
 from ldata.recipes.embed_same_task.records import CLASS, CLUSTERING
 from ldata.sources import fields
 from ldata.sources.columns import ColumnMap, choose, mapped_in

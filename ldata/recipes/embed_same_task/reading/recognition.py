@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import chain
 
-from ldata.errors import BadRow, warn
+from ldata.common.errors import BadRow, warn
 from ldata.recipes.embed_same_task.reading import joins, shapes
 from ldata.recipes.embed_same_task.reading.labelled_texts import LABELLED, LABELS, TEXTS, LabelledTexts, label_columns
 from ldata.recipes.embed_same_task.reading.scored_pairs import ScoredPairs

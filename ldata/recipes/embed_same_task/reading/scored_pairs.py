@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-from ldata.errors import BadRow, UnwantedRow, UserError
+from ldata.common.errors import BadRow, UnwantedRow, UserError
 from ldata.recipes.embed_same_task.reading.shapes import JUDGED, Shape, is_negative, passages, shape_of, verdict
 from ldata.sources import fields
 from ldata.sources.columns import ColumnMap, mapped_in

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from ldata.errors import BadRow, UnwantedRow
+from ldata.common.errors import BadRow, UnwantedRow
 from ldata.sources import fields
 from ldata.sources.columns import choose, listed, mapped_in, override, plain_name, unknown_shape
 from ldata.sources.inputs import Row

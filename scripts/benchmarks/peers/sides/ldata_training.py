@@ -10,10 +10,10 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from transformers import BertForMaskedLM, GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401  (imported once, before forks)
 
 import ldata
-from ldata.training.devices import tf32
-from ldata.training.hardware import keep_weights_on_device
-from ldata.training.models import loading_onto
-from ldata.training.objective import Objective
+from ldata.modeling.devices import tf32
+from ldata.modeling.models import loading_onto
+from ldata.objectives.base import Objective
+from ldata.runner.hardware import keep_weights_on_device
 from peers import inputs
 from peers.clocks import EpochClock
 from peers.flops import model_flops

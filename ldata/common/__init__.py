@@ -1,0 +1,1 @@
+"""What all other packages need: errors, files, hashing, ragged arrays, randomness and ranks."""

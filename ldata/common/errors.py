@@ -1,0 +1,93 @@
+"""Mistakes that a user can mend, and the checks that name them."""
+
+import math
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from ldata.common.urls import redact
+
+_records: ContextVar[tuple[list[str], ...]] = ContextVar("records", default=())
+
+
+class UserError(ValueError):
+    """A mistake in data or settings. The message names the place and the fix; commands exit with status 2."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+
+
+class BadRow(UserError):
+    """Raised by `DataModule.parse` to reject a row. ldata adds the file and line, or skips and counts the row.
+
+    `reason` is the short key under which skipped rows are counted, such as "empty_pos".
+    """
+
+    def __init__(self, message: str, reason: str = "bad_row") -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class UnwantedRow(BadRow):
+    """A sound row that is not for training. It is dropped and counted, whatever `on_bad_row` says."""
+
+
+class DataWarning(UserWarning):
+    """The run can go on, but probably not as its user meant."""
+
+
+def warn(message: str) -> None:
+    for record in _records.get():
+        record.append(redact(message))
+    warnings.warn(redact(message), DataWarning, stacklevel=2)
+
+
+@contextmanager
+def recorded_warnings() -> Iterator[list[str]]:
+    """The messages of `warn`, which are given as usual."""
+    record: list[str] = []
+    token = _records.set((*_records.get(), record))
+    try:
+        yield record
+    finally:
+        _records.reset(token)
+
+
+def check_int(option: str, value: object, minimum: int = 1, *, optional: bool = False) -> None:
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+        raise UserError(f"{option} is {value!r}. Set it to a whole number of at least {minimum}.")
+
+
+def check_number(option: str, value: object, low: float = 0, high: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise UserError(f"{option} is {value!r}. Set it to a number {bounds}.")
+
+
+def check_choice(option: str, value: object, choices: Collection[object]) -> None:
+    if value not in list(choices):
+        names = ", ".join("null" if choice is None else str(choice).lower() for choice in choices)
+        raise UserError(f"{option} is {value!r}. Set it to one of: {names}.")
+
+
+def check_flag(option: str, value: object) -> None:
+    check_choice(option, value, (True, False))
+
+
+def check_format(subject: str, version: int, newest: int, other_fix: str = "") -> None:
+    """Refuses what a later ldata wrote. `subject` is followed by "format N"."""
+    if version > newest:
+        raise UserError(f"{subject} format {version}, and this ldata reads up to {newest}. Upgrade ldata{other_fix}.")
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's error says, without the pages of advice that often follow."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def some(items: Sequence[str], most: int = 5) -> str:
+    """A list for a message."""
+    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")

@@ -1,1 +1,0 @@
-"""Plain text in chunks: the store that the masked pre-training recipes share."""

@@ -1,0 +1,192 @@
+"""The base of the data modules that mask chunks of plain text."""
+
+import math
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from itertools import chain, compress
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from ldata.common.errors import BadRow, UserError, check_choice, check_flag, check_int
+from ldata.common.split_names import SPLITS
+from ldata.datamodule.base import DataModule
+from ldata.datamodule.corpus_columns import Chunking, encode_documents
+from ldata.datamodule.views import RowView
+from ldata.pipeline.counts import warn_about_unknown_tokens
+from ldata.sampling.plan import Plan
+from ldata.sampling.rows import Rows, task_of
+from ldata.sampling.splits import HashSplit, Split
+from ldata.sampling.tasks import Task
+from ldata.sources import fields
+from ldata.sources.columns import choose, unknown_shape
+from ldata.sources.inputs import Row
+from ldata.sources.source import Locations, Source
+from ldata.text.masking import PaddedTexts
+from ldata.text.tokenizer import Tokenizer
+from ldata.text.words import CHINESE_WORDS
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+_TEXTS = (("text",), ("content", "raw_content", "document", "body", "article"), ("context", "sentence"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusTask(Task):
+    _is_shard = True
+
+    max_length: int
+
+
+def max_length_of(rows: Rows) -> int:
+    return task_of(rows, CorpusTask, "bert_corpus or +data=retromae").max_length
+
+
+def padded_texts(rows: Rows, *, to_max_length: bool = False) -> PaddedTexts:
+    width = max_length_of(rows) * to_max_length
+    return PaddedTexts.pad(rows["input_ids"], rows["word_starts"], rows.tokenizer, width)
+
+
+class CorpusDataModule(DataModule):
+    """Documents (`{"text": ...}`, or the lines of a text file) as chunks of tokens. A row of a batch is a chunk.
+
+    Args:
+        max_length: The most tokens in a chunk, special tokens included.
+        long_texts: "chunk" cuts a longer document at sentence ends and loses nothing; "truncate" drops its tail.
+        chinese_words: "jieba" segments Chinese; "characters" takes each character for a word; "spaces" goes by
+            those of a text that is segmented already.
+        keep_text: Also stores each chunk's characters, as the column `text`, for a collator of your own.
+        train_test_validation: The shares of the hash split as three numbers in that order, such as "950,49,1".
+        train_datasets_field: The split that the training loader reads; likewise the next two.
+        **options: See `DataModule`. Here `num_proc` defaults to one process for each core.
+    """
+
+    fields = ("text",)
+    _reads_text_files = True
+    _length_option: ClassVar[str] = "data.max_length"
+
+    def __init__(
+        self,
+        source: Source | Locations,
+        tokenizer: "Tokenizer | str | os.PathLike[str] | PreTrainedTokenizerFast",
+        *,
+        max_length: int = 512,
+        long_texts: str = "chunk",
+        chinese_words: str = "jieba",
+        keep_text: bool = False,
+        train_test_validation: str | Sequence[float] | None = None,
+        train_datasets_field: str = "train",
+        val_datasets_field: str = "validation",
+        test_datasets_field: str = "test",
+        num_proc: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(source, tokenizer, num_proc=num_proc, **options)
+        check_int(self._length_option, max_length)
+        check_choice("data.long_texts", long_texts, ("chunk", "truncate"))
+        check_choice("data.chinese_words", chinese_words, CHINESE_WORDS)
+        check_flag("data.keep_text", keep_text)
+        self._chunking = Chunking(max_length, long_texts, chinese_words, keep_text)
+        if train_test_validation is not None:
+            self.split = _with_shares(self.split, train_test_validation)
+        chosen = {"train": train_datasets_field, "val": val_datasets_field, "test": test_datasets_field}
+        for stage, split in chosen.items():
+            check_choice(f"data.{stage}_datasets_field", split, SPLITS)
+        self._stages = dict(zip(SPLITS, chosen.values(), strict=True))
+
+    def parse(self, row: Row) -> str:
+        if column := choose(row, "text", *_TEXTS):
+            return fields.joined(row, column)
+        if "input_ids" in row:
+            return self._decoded(row)
+        raise unknown_shape(row, "a text", {"text": None})
+
+    def split_key(self, record: str) -> str:
+        return record.strip()
+
+    def encode(self, records: Sequence[str]) -> dict[str, Any]:
+        return encode_documents(records, self.tokenizer, self._chunking)
+
+    def report(self) -> dict[str, Any]:
+        """Here `rows` counts documents. `chunks`, `tokens` and `rows_per_epoch` count what batches are made of."""
+        sentences_cut = sum(self._sum("_cuts_sentence", split) for split in SPLITS)
+        return super().report() | self._count_chunks() | {"sentences_cut": sentences_cut}
+
+    def _decoded(self, row: Row) -> str:
+        """Words and sentences are found in text, so a tokenised row is turned back into one that gives its ids."""
+        ids = fields.token_ids(row, "input_ids", len(self.tokenizer.is_ordinary))
+        ids = list(compress(ids, fields.flags(row, "attention_mask", len(ids))))
+        opening, closing = (side.tolist() for side in self.tokenizer.frame)
+        while ids and ids[-1] in (*closing, self.tokenizer.pad_id):
+            ids.pop()
+        ids = ids[len(opening) :] if ids[: len(opening)] == opening else ids
+        if (text := self.tokenizer.text_of(ids)) is None:
+            raise BadRow(
+                f"field 'input_ids' holds ids that {self.tokenizer} gives for no text. Use the tokenizer that made "
+                "them, or give the text itself.",
+                "invalid_input_ids",
+            )
+        return text
+
+    def _known_columns(self) -> Collection[str]:
+        return (*self.fields, *chain(*_TEXTS), "input_ids")
+
+    def _shape(self, row: Row) -> str:
+        return f"documents in {choose(row, 'text', *_TEXTS) or 'input_ids'}"
+
+    def _view(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
+        views = super()._view(batch, rows)
+        for view, lost in zip(views, rows["_lost"].tolist(), strict=True):
+            for text in view.texts[:1]:
+                text.lost, text.option = lost, f"{self._length_option}, or set data.long_texts=chunk"
+        return views
+
+    def _check_tokenizer(self) -> None:
+        self.tokenizer.warn_if_too_long(self._length_option, self._chunking.max_length)
+        special = sum(map(len, self.tokenizer.frame))
+        if self._chunking.max_length <= special:
+            raise UserError(
+                f"{self._length_option}={self._chunking.max_length} leaves no room beside the tokenizer's {special} "
+                "special tokens. Raise it."
+            )
+
+    def _check_plans(self, plans: Mapping[str, Plan]) -> None:
+        warn_about_unknown_tokens(self._store, self.tokenizer)
+
+    def _recipe_settings(self) -> dict[str, Any]:
+        self._check_tokenizer()  # here, so that it is refused before anything is prepared with it
+        return {f"data.{name}": value for name, value in asdict(self._chunking).items()}
+
+    def _task(self, name: str) -> Task:
+        return CorpusTask(name=name, max_length=self._chunking.max_length)
+
+    def _as_list(self, rows: Rows) -> list[dict[str, Any]]:
+        # The collators of transformers try to make a tensor of every key.
+        return [_Example({name: row[name] for name in row if name != "word_starts"}) for row in rows]
+
+    def _run_settings(self) -> dict[str, Any]:
+        return super()._run_settings() | {"data.train_datasets_field": self._stages["train"]}
+
+
+class _Example(dict[str, Any]):
+    def __missing__(self, key: str) -> Any:
+        hint = ", and keeps its text only with data.keep_text=true" * (key == "text")
+        raise KeyError(f"A chunk has {list(self)}{hint}; not {key!r}.")
+
+
+def _with_shares(split: Split, setting: str | Sequence[float]) -> Split:
+    try:
+        train, test, validation = map(float, setting.split(",") if isinstance(setting, str) else setting)
+    except (ValueError, TypeError):
+        train = test = validation = math.nan
+    if not (min(train, test, validation) >= 0 and 0 < (total := train + test + validation) < math.inf):
+        raise UserError(
+            f"data.train_test_validation is {setting!r}. Set it to the shares of train, test and validation, in that "
+            "order, such as 950,49,1."
+        )
+    if not isinstance(split, HashSplit) or (split.validation, split.test) != (HashSplit.validation, HashSplit.test):
+        raise UserError(
+            f"data.train_test_validation sets the shares of data/split=hash, and so does {split}. Use one: remove "
+            "it, and set data.split.validation and data.split.test."
+        )
+    return replace(split, validation=validation / total, test=test / total)

@@ -1,0 +1,1 @@
+"""Loading Hugging Face models, and running them in micro-batches without padding."""

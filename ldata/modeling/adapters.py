@@ -1,0 +1,104 @@
+"""LoRA, through peft."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ldata.common.errors import UserError, check_choice, check_int, check_number, first_line
+
+ADAPTER_FOLDER = "adapter"
+
+
+@dataclass(frozen=True)
+class LoRA:
+    """Trains low-rank updates of linear layers, and keeps all other weights of the model as they are.
+
+    Args:
+        target_modules: The last parts of the layers' names, or "all-linear".
+        frozen_dtype: "bfloat16" halves the memory of the weights that are not trained.
+    """
+
+    rank: int = 8
+    alpha: float = 16
+    dropout: float = 0.0
+    target_modules: Sequence[str] | str = "all-linear"
+    frozen_dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        check_int("model.lora.rank", self.rank)
+        check_number("model.lora.alpha", self.alpha)
+        check_number("model.lora.dropout", self.dropout, 0, 1)
+        check_choice("model.lora.frozen_dtype", self.frozen_dtype, ("float32", "bfloat16"))
+
+
+class Adapter:
+    """Adds LoRA layers to a model in place, so that it stays the Hugging Face model that it was.
+
+    Args:
+        new_tokens: Ids whose embeddings are trained too.
+    """
+
+    def __init__(self, model: Any, lora: LoRA, new_tokens: Sequence[int] = ()) -> None:
+        try:
+            from peft import LoraConfig, get_peft_model
+        except ImportError as error:
+            raise UserError("model/lora needs peft. Install it: pip install peft, or ldata's extra 'lora'.") from error
+        from transformers.pytorch_utils import Conv1D
+
+        targets = [lora.target_modules] if isinstance(lora.target_modules, str) else list(lora.target_modules)
+        takes_all = targets == ["all-linear"]
+        config = LoraConfig(
+            r=lora.rank,
+            lora_alpha=lora.alpha,  # type: ignore[arg-type]
+            lora_dropout=lora.dropout,
+            target_modules="all-linear" if takes_all else targets,
+            # No loss uses a pooler, and DDP would wait for its gradient.
+            exclude_modules=r"pooler\..*" if getattr(model, "pooler", None) is not None else None,
+            fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+            trainable_token_indices=list(new_tokens) or None,
+        )
+        layers = {name.rpartition(".")[2] for name, module in model.named_modules() if _is_linear(module, Conv1D)}
+        names = [name for name, _ in model.named_modules()]
+        for target in [] if takes_all else targets:
+            if not any(f".{name}".endswith(f".{target}") for name in names):  # peft minds only if all are missing
+                raise UserError(
+                    f"model.lora.target_modules: {model.name_or_path} has no layer {target!r}. Choose all-linear, or "
+                    f"from: {', '.join(sorted(layers))}."
+                )
+        try:
+            self._wrapped = get_peft_model(model, config)
+        except ValueError as error:
+            raise UserError(f"model.lora: {first_line(error)} Choose other target_modules.") from error
+        for module in model.modules():
+            if hasattr(module, "cast_input_dtype_enabled"):
+                module.cast_input_dtype_enabled = _OutsideAutocast()
+
+    def export(self, folder: Path) -> None:
+        """The merged model, and in a subfolder the adapter alone."""
+        self._wrapped.save_pretrained(str(folder / ADAPTER_FOLDER), save_embedding_layers=False)
+        # The copy is made on the host, since the device may have no room for a second model.
+        on_host = {
+            id(weight): nn.Parameter(weight.detach().to("cpu", copy=True), weight.requires_grad)
+            for weight in self._wrapped.parameters()
+        }
+        merged: Any = copy.deepcopy(self._wrapped, on_host).cpu()
+        merged.merge_and_unload().save_pretrained(folder)
+
+
+class _OutsideAutocast:
+    """A flag that is true unless a GPU's autocast is on.
+
+    peft casts each layer's input to its adapter's float32. Autocast would cast it back, and keep that copy.
+    """
+
+    def __bool__(self) -> bool:
+        return not torch.is_autocast_enabled("cuda")
+
+
+def _is_linear(module: Any, conv1d: type) -> bool:
+    return isinstance(module, conv1d) or hasattr(module, "in_features")

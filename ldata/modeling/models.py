@@ -1,0 +1,192 @@
+"""Loading Hugging Face models for training."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+
+from ldata.common.errors import UserError, check_number, first_line, warn
+from ldata.modeling.rotary import keep_angles_exact
+from ldata.text.tokenizer import Tokenizer
+
+_LEAST_FILLED = 0.95  # an embedding matrix is often rounded up a little
+_device: ContextVar[torch.device | None] = ContextVar("device", default=None)
+
+
+@contextmanager
+def loading_onto(device: torch.device) -> Iterator[None]:
+    """Makes the functions here read weights straight to that device, so that the host holds no copy for each rank."""
+    token = _device.set(device if device.type == "cuda" else None)
+    try:
+        yield
+    finally:
+        _device.reset(token)
+
+
+def load_model(name: str | os.PathLike[str], dropout: float | None = None, dtype: str = "float32") -> Any:
+    """The base model (of an encoder-decoder, the encoder) in training mode."""
+    from transformers import AutoModel, AutoModelForTextEncoding
+    from transformers.models.auto.modeling_auto import MODEL_FOR_TEXT_ENCODING_MAPPING
+
+    config = _load_config(name, dropout)
+    loader = AutoModelForTextEncoding if type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING else AutoModel
+    return _load_weights(loader, config, dtype)
+
+
+def load_masked_lm(
+    name: str | os.PathLike[str], dropout: float | None, dtype: str, random_for: Tokenizer | None = None
+) -> Any:
+    """The model with its head. Given `random_for`, it has random weights and that tokenizer's vocabulary."""
+    from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForMaskedLM
+
+    config = _load_config(name, dropout)
+    if type(config) not in MODEL_FOR_MASKED_LM_MAPPING or config.is_encoder_decoder:
+        raise UserError(
+            f"model.name: {name} is a {config.model_type} model, which is no masked language model. Choose an "
+            "encoder, such as google-bert/bert-base-uncased."
+        )
+    if random_for is None:
+        return _load_weights(AutoModelForMaskedLM, config, dtype)
+    config.vocab_size = len(random_for.is_ordinary)
+    for key in config.to_dict():
+        if key.endswith("_token_id"):
+            setattr(config, key, random_for.special_tokens.get(key))
+    # Drawn on the host, so that a seed gives the same weights on any device.
+    return _for_training(AutoModelForMaskedLM.from_config(config, dtype=torch.float32).to(_device.get()))
+
+
+def load_language_model(
+    name: str | os.PathLike[str], dropout: float | None, dtype: str, option: str = "model.name"
+) -> Any:
+    """A causal model or an encoder-decoder, with its head."""
+    import transformers
+
+    config = _load_config(name, dropout, option)
+    if config.is_encoder_decoder:
+        return _load_weights(transformers.AutoModelForSeq2SeqLM, config, dtype)
+    # transformers loads BERT and its like as causal models too, in which each token would see its label.
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    if is_encoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UserError(
+            f"{option}: {name} is a {config.model_type} model, which generates no text. Choose a causal model or an "
+            "encoder-decoder, such as HuggingFaceTB/SmolLM2-135M-Instruct or google/flan-t5-small."
+        )
+    return _load_weights(transformers.AutoModelForCausalLM, config, dtype)
+
+
+def load_with(load: Callable[[Any], Any], name: str | os.PathLike[str], dropout: float | None) -> Any:
+    """What a user's function makes of the config, in training mode."""
+    config = _load_config(name, dropout)
+    with _loading(config.name_or_path), _device.get() or nullcontext():
+        return _for_training(load(config).float())
+
+
+def load_classifier(name: str, option: str) -> Any:
+    from transformers import AutoModelForSequenceClassification
+
+    config = _load_config(name, None, option)
+    if not any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ()):
+        raise UserError(
+            f"{option}: {name} has no head that scores. Choose one such as cross-encoder/ms-marco-MiniLM-L6-v2."
+        )
+    return _load_weights(AutoModelForSequenceClassification, config, "float32")
+
+
+def _load_config(name: str | os.PathLike[str], dropout: float | None, option: str = "model.name") -> Any:
+    from transformers import AutoConfig
+
+    if dropout is not None:
+        check_number("model.dropout", dropout, 0, 1)
+    name = os.path.expanduser(str(name))  # noqa: PTH111 (or a Hub id)
+    with _loading(name, option):
+        config = AutoConfig.from_pretrained(name)
+    for key, value in config.to_dict().items() if dropout is not None else ():
+        if ("dropout" in key or key.endswith("pdrop")) and type(value) in (int, float):
+            setattr(config, key, float(dropout or 0))
+    return config
+
+
+def _load_weights(loader: Any, config: Any, dtype: str) -> Any:
+    name = config.name_or_path
+    with _loading(name):
+        model, loading = loader.from_pretrained(
+            name, config=config, dtype=dtype, device_map=_device.get(), output_loading_info=True
+        )
+    if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
+        warn(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}. They start at random.")
+    return _for_training(model)
+
+
+def _for_training(model: Any) -> Any:
+    keep_angles_exact(model)
+    return model.train()
+
+
+@contextmanager
+def _loading(name: str, option: str = "model.name") -> Iterator[None]:
+    from transformers import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # or it prints a table of the heads that are rightly left out
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{option}: no model loads from {name} ({first_line(error)}). "
+            "Set it to a Hub id or to a folder written by save_pretrained."
+        ) from error
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def fit_vocabulary(model: Any, tokenizer: Tokenizer) -> range:
+    """Gives the tokenizer's markers rows in the embedding matrix, and returns the ids that are new."""
+    rows, needed = model.get_input_embeddings().num_embeddings, len(tokenizer.pretrained)
+    if needed > rows + len(tokenizer.markers):
+        raise UserError(
+            f"The tokenizer has {needed} tokens, but {model.name_or_path} has embeddings for {rows}. "
+            "Set data.tokenizer.name to the model's own tokenizer."
+        )
+    if needed < rows * _LEAST_FILLED:
+        warn(
+            f"The tokenizer has {needed} tokens, and {model.name_or_path} has embeddings for {rows}, so it is probably "
+            "not the model's own. Remove data.tokenizer.name, or pre-train with model.from_scratch=true."
+        )
+    if needed > rows:
+        table = model.resize_token_embeddings(needed, mean_resizing=False).weight.data
+        # Near the mean, where new tokens disturb a pretrained model least, yet far enough apart to be told apart.
+        known = table[:rows]
+        table[rows:] = known.mean(dim=0) + 0.1 * known.std(dim=0) * torch.randn_like(table[rows:])
+    return range(rows, needed)
+
+
+def first_position(model: Any) -> int:
+    """The RoBERTa family counts from just after the pad id."""
+    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    return 0 if (pad_id := getattr(table, "padding_idx", None)) is None else pad_id + 1
+
+
+def check_length(model: Any, option: str, length: int) -> None:
+    positions = getattr(model.config, "max_position_embeddings", None)
+    if positions is None or positions < 0:
+        return
+    positions -= first_position(model)
+    if length > positions:
+        raise UserError(
+            f"{option}={length} is beyond the {positions} positions of {model.name_or_path}. "
+            f"Set it to {positions} or less, or choose a model with a longer context."
+        )
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Turns dropout off for a while."""
+    was_training = model.training
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(was_training)

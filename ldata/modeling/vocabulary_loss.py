@@ -1,0 +1,128 @@
+"""Cross-entropy over a vocabulary, without ever holding the logits of all labels.
+
+`torch.nn.functional.linear_cross_entropy` chunks too, but it ignores autocast and sums bfloat16 losses in bfloat16.
+"""
+
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ldata.modeling.devices import compute_dtype
+
+_CPU_ROWS, _GPU_ROWS = 256, 2048  # a CPU gains from staying in its cache, a GPU from fewer launches
+
+
+def summed_loss(features: Tensor, projection: nn.Linear | None, labels: Tensor, compiled: bool = False) -> Tensor:
+    """`cross_entropy(projection(features), labels, reduction="sum")`. For no labels it is 0, with zero gradients.
+
+    Without a projection, the features are the logits. `compiled` fuses the passes over the logits into one.
+    """
+    if projection is None:
+        return nn.functional.cross_entropy(features.float(), labels, reduction="sum")
+    return _SummedLoss.apply(features, projection.weight, projection.bias, labels, compiled)
+
+
+@torch.no_grad()
+def loss_and_hits(features: Tensor, projection: nn.Linear | None, labels: Tensor) -> Tensor:
+    """[2]: the same sum, and how many labels have the highest logit."""
+    if projection is None:
+        return torch.stack([summed_loss(features, None, labels), (features.argmax(dim=1) == labels).sum()])
+    totals = labels.new_zeros(2, dtype=torch.float32)
+    for rows, scores in _log_probabilities(features, *_cast(projection.weight, projection.bias)):
+        totals[0] -= scores.gather(1, labels[rows, None]).sum()
+        totals[1] += (scores.argmax(dim=1) == labels[rows]).sum()
+    return totals
+
+
+@torch.no_grad()
+def label_log_probabilities(features: Tensor, projection: nn.Linear | None, labels: Tensor) -> Tensor:
+    if projection is None:
+        return -nn.functional.cross_entropy(features.float(), labels, reduction="none")
+    chunks = _log_probabilities(features, *_cast(projection.weight, projection.bias))
+    return torch.cat([scores.gather(1, labels[rows, None])[:, 0] for rows, scores in chunks])
+
+
+def buffer_bytes(projection: nn.Linear) -> int:
+    """Returns the most that `summed_loss` holds at once, beside what it keeps for the backward pass."""
+    weight = projection.weight
+    # A chunk's logits in half precision, their copy in float32, its log-probabilities, and the last one's gradient.
+    chunk = _chunk_rows(weight.device) * len(weight) * (2 + 4 + 4 + 2)
+    return chunk + 2 * weight.numel()  # and the weight as autocast would cast it
+
+
+class _SummedLoss(torch.autograd.Function):
+    """Works out the gradients in the forward pass, while a chunk's logits exist."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, compiled: bool
+    ) -> Tensor:
+        loss = labels.new_zeros((), dtype=torch.float32)
+        of_features = torch.empty_like(features, dtype=torch.float32)
+        # Under LoRA the weight is not trained, which saves a third of the work.
+        of_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        of_bias = weight.new_zeros(len(weight), dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        weight, bias = _cast(weight, bias)
+        loss_and_gradient = _compiled_loss_and_gradient() if compiled else _loss_and_gradient
+        for rows in _chunks(features):
+            inputs = features[rows].to(weight.dtype)
+            of_chunk, of_logits = loss_and_gradient(nn.functional.linear(inputs, weight, bias), labels[rows, None])
+            loss += of_chunk
+            of_features[rows] = of_logits @ weight
+            if of_weight is not None:
+                _add_product(of_weight, of_logits.T, inputs)
+            if of_bias is not None:
+                of_bias += of_logits.sum(dim=0, dtype=torch.float32)
+        ctx.save_for_backward(of_features, of_weight, of_bias)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
+        return *(gradient.mul_(scale) if is_needed else None for gradient, is_needed in gradients), None, None
+
+
+def _loss_and_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the summed cross-entropy for labels of shape [rows, 1], and its gradient in the logits' precision."""
+    scores = logits.log_softmax(dim=1, dtype=torch.float32)
+    own = scores.gather(1, labels)
+    return -own.sum(), scores.exp_().to(logits.dtype).scatter_(1, labels, own.expm1().to(logits.dtype))
+
+
+@cache
+def _compiled_loss_and_gradient() -> Any:
+    return torch.compile(_loss_and_gradient, dynamic=True)
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Adds `left @ right` to a sum in float32, where the device can without rounding the product first."""
+    if left.dtype == torch.float32:
+        total.addmm_(left, right)
+    elif total.is_cuda and torch.version.cuda and torch.cuda.get_device_capability(total.device) >= (8, 0):
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    else:
+        total += left @ right
+
+
+def _cast(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Once, rather than by autocast for each chunk."""
+    dtype = compute_dtype(weight.device, weight.dtype)
+    return weight.to(dtype), None if bias is None else bias.to(dtype)
+
+
+def _chunk_rows(device: torch.device) -> int:
+    return _CPU_ROWS if device.type == "cpu" else _GPU_ROWS
+
+
+def _chunks(features: Tensor) -> list[slice]:
+    step = _chunk_rows(features.device)
+    return [slice(start, start + step) for start in range(0, len(features), step)]
+
+
+def _log_probabilities(features: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+    for rows in _chunks(features):
+        logits = nn.functional.linear(features[rows].to(weight.dtype), weight, bias)
+        yield rows, logits.log_softmax(dim=1, dtype=torch.float32)

@@ -1,0 +1,1 @@
+"""The `LightningModule`s that a recipe's objective is built on."""

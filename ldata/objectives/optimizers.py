@@ -1,0 +1,131 @@
+"""Optimisers with warm-up and a schedule."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LambdaLR
+
+from ldata.common.errors import UserError, check_choice, check_int, check_number
+
+_SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant_with_warmup", "plateau": None}
+_PLATEAU_THRESHOLD = 1e-4  # the share by which a loss must fall to count as better
+
+
+@dataclass
+class _Plateau:
+    """The factor on the rate at a step. `LambdaLR` keeps its fields in checkpoints."""
+
+    warmup: int
+    lowest: float
+    factor: float = 1.0
+    best: float = math.inf
+    waited: int = 0
+
+    def __call__(self, step: int) -> float:
+        return self.factor * (step / self.warmup if step < self.warmup else 1)
+
+    def observe(self, loss: float, patience: int) -> None:
+        self.waited += 1
+        if loss < self.best * (1 - _PLATEAU_THRESHOLD):
+            self.best, self.waited = loss, 0
+        elif self.waited > patience:
+            self.factor, self.waited = min(max(self.factor / 10, self.lowest), self.factor), 0
+
+
+@dataclass(frozen=True)
+class Optimizer(ABC):
+    """
+    Args:
+        warmup: Steps over which the rate rises from 0; below 1, that share of all steps.
+        schedule: After warm-up the rate stays "constant", or falls to 0 on a "linear" or "cosine" path. On
+            "plateau" it falls tenfold whenever the validation loss has stopped improving.
+        weight_decay: Not applied to biases and normalisation weights.
+        patience: For "plateau", the validations without a better loss that are put up with.
+        min_lr: For "plateau", the lowest rate.
+    """
+
+    warmup: float = 0.1
+    schedule: str = "linear"
+    weight_decay: float = 0.0
+    patience: int = field(default=10, kw_only=True)
+    min_lr: float = field(default=0.0, kw_only=True)
+
+    def __post_init__(self) -> None:
+        check_number("optimizer.warmup", self.warmup)
+        check_number("optimizer.weight_decay", self.weight_decay)
+        check_choice("optimizer.schedule", self.schedule, _SCHEDULES)
+        check_int("optimizer.patience", self.patience, 0)
+        check_number("optimizer.min_lr", self.min_lr)
+        if self.schedule != "plateau" and (self.patience, self.min_lr) != (Optimizer.patience, Optimizer.min_lr):
+            raise UserError("optimizer.patience and optimizer.min_lr need optimizer.schedule=plateau. Set that too.")
+
+    def build(self, model: torch.nn.Module, lr: float, steps: float) -> tuple[torch.optim.Optimizer, LambdaLR]:
+        from transformers import get_scheduler
+
+        if steps < 0 or steps == float("inf"):
+            if self.schedule not in ("constant", "plateau") or 0 < self.warmup < 1:
+                raise UserError(
+                    "The learning rate schedule needs the length of the run. Set trainer.max_epochs or "
+                    "trainer.max_steps, or optimizer.schedule=constant with optimizer.warmup in steps."
+                )
+            steps = 0
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        groups = [
+            {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": self.weight_decay},
+            {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
+        ]
+        optimizer = self._make(groups, lr)
+        warmup = int(self.warmup * steps if self.warmup < 1 else self.warmup)
+        if name := _SCHEDULES[self.schedule]:
+            return optimizer, get_scheduler(name, optimizer, warmup, int(steps))
+        return optimizer, LambdaLR(optimizer, _Plateau(warmup, self.min_lr / lr if lr else 0))
+
+    def observe(self, scheduler: Any, validation_loss: float) -> None:
+        if self.schedule == "plateau":
+            scheduler.lr_lambdas[0].observe(validation_loss, self.patience)
+
+    @property
+    def _states_per_weight(self) -> int:
+        """How many tensors of a weight's size the optimiser keeps for it."""
+        return 2
+
+    @abstractmethod
+    def _make(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer: ...
+
+
+@dataclass(frozen=True)
+class AdamW(Optimizer):
+    beta1: float = 0.9
+    beta2: float = 0.999
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for option in ("beta1", "beta2", "eps"):
+            check_number(f"optimizer.{option}", getattr(self, option), 0, 0.999999)
+
+    def _make(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer:
+        fused = all(weight.device.type in ("cpu", "cuda") for group in groups for weight in group["params"])
+        optimizer = torch.optim.AdamW(groups, lr, (float(self.beta1), float(self.beta2)), self.eps, fused=fused or None)
+        # Lightning refuses to clip for an optimiser that would unscale gradients itself, even under bf16.
+        optimizer._step_supports_amp_scaling = False
+        return optimizer
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    momentum: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("optimizer.momentum", self.momentum, 0, 1)
+
+    @property
+    def _states_per_weight(self) -> int:
+        return 1 if self.momentum else 0
+
+    def _make(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer:
+        return torch.optim.SGD(groups, lr=lr, momentum=self.momentum)

@@ -1,0 +1,75 @@
+"""Which of Lightning's strategies compute what one process does, and what DDP must be told about a model."""
+
+from collections.abc import Callable
+
+import torch
+from pytorch_lightning.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy, Strategy
+from torch import Tensor, nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+
+from ldata.common.errors import UserError
+
+# These average the same gradients, at most with more rounding.
+_EXACT_HOOKS = (None, default_hooks.allreduce_hook, default_hooks.bf16_compress_hook, default_hooks.fp16_compress_hook)
+_DDP_OPTIONS_THAT_CHANGE_THE_RESULT = {
+    "static_graph": "it expects one backward pass in a step, and would lose the gradients of some micro-batches",
+    "delay_all_reduce_named_params": "it would average those gradients again for each micro-batch",
+    "mixed_precision": "it would average the gradients again for each micro-batch; trainer.precision does its job",
+    "process_group": "the loss is normalised over all ranks",
+    "device_mesh": "the loss is normalised over all ranks",
+}
+
+
+def check_strategy(strategy: Strategy) -> None:
+    """Refuses a strategy that would give another result, whether it was given as a name or as an object."""
+    if isinstance(strategy, SingleDeviceStrategy):
+        return
+    if not isinstance(strategy, DDPStrategy) or isinstance(strategy, DeepSpeedStrategy):
+        raise UserError(
+            f"trainer.strategy: {type(strategy).__name__} does not work with ldata's objectives, whose ranks each hold "
+            "the whole model and may run different numbers of micro-batches. Use trainer=ddp."
+        )
+    for option, reason in _DDP_OPTIONS_THAT_CHANGE_THE_RESULT.items():
+        if strategy._ddp_kwargs.get(option):
+            raise UserError(f"trainer.strategy: DDP's {option} would change the result, since {reason}. Remove it.")
+    if strategy._ddp_comm_hook not in _EXACT_HOOKS or strategy._model_averaging_period is not None:
+        raise UserError(
+            "trainer.strategy: with this ddp_comm_hook or model_averaging_period, ranks would not train on the "
+            "gradient of the whole batch. Remove it."
+        )
+
+
+def allow_unused_weights(strategy: Strategy, model: nn.Module, trial_loss: Callable[[], Tensor]) -> None:
+    """Tells DDP to look for weights without a gradient, if a step may leave any out. It would wait for them otherwise.
+
+    Looking costs time in each step, so it is not simply left on. Freezing them is no way out either: another batch
+    may use them, and the optimiser's state in a checkpoint has a place for each.
+    """
+    if not isinstance(strategy, DDPStrategy) or strategy._ddp_kwargs.get("find_unused_parameters"):
+        return
+    if _skips_modules(model) or _leaves_weights_out(model, trial_loss):
+        strategy._ddp_kwargs["find_unused_parameters"] = True
+
+
+def _skips_modules(model: nn.Module) -> bool:
+    """Whether the modules that run differ from step to step, as with LayerDrop or with a module for each expert."""
+    for name, module in model.named_modules():
+        is_expert = ".experts." in name and next(module.parameters(), None) is not None
+        if is_expert or getattr(module, "layerdrop", None):
+            return True
+    return False
+
+
+def _leaves_weights_out(model: nn.Module, trial_loss: Callable[[], Tensor]) -> bool:
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: None, lambda packed: packed
+    ):  # no backward pass follows
+        waiting = [trial_loss().grad_fn]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    reached = {node.variable for node in seen if hasattr(node, "variable")}
+    return any(weight.requires_grad and weight not in reached for weight in model.parameters())

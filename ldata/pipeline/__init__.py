@@ -1,0 +1,1 @@
+"""Joins source, store, split and plan. It knows neither Lightning nor Hydra."""

@@ -1,0 +1,1 @@
+"""What the commands do: Hydra's configs, callbacks, clusters, outputs and reports."""

@@ -1,0 +1,176 @@
+"""From a composed config to the parts of a run."""
+
+import sys
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.callbacks import Checkpoint, ProgressBar
+from pytorch_lightning.plugins.io import TorchCheckpointIO
+from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
+
+from ldata.common import ranks
+from ldata.common.errors import UserError, check_flag, check_int, first_line, warn
+from ldata.common.files import local_folder
+from ldata.common.randomness import derive_key
+from ldata.datamodule.base import DataModule
+from ldata.modeling.models import loading_onto
+from ldata.objectives.base import Objective
+from ldata.objectives.strategies import check_strategy
+from ldata.runner import cluster, hardware, outputs
+from ldata.runner.best import BestCheckpoint
+from ldata.runner.checkpoints import load_weights
+from ldata.runner.config import build
+from ldata.runner.hints import nearest
+from ldata.runner.preemption import Preemption
+from ldata.runner.saving import DirectCheckpointIO
+from ldata.runner.throughput import Throughput
+
+_ROOT_KEYS = {
+    "seed",
+    "output_dir",
+    "resume",
+    "init_from",
+    "input_path",
+    "monitor",
+    "patience",
+    "tf32",
+    "mine",
+    "data",
+    "model",
+    "optimizer",
+    "trainer",
+    "logger",
+    "callbacks",
+}
+_WEIGHTS_DO_NOT_FIT = (
+    "The weights alone do not fit. Train an adapter on half-precision ones, with model/lora=default "
+    "model.lora.frozen_dtype=bfloat16, or choose a smaller model."
+)
+
+
+def start(config: DictConfig) -> torch.device:
+    """Checks the config, joins the other ranks, fills in the settings that depend on the device, and returns it."""
+    for key in config.keys() - _ROOT_KEYS:
+        hint = nearest(str(key), _ROOT_KEYS, "See the keys that it does with --cfg job.")
+        warn(f"ldata does not read the top-level key {key!s}. {hint}")
+    _check_trainer_settings(config.trainer)
+    check_flag("tf32", config.get("tf32", True))
+    device = cluster.join(config, lambda: _trainer(config, logger=False))
+    hardware.fill_in_defaults(config, device)
+    return device
+
+
+def assemble(config: DictConfig) -> tuple[Path, DataModule, outputs.Metrics, Trainer]:
+    config.output_dir = str(output_dir := ranks.from_rank(0, lambda: choose_output_dir(config)))
+    metrics = outputs.Metrics()
+    return output_dir, build(config, "data"), metrics, _build_trainer(config, metrics)
+
+
+def build_objective(config: DictConfig, data: DataModule, device: torch.device | None = None) -> Objective:
+    _ = data._reads_source and data._listing, data._encoding  # a wrong path or tokenizer need not wait for the model
+    torch.manual_seed(derive_key(config.seed, "new weights"))
+    device = device or torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # or every rank would open a context on the first GPU
+    with loading_onto(device), hardware.memory_errors(_WEIGHTS_DO_NOT_FIT):
+        objective = build(config, "model", data=data)
+    if not isinstance(objective, Objective):
+        raise UserError(
+            f"model._target_ gives a {type(objective).__name__}. Subclass ldata.RowObjective or a recipe's objective, "
+            "or train it with a Trainer of your own."
+        )
+    return objective.to(device) if device.type == "cuda" else objective
+
+
+def _is_sweep() -> bool:
+    return HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
+
+
+def choose_output_dir(config: DictConfig) -> Path:
+    if config.output_dir is None:
+        if config.resume == "auto":
+            raise UserError("resume=auto looks in output_dir, which is not set. Set output_dir to the run's folder.")
+        config.output_dir = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"[:-3]
+        if not _is_sweep():
+            sys.argv.append(f"output_dir={config.output_dir}")  # the other ranks are started with this command line
+    elif _is_sweep():
+        config.output_dir = f"{config.output_dir}/{HydraConfig.get().job.num}"
+    config.output_dir = str(local_folder("output_dir", config.output_dir))
+    return Path(config.output_dir)
+
+
+def _check_trainer_settings(settings: DictConfig) -> None:
+    for group in settings.keys() & {"logger", "callbacks"}:
+        raise UserError(f"trainer.{group!s} is set by the runner. Use the top-level {group!s}, as in logger=none.")
+    # By name already, since Lightning would first ask for the library or the device that such a strategy needs.
+    if isinstance(strategy := settings.get("strategy"), str) and not strategy.startswith(("auto", "ddp")):
+        raise UserError(f"trainer.strategy={strategy} does not work with the runner. Use trainer=ddp.")
+    check_int("trainer.max_epochs", settings.max_epochs, -1, optional=True)
+    check_int("trainer.max_steps", settings.max_steps, -1, optional=True)
+    if settings.max_steps is None:
+        settings.max_steps = -1
+    if settings.max_epochs is None and settings.max_steps == -1:
+        settings.max_epochs = 1  # Lightning's own default is a thousand
+
+
+def _build_trainer(config: DictConfig, metrics: Callback) -> Trainer:
+    callbacks = [build(config, f"callbacks.{name}") for name, entry in config.callbacks.items() if entry]
+    if config.monitor is not None:  # first, so that the last checkpoint holds what it has found
+        callbacks.insert(0, BestCheckpoint(Path(config.output_dir), config.monitor, config.patience))
+    elif config.patience is not None:
+        raise UserError("patience counts validations without a better monitor, which is not set. Set monitor=val/loss.")
+    loggers = [build(config, f"logger.{name}") for name, entry in config.logger.items() if entry]
+    for switch, kind in (("enable_checkpointing", Checkpoint), ("enable_progress_bar", ProgressBar)):
+        if not config.trainer.get(switch, True):
+            callbacks = [callback for callback in callbacks if not isinstance(callback, kind)]
+    trainer = _trainer(config, callbacks=[*callbacks, metrics, Throughput(), Preemption()], logger=loggers or False)
+    if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
+        trainer.strategy.checkpoint_io = DirectCheckpointIO(trainer.strategy.root_device)
+    hardware.keep_weights_on_device(trainer)
+    return trainer
+
+
+def _trainer(config: DictConfig, **arguments: Any) -> Trainer:
+    if "plugins" not in config.trainer:
+        arguments["plugins"] = cluster.environment_plugins()
+    try:
+        trainer: Trainer = build(config, "trainer", **arguments)
+    except UserError:
+        raise
+    except (MisconfigurationException, ValueError, TypeError) as error:
+        raise UserError(f"trainer: {first_line(error)} Correct the trainer.* setting.") from error
+    check_strategy(trainer.strategy)
+    # The export and the metrics are taken from this process, so it must be a rank.
+    if isinstance(trainer.strategy, DDPStrategy) and trainer.strategy._start_method != "popen":
+        raise UserError(
+            f"trainer.strategy={config.trainer.get('strategy')} trains in other processes than the runner's, which "
+            "would export untrained weights. Use trainer=ddp."
+        )
+    if trainer.world_size > 1 and _is_sweep():
+        raise UserError("--multirun does not work with several ranks, as each would start a sweep. Loop in the shell.")
+    return trainer
+
+
+def check_intervals(trainer: Trainer, data: DataModule) -> None:
+    interval, steps = trainer.val_check_interval, data.steps_per_epoch()
+    if isinstance(interval, int) and interval > steps and trainer.check_val_every_n_epoch and trainer.limit_val_batches:
+        raise UserError(
+            f"trainer.val_check_interval={interval} is more than the {steps} steps of an epoch. Lower it, or count "
+            "across epochs with trainer.check_val_every_n_epoch=null."
+        )
+    for split, option in (("train", "train"), ("validation", "val"), ("test", "test")):
+        share, steps = getattr(trainer, f"limit_{option}_batches"), data.steps_per_epoch(split)
+        if isinstance(share, float) and 0 < share * steps < 1:
+            raise UserError(f"trainer.limit_{option}_batches={share} leaves none of the {steps} batches. Raise it.")
+
+
+def start_from(config: DictConfig, objective: Objective) -> None:
+    if config.init_from:
+        load_weights(Path(str(config.init_from)).expanduser(), objective)

@@ -1,0 +1,191 @@
+"""From Hydra configs to objects."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import hydra
+from hydra.core.global_hydra import GlobalHydra
+from hydra.errors import HydraException, InstantiationException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ldata.common.errors import UserError, first_line
+from ldata.common.urls import Url, redact_location
+from ldata.runner.hints import arguments_of, choices_in, explain, nearest
+
+if TYPE_CHECKING:
+    from ldata.datamodule.base import DataModule
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries the configs inside the package; a checkout keeps them beside it.
+CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+_OPEN_KEY = re.compile(
+    r"\+{0,2}((?:trainer|data\.source\.(?:columns|storage_options)|data\.(?:tasks|eval))\.[^=]+"
+    r"|model\.(?:dropout|micro_batch_tokens|gradient_checkpointing|compile)"
+    r"|data\.(?:tasks|eval)|data\.source\.(?:columns|storage_options|path))="
+)
+_GROUP_CHOICE = re.compile(r"(data[./](?:source|split|sampler|collator|task)|logger|callbacks|optimizer|trainer)=(\w+)")
+_SHARES = re.compile(r"(data\.train_test_validation)=([-\d., ]+)")
+_HARMLESS_STORAGE_OPTIONS = {"endpoint_url", "anon", "region_name", "account_name", "project", "profile"}
+_NO_SECRET = re.compile(r"true|false|null|[\d.]{1,6}|\$?\{.*\}", re.IGNORECASE)
+_URL_IN_A_LIST = re.compile(r"""(?<=["'])\w+://[^"']+|\w+://(?:(?![\]}]*$|[\]}]*,\s*(?:\w+:|["']))[^"'])+""")
+_EVALUATION_SET = re.compile(r"\+{0,2}(data\.eval\.[\w-]+)=([^{].*)")
+_TASK_OPTION = re.compile(r"\+{0,2}data\.tasks\.([^=]+)\.(\w+)=(.+)")
+
+OmegaConf.register_new_resolver("ldata.sample", lambda name: str(_PACKAGE / "samples" / name), replace=True)
+OmegaConf.register_new_resolver(
+    "ldata.groups",
+    lambda: "\n".join(f"  {group}: {', '.join(names)}" for group, names in choices_in([CONFIG_DIR]).items()),
+    replace=True,
+)
+
+
+def from_config(
+    name: str, overrides: Sequence[str] = (), *, config_dir: str | os.PathLike[str] | None = None
+) -> "DataModule":
+    """The data module that `python -m ldata.train +data=NAME OVERRIDES... --config-dir CONFIG_DIR` trains on."""
+    return build(compose([f"+data={name}", *overrides], config_dir), "data")
+
+
+def compose(overrides: Sequence[str], config_dir: Any = None, root: str = "train") -> DictConfig:
+    own = [f'hydra.searchpath=["file://{folder}"]' for folder in config_folders(config_dir)[1:]]
+    callers_hydra = GlobalHydra.instance().hydra  # the caller may be a Hydra application itself
+    GlobalHydra.instance().clear()
+    try:
+        with (
+            config_errors(overrides, config_dir, root),
+            hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"),
+        ):
+            return hydra.compose(root, [*own, *map(normalize, overrides)])
+    finally:
+        GlobalHydra.instance().hydra = callers_hydra
+
+
+def config_folders(config_dir: Any) -> list[Path]:
+    """ldata's, and then any of the user's."""
+    if config_dir is None:
+        return [CONFIG_DIR]
+    if not (own := Path(config_dir).expanduser().absolute()).is_dir():
+        raise UserError(f"The config folder {config_dir} does not exist (looked from {Path.cwd()}). Correct the path.")
+    for file in own.glob("*/**/*.yaml") if own.resolve() != CONFIG_DIR else ():
+        if (CONFIG_DIR / file.relative_to(own)).exists():
+            raise UserError(
+                f"{file} has the name of one of ldata's configs, which Hydra would take instead. Rename it."
+            )
+    return [CONFIG_DIR, own]
+
+
+def normalize(override: str) -> str:
+    """Spares users Hydra's `+` where they cannot know whether a key is in the config already, and its `/`."""
+    if choice := _GROUP_CHOICE.fullmatch(override):
+        if choice[2] == "null":
+            raise UserError(f"{override} chooses nothing. Name a choice, as in logger=none; --help lists them.")
+        return f"{choice[1].replace('.', '/')}={choice[2]}"
+    if override.startswith(("data=", "experiment=", "model/lora=")):
+        return f"+{override}"
+    key, _, value = override.partition("=")
+    if Url.parse(value) and '"' not in value:
+        override = f'{key}="{value}"'
+    if entry := _EVALUATION_SET.fullmatch(override):  # so that a later option joins it, rather than replacing it
+        override = f"{entry[1]}.path={entry[2]}"
+    if shares := _SHARES.fullmatch(override):  # Hydra would take the commas for a sweep
+        return f'{shares[1]}="{shares[2]}"'
+    if task := _TASK_OPTION.fullmatch(override):  # a key cannot hold a name such as retrieval/nq, but a mapping can
+        if not re.fullmatch(r"[\w/+. -]+", task[1], re.ASCII):
+            raise UserError(f"Hydra cannot read the task name {task[1]!r}. Set data.tasks in an experiment file.")
+        return f"++data.tasks={{{task[1]}:{{{task[2]}:{task[3]}}}}}"
+    return f"++{override.lstrip('+')}" if _OPEN_KEY.match(override) else override
+
+
+def build(config: DictConfig, key: str, **arguments: Any) -> Any:
+    """Calls the `_target_` at `key`, with plain containers rather than OmegaConf's."""
+    if "data" not in config or "_target_" not in config.data:
+        recipes = ", ".join(choices_in([CONFIG_DIR])["data"])
+        raise UserError(
+            f"No recipe is chosen. Add +data=NAME, with one of: {recipes}. A file of your own that has the keys data "
+            "and model needs '# @package _global_' as its first line."
+        )
+    if OmegaConf.select(config, f"{key}._target_") is None:
+        raise UserError(f"The config has no {key}._target_. Name a class there.")
+    try:
+        with config_errors(config=config):
+            return hydra.utils.instantiate(OmegaConf.select(config, key), _convert_="all", _partial_=True)(**arguments)
+    except TypeError as error:
+        _refuse_unknown_option(config, key, error)
+        raise
+
+
+def hide_credentials(override: str) -> str:
+    """Moves them to the environment, since Hydra prints and saves the overrides that it is given."""
+
+    def hidden(secret: str) -> str:
+        name = next(name for number in count() if (name := f"LDATA_HIDDEN_{number}") not in os.environ)
+        os.environ[name] = secret
+        return f"${{oc.env:{name}}}"
+
+    def checked(location: str) -> str:
+        url = Url.parse(location)
+        return hidden(location) if url and (url.user or url.query) and "${" not in location else location
+
+    key, equals, value = override.partition("=")
+    bare = value[1:-1] if len(value) > 1 and value[0] == value[-1] in "'\"" else value
+    if "storage_options." in key and key.rpartition(".")[2] not in _HARMLESS_STORAGE_OPTIONS:
+        return override if _NO_SECRET.fullmatch(value) else f"{key}={hidden(bare)}"
+    if value.startswith(("[", "{")) and key.endswith("path"):
+        return f"{key}={_URL_IN_A_LIST.sub(lambda url: checked(url[0]), value)}"
+    return override if (shown := checked(bare)) == bare else f"{key}{equals}{shown}"
+
+
+def without_credentials(node: Any, key: str = "", is_secret: bool = False) -> Any:
+    """A plain config with stars for the credentials in URLs and in storage options."""
+    if isinstance(node, dict):
+        is_secret = is_secret or key == "storage_options"
+        return {name: without_credentials(value, name, is_secret) for name, value in node.items()}
+    if isinstance(node, list):
+        return [without_credentials(value, key, is_secret) for value in node]
+    if is_secret and key not in _HARMLESS_STORAGE_OPTIONS and not isinstance(node, bool | None):
+        return "***"
+    return redact_location(node) if isinstance(node, str) else node
+
+
+def _refuse_unknown_option(config: DictConfig | None, key: str, error: BaseException) -> None:
+    unknown = isinstance(error, TypeError) and re.search(r"unexpected keyword argument '(\w+)'", str(error))
+    if unknown and config and unknown[1] in (node := OmegaConf.select(config, key) or {}):
+        options = [f"{key}.{name}" for name in arguments_of(hydra.utils.get_object(node["_target_"]))]
+        hint = nearest(f"{key}.{unknown[1]}", options, "Check its spelling, or remove it.")
+        raise UserError(f"{key} has no option {unknown[1]!r}. {hint}") from error
+
+
+@contextmanager
+def config_errors(
+    overrides: Sequence[str] = (), config_dir: Any = None, root: str = "train", config: DictConfig | None = None
+) -> Iterator[None]:
+    """Turns Hydra's and OmegaConf's complaints into `UserError`s."""
+    try:
+        yield
+    except InstantiationException as error:
+        if error.__cause__ is None or isinstance(error.__cause__, ImportError):
+            cause = (
+                f" {first_line(error.__cause__.__cause__)}." if error.__cause__ and error.__cause__.__cause__ else ""
+            )
+            raise UserError(
+                f"{first_line(error).partition(', set env')[0]}.{cause} Correct the _target_, and run from the folder "
+                "that holds its module."
+            ) from error
+        _refuse_unknown_option(config, str(error).rpartition("full_key: ")[2], error.__cause__)
+        raise error.__cause__ from None
+    except (HydraException, OmegaConfBaseException) as error:
+        folders = config_folders(config_dir)
+        groups = {"saved", *choices_in(folders)}
+        chosen = [item for item in overrides if normalize(item).lstrip("+").partition("=")[0] in groups]
+
+        def composed() -> Any:
+            return OmegaConf.to_container(compose(chosen, config_dir, root)) if chosen != list(overrides) else {}
+
+        raise UserError(explain(error, folders, composed)) from error

@@ -1,0 +1,90 @@
+"""Saves and stops when a scheduler asks for it."""
+
+import logging
+import signal
+import threading
+from typing import Any
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from ldata.common import ranks
+from ldata.datamodule.workers import STOP_SIGNALS
+from ldata.runner.checkpoints import LastCheckpoint, is_between_steps
+
+log = logging.getLogger(__name__)
+
+
+class Stopped(SystemExit):
+    """The exit that all ranks take together, once they have saved."""
+
+
+class Preemption(Callback):
+    """On SIGTERM or SIGUSR1 to any rank, all end their step, save through `LastCheckpoint` and exit with 128 + signal.
+
+    It replaces Lightning's handling, which exits with 0, saves nothing, and hangs unless rank 0 got the signal. List it
+    after the other callbacks, since those behind it miss the end of the last batch.
+    """
+
+    def __init__(self) -> None:
+        self._received = 0
+        self._has_ended_an_epoch = False
+        self._replaced: dict[int, Any] = {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._has_ended_an_epoch = False
+        connector: Any = trainer._signal_connector
+        loop: Any = trainer.fit_loop.epoch_loop
+        connector.register_signal_handlers = loop._broadcast_sigterm_tensor = _nothing
+        if threading.current_thread() is threading.main_thread():
+            self._replaced = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+
+    def teardown(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        while self._replaced:
+            signal.signal(*self._replaced.popitem())
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if not isinstance(exception, SystemExit):  # a second signal must not spoil the exit status
+            self.teardown(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if is_between_steps(trainer) and trainer.global_step != trainer.max_steps:
+            self._stop_if_asked(trainer)
+
+    def on_validation_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if not trainer.sanity_checking and not (trainer.state.fn == "fit" and trainer.fit_loop._should_accumulate()):
+            self._stop_if_asked(trainer)
+
+    def on_test_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        self._stop_if_asked(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._has_ended_an_epoch = True
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._has_ended_an_epoch:  # only now have all its hooks run, the one that saves it among them
+            self._stop_if_asked(trainer)
+
+    def _note(self, number: int, frame: Any) -> None:
+        self._received = number
+
+    def _stop_if_asked(self, trainer: Trainer) -> None:
+        if not (number := ranks.highest(self._received)):
+            return
+        savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, LastCheckpoint)]
+        for saver in savers if trainer.state.fn == "fit" else ():
+            saver._save(trainer)
+        if trainer.is_global_zero:
+            outcome = f"It is saved in {savers[0]._path}." if savers else "Checkpoints are off, so nothing is saved."
+            log.warning(
+                "%s stopped the run after step %d. %s", signal.Signals(number).name, trainer.global_step, outcome
+            )
+        for logger in trainer.loggers:
+            logger.save()
+        # Where rank 0 has started the others, Lightning would take their status for a crash and kill it.
+        environment = getattr(trainer.strategy, "cluster_environment", None)
+        is_child = not trainer.is_global_zero and type(environment).__name__ == "LightningEnvironment"
+        raise Stopped(0 if is_child else 128 + number)
+
+
+def _nothing() -> None:
+    pass

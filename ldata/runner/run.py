@@ -1,0 +1,179 @@
+"""One run of training or evaluation, from a composed config to its results."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from omegaconf import DictConfig
+from pytorch_lightning import Trainer
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
+
+from ldata.common import ranks
+from ldata.common.errors import UserError, first_line
+from ldata.datamodule.base import DataModule
+from ldata.modeling.devices import tf32
+from ldata.modeling.exports import warn_about_other_template
+from ldata.objectives.base import Objective
+from ldata.runner import cluster, hardware, outputs
+from ldata.runner.assembly import assemble, build_objective, check_intervals, choose_output_dir, start, start_from
+from ldata.runner.best import BestCheckpoint
+from ldata.runner.checkpoints import check_resume, find_resume, load_weights
+from ldata.runner.config import build
+from ldata.runner.report.summary import print_summary
+from ldata.runner.saving import check_finite
+from ldata.runner.throughput import Throughput
+from ldata.runner.watchdog import ending_together
+
+log = logging.getLogger(__name__)
+
+
+def train(config: DictConfig) -> None:
+    if config.input_path is not None:
+        raise UserError("input_path names sample files for ldata.evaluate to score. To train, set data.source.path.")
+    with _running(config):
+        _train(config)
+
+
+@contextmanager
+def _running(config: DictConfig) -> Iterator[None]:
+    device = start(config)
+    with ending_together(), tf32(device, config.get("tf32", True)):
+        yield
+
+
+def _train(config: DictConfig) -> None:
+    # Under DDP, `fit` starts the other ranks, so all that can be refused is refused before it, by one process.
+    output_dir, data, metrics, trainer = assemble(config)
+    is_verified = cluster.was_started_by_first_rank()
+    checkpoint = ranks.from_rank(0, lambda: find_resume(config.resume, output_dir, is_verified=is_verified))
+    outputs.check_nothing_is_overwritten(output_dir, checkpoint)
+    # First, as preparing can take hours, and be for a wrong length.
+    objective = build_objective(config, data, trainer.strategy.root_device)
+    _set_up(data, "fit")
+    check_intervals(trainer, data)
+    objective.check_trainer(trainer)
+    if best := _best(trainer):
+        if not (data._validates and trainer.limit_val_batches):
+            raise UserError("monitor needs a validation. Hold out rows with data.split, or remove it.")
+        best.check(objective)
+    elif config.monitor is not None:
+        raise UserError("monitor keeps a checkpoint, and trainer.enable_checkpointing is false. Remove one.")
+    if checkpoint:
+        check_resume(checkpoint, data, objective)
+    else:
+        start_from(config, objective)
+    if trainer.is_global_zero:
+        print_summary(data.report())
+        log.info("%s", hardware.describe(trainer, objective, data.num_workers))
+        outputs.write_config(output_dir, config)
+
+    try:
+        with hardware.memory_errors(f"Lower model.micro_batch_tokens. {objective._ways_to_save_memory()}"):
+            trainer.fit(objective, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+    except MisconfigurationException as error:
+        raise UserError(f"trainer: {first_line(error)}") from error
+    # Generation can use the room.
+    objective.zero_grad()
+    for optimizer in trainer.optimizers:
+        optimizer.state.clear()
+    _finish(trainer, objective, data, metrics, output_dir)
+
+
+def evaluate(config: DictConfig) -> None:
+    if config.resume is not None:
+        raise UserError("resume is for training. To evaluate a checkpoint, pass it as init_from.")
+    config.logger = config.callbacks = {}
+    config.monitor = config.patience = None
+    with _running(config):
+        _evaluate(config)
+
+
+def _evaluate(config: DictConfig) -> None:
+    output_dir, data, metrics, trainer = assemble(config)
+    outputs.check_nothing_is_overwritten(output_dir, None)
+    data._only_evaluates = True
+    objective = build_objective(config, data, trainer.strategy.root_device)
+    _set_up(data, "test")
+    start_from(config, objective)
+    warn_about_other_template(Path(str(config.model.name)).expanduser(), data._template())
+    if trainer.is_global_zero:
+        log.info("%s", hardware.describe(trainer, objective, data.num_workers))
+        for stage, prefix in (("validation", "val"), ("test", "test")):
+            if data.steps_per_epoch(stage):
+                split = data._division.stages[stage]
+                rows = sum(data._division.records[split].values())
+                rows = min(rows, (stage == "test" and getattr(data, "num_queries", None)) or rows)
+                log.info(
+                    "%s/* is measured on %s",
+                    prefix,
+                    f"the {rows:,} {split} rows" if split != "train" else f"all {rows:,} rows",
+                )
+        outputs.write_config(output_dir, config)
+    _measure(trainer, objective, data, metrics, output_dir)
+    log.info("%s\nThe results are in %s", metrics.headlines(), output_dir)
+
+
+def export(config: DictConfig) -> None:
+    if config.init_from is None or config.resume is not None:
+        raise UserError("ldata.export takes its checkpoint from init_from. Set init_from=RUN/checkpoints/last.ckpt.")
+    output_dir, data = choose_output_dir(config), build(config, "data")
+    if (output_dir / "export").exists():
+        raise UserError(f"output_dir: this would overwrite {output_dir / 'export'}. Choose another folder.")
+    start_from(config, objective := build_objective(config, data))
+    outputs.write_export(output_dir, objective)
+    log.info("The model is in %s", output_dir / "export")
+
+
+def _set_up(data: DataModule, stage: str) -> None:
+    data.prepare_data()
+    data.setup(stage)
+    if ranks.are_joined():
+        ranks.check_agreement(data._settings_of_all_ranks)
+
+
+def _finish(
+    trainer: Trainer, objective: Objective, data: DataModule, metrics: outputs.Metrics, output_dir: Path
+) -> None:
+    check_finite(trainer)
+    step = _restore_best(trainer, objective, data, metrics)
+    if trainer.is_global_zero:
+        outputs.write_export(output_dir, objective)
+    _measure(trainer, objective, data, metrics, output_dir)
+    which = "The model" if step == trainer.global_step else f"The best model, that of step {step},"
+    [speed] = (callback.summary() for callback in getattr(trainer, "callbacks", ()) if isinstance(callback, Throughput))
+    done = f"Done after step {trainer.global_step}: {metrics.headlines()}"
+    log.info("%s\n%s%s is in %s", done, speed, which, output_dir / "export")
+
+
+def _best(trainer: Trainer) -> BestCheckpoint | None:
+    return next((callback for callback in trainer.checkpoint_callbacks if isinstance(callback, BestCheckpoint)), None)
+
+
+def _restore_best(trainer: Trainer, objective: Objective, data: DataModule, metrics: outputs.Metrics) -> int:
+    """Under `monitor`, puts the best weights in place. Returns the step of the weights."""
+    if (best := _best(trainer)) is None:
+        return trainer.global_step
+    if metrics.validated_at != trainer.global_step:
+        trainer.validate(objective, datamodule=data, verbose=False)
+    if best.step not in (trainer.global_step, -1):
+        trainer.strategy.barrier()
+        load_weights(best.path, objective)
+        metrics.validated_at = None
+    metrics.latest["best_step"] = best.step
+    return best.step
+
+
+def _measure(
+    trainer: Trainer, objective: Objective, data: DataModule, metrics: outputs.Metrics, output_dir: Path
+) -> None:
+    # The figures must be those of the exported weights, also when the run stopped between two validations.
+    with hardware.memory_errors("Lower data.sampler.eval_batch_size, or model.micro_batch_tokens."):
+        if data._validates and metrics.validated_at != trainer.global_step:
+            trainer.validate(objective, datamodule=data, verbose=False)
+        if data.steps_per_epoch("test"):
+            trainer.test(objective, datamodule=data, verbose=False)
+    if trainer.is_global_zero:
+        metrics.write(output_dir, trainer.global_step)
+        if objective.predictions:
+            outputs.write_predictions(output_dir, objective.predictions)

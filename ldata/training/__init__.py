@@ -1,1 +1,0 @@
-"""What every objective shares, and the runner."""
