@@ -1,45 +1,40 @@
-"""The base of every data module: source -> records -> store -> split -> plan -> batch."""
+"""The base of every data module: its hooks, and the few methods by which Lightning gets its batches."""
 
 import inspect
 import os
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from pytorch_lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
 from ldata.common import ranks, resume
-from ldata.common.errors import UserError, check_choice, check_int, some
+from ldata.common.errors import UserError, check_choice, check_int
 from ldata.common.files import cache_folder
-from ldata.common.ragged import Array, blocks
+from ldata.common.hooks import hook, hooks_of
+from ldata.common.ragged import Array
 from ldata.common.randomness import Randomness
-from ldata.common.replicas import replica_of
+from ldata.common.replicas import Replicas
 from ldata.common.split_names import SPLITS
-from ldata.datamodule.loader import make_loader
+from ldata.datamodule.loader import make_loader, placeholder_loader
 from ldata.datamodule.views import RowView, view_any
-from ldata.pipeline.counts import build_report, warn_about_inputs
-from ldata.sampling.packing import PackPlan
-from ldata.sampling.plan import Plan
-from ldata.sampling.rows import FILLER, GlobalBatch, RowRandomness, Rows
+from ldata.pipeline.counts import build_report
+from ldata.pipeline.pipeline import Pipeline
+from ldata.pipeline.prepared import Prepared
+from ldata.pipeline.recipe import EvaluationSpec, RecipeSettings, Summary
+from ldata.sampling.plan import BasePlan, Plan
+from ldata.sampling.rows import Rows
 from ldata.sampling.samplers import Sampler, ShuffleSampler
-from ldata.sampling.split_rows import SplitRows, check_for_training, divide, for_evaluation
 from ldata.sampling.splits import HashSplit, Split
-from ldata.sampling.tasks import Task, TaskOptions, TaskRows, is_within
-from ldata.sources.derived import WithFields
-from ldata.sources.inputs import Input, Row
-from ldata.sources.source import Listing, Locations, Source
-from ldata.store.build import open_store, reopen_store
-from ldata.store.source_index import SourceIndex
+from ldata.sampling.tasks import Task, TaskOptions, TaskRows, first_rows
+from ldata.sources.inputs import Row
+from ldata.sources.source import Locations, Source
+from ldata.store.input_format import InputFormat
 from ldata.store.store import Store
-from ldata.store.user_code import user_code_digest
 from ldata.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -47,6 +42,8 @@ if TYPE_CHECKING:
 
 Collator = Callable[[Rows, Randomness], Mapping[str, Any]] | Callable[[list[Any]], Mapping[str, Any]]
 
+# The pipeline's key among a data module's attributes. It is no identifier, so no subclass can choose it by chance.
+_PIPELINE = "ldata.pipeline"
 
 if TYPE_CHECKING or not find_spec("lightning"):
     _Base = LightningDataModule
@@ -55,9 +52,11 @@ else:  # its Trainer takes only data modules of its own copy of Lightning
 
 
 class DataModule(_Base, ABC):
-    """Batches that are a pure function of data, settings, seed, epoch and step.
+    """Serves batches that are a pure function of data, settings, seed, epoch and step.
 
-    A recipe supplies `parse`, `split_key` and `encode`, which run once when the data is prepared, and a collator.
+    A recipe supplies `parse`, `split_key` and `encode`, which run once when the data is prepared, and a collator. All
+    other hooks have defaults. Those that are marked with `@hook` here must be marked in a subclass too.
+
     The constructor reads nothing. An instance looks at its source once; make a new one to see changed files.
 
     Args:
@@ -79,11 +78,6 @@ class DataModule(_Base, ABC):
 
     fields: tuple[str, ...] = ()
     """The fields that `parse` reads. If given, `source.columns` is checked against them."""
-    _options_class: ClassVar[type[Any]] = TaskOptions
-    _reads_text_files = False
-    _generates: ClassVar[bool] = False  # whether its test batches are prompts
-    _from_memo: ClassVar[tuple[str, ...]] = ("_division", "_plans")
-    _columns_across_records: ClassVar[tuple[str, ...]] = ()  # which `encode` may fill by looking at other records
 
     def __init__(
         self,
@@ -105,79 +99,158 @@ class DataModule(_Base, ABC):
         check_int("data.max_example_num_per_dataset", max_example_num_per_dataset, optional=True)
         check_int("data.num_workers", num_workers, 0, optional=True)
         check_int("data.num_proc", num_proc, optional=True)
+        if isinstance(collator, type):
+            raise UserError(f"The collator is the class {collator.__name__}. Pass an instance: {collator.__name__}().")
+        # A subclass's store key covers the attributes that its code names, so no plain name may be added to these.
         self.source = source if isinstance(source, Source) else Source(source)
         self.tokenizer = tokenizer if isinstance(tokenizer, Tokenizer) else Tokenizer(tokenizer)
         self.split = split or HashSplit()
         self.sampler = sampler or ShuffleSampler()
-        if isinstance(collator, type):
-            raise UserError(f"The collator is the class {collator.__name__}. Pass an instance: {collator.__name__}().")
         self.collator = collator
         self.seed = seed
         self.max_example_num_per_dataset = max_example_num_per_dataset
-        self._task_options = {str(key): self._options_class.checked(key, entry) for key, entry in (tasks or {}).items()}
         self.cache_dir = cache_folder(cache_dir)
         self.num_workers = num_workers or 0
         self.num_proc = num_proc
-        self._stages = {split: split for split in SPLITS}
-        self._only_evaluates = False
-        self._state_was_loaded = False
-        self._inspected_collator: Collator | None = None
-        for field, column in self.source.columns.items() if self.fields else ():
-            if field not in self.fields and column is not None:
-                raise UserError(f"data.source.columns.{field} is no field. Choose from: {', '.join(self.fields)}.")
+        self.__inspected_collator: Collator | None = None
+        _check_column_map(self.source, self.fields)
+        options_type = hooks_of(self).task_options_type()
+        task_options = {str(key): options_type.checked(key, entry) for key, entry in (tasks or {}).items()}
+        vars(self)[_PIPELINE] = Pipeline(self, task_options)
 
     def __getstate__(self) -> dict[str, Any]:
-        # A spawned process needs no trainer, nor the model that hangs from it. It maps a memo's arrays for itself.
-        has_memo = "_division" in vars(self) and self._division.memo.folder
-        mapped = self._from_memo if has_memo else ()
-        return {name: value for name, value in vars(self).items() if name not in mapped} | {"trainer": None}
+        # A spawned process needs no trainer, nor the model that hangs from it.
+        return vars(self) | {_PIPELINE: pipeline_of(self), "trainer": None}
 
-    # Hooks
+    # Hooks that run once, when the data is prepared
+
+    @hook
+    def input_format(self) -> InputFormat:
+        """Says which files and columns the recipe reads. By default those are records with the columns `fields`."""
+        return InputFormat(known_columns=self.fields)
 
     def unpack(self, row: Row) -> Iterable[Row]:
-        """The rows that a raw row holds, such as one for each of its questions. Each is parsed and counted alone."""
+        """Returns the rows that a raw row holds, such as one for each question. Each is parsed and counted alone."""
         return (row,)
 
     @abstractmethod
     def parse(self, row: Row) -> Any:
-        """A raw row as a record of any type. Raise `BadRow` to reject it."""
+        """Turns a raw row into a record of any type. Raise `BadRow` to reject it."""
 
     @abstractmethod
     def split_key(self, record: Any) -> str:
-        """Records with equal keys land in the same split."""
+        """Returns the text that decides a record's split. Records with equal keys land in the same one."""
 
     @abstractmethod
     def encode(self, records: Sequence[Any]) -> Mapping[str, Any]:
-        """The columns to store, with an entry for each record: arrays or lists, `Ragged`, or `SharedTexts`.
+        """Returns the columns to store, with an entry for each record: arrays or lists, `Ragged`, or `SharedTexts`.
 
         To store several rows for a record, add a column "record_index" with the index of each row's record. A record
-        without a row is counted as blank.
+        without a row is counted as blank. For two texts, of which the first makes two rows:
+
+            {"input_ids": [[5, 6], [7], [8, 9]], "record_index": [0, 0, 1]}
         """
 
     def encoding_settings(self) -> dict[str, Any]:
-        """JSON values that `parse` and `encode` depend on. When one changes, the data is prepared again."""
+        """Returns JSON values that `parse` and `encode` depend on. When one changes, the data is prepared again."""
         return {}
 
+    @hook
+    def recipe_settings(self) -> RecipeSettings:
+        """Names a recipe's store and its own options, so that overriding `encoding_settings` cannot drop them.
+
+        It runs before anything is prepared, so it is also the place to refuse an unfit tokenizer.
+        """
+        return RecipeSettings()
+
+    # Hooks that run at each start
+
+    @hook
+    def task_options_type(self) -> type[TaskOptions]:
+        """Returns the class of the entries of `data.tasks`. The constructor calls it."""
+        return TaskOptions
+
+    @hook
+    def make_tasks(self, store: Store, options: Mapping[str, Any]) -> list[Task]:
+        """Returns a `Task` for each name in `options`, which has what `data.tasks` says about each task.
+
+        The user's weights, caps and batch sizes are applied to the result.
+        """
+        return [Task(name=name) for name in options]
+
+    @hook
+    def evaluation_spec(self) -> EvaluationSpec:
+        """Says what the validation and test loaders hold. By default each has the rows of its split."""
+        return EvaluationSpec()
+
+    @hook
+    def batch_context(self, prepared: Prepared) -> Any:
+        """Returns whatever the recipe's collators need beside the rows. They get it from `rows.context`."""
+        return None
+
     def plan(self, split: str, tasks: TaskRows) -> Plan:
-        """The global batches of a split, given the row ids of each of its tasks."""
+        """Returns the global batches of a split, given the row ids of each of its tasks.
+
+        To order rows by a stored column, read it from `pipeline_of(self).prepared`.
+        """
         if split == "train":
             return self.sampler.plan_training(tasks, self.seed)
+        limit = pipeline_of(self).evaluation.max_test_rows
+        if split == "test" and limit is not None:
+            tasks = first_rows(tasks, limit)
         return self.sampler.plan_evaluation(tasks, split)
 
+    @hook
+    def check_plans(self, prepared: Prepared, plans: Mapping[str, BasePlan]) -> None:
+        """Refuses, or warns about, batches that would teach nothing. It runs before step 0 of training."""
+
+    @hook
+    def checkpoint_settings(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """Returns what a resumed run must keep, given what ldata knows. Add the options that change your batches."""
+        return settings
+
+    # Hooks that run for each batch
+
+    @hook
+    def row_costs(self, rows: Rows) -> Array | None:
+        """Returns the tokens that the model will see of each row, so that ranks get equal work.
+
+        By default that is the stored column "_length". Without one, or with None, ranks take consecutive rows.
+        """
+        return rows["_length"] if "_length" in pipeline_of(self).store.columns else None
+
     def collate(self, rows: Rows, rng: Randomness) -> Mapping[str, Any]:
-        """One rank's batch, to which `row_ids` is added. Take all randomness from `rng`."""
+        """Returns one rank's batch, to which `row_ids` is added. Take all randomness from `rng`."""
         if self.collator is None:
             raise UserError(f"{type(self).__name__} has no collator. Pass one, or override `collate`.")
         collator: Any = self.collator
-        if self._inspected_collator is not collator:  # reading a signature would be a tenth of a batch's time
-            self._collator_takes_rng, self._inspected_collator = _takes_rng(collator), collator
-        return collator(rows, rng) if self._collator_takes_rng else collator(self._as_list(rows))
+        if self.__inspected_collator is not collator:  # reading a signature would be a tenth of a batch's time
+            self.__collator_takes_rng = _takes_rng(collator)
+            self.__inspected_collator = collator
+        if self.__collator_takes_rng:
+            return collator(rows, rng)
+        return collator(hooks_of(self).rows_as_dicts(rows))
 
-    def _as_list(self, rows: Rows) -> list[dict[str, Any]]:
+    @hook
+    def rows_as_dicts(self, rows: Rows) -> list[dict[str, Any]]:
+        """Returns what a collator of one argument gets. By default a row has its columns that start with no "_"."""
         return list(rows)
 
-    def _view(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
-        """A global batch, for the preview."""
+    # Hooks for the summary and the preview
+
+    def report(self) -> dict[str, Any]:
+        """Returns the counts of rows, tasks and steps as JSON values. `rows_read` is `rows` plus `rows_dropped`."""
+        pipeline = pipeline_of(self)
+        return build_report(pipeline.prepared, pipeline.plans["train"])
+
+    @hook
+    def describe_report(self, report: Mapping[str, Any]) -> Summary:
+        """Puts what the recipe adds to `report` into words, for the summary before step 0."""
+        return Summary()
+
+    @hook
+    def view_batch(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
+        """Takes a global batch apart into each row's texts, for the preview. The default looks for `input_ids`."""
         return view_any(batch, rows)
 
     # Looking at the data
@@ -185,21 +258,17 @@ class DataModule(_Base, ABC):
     def batch_at(
         self, step: int, *, epoch: int = 0, split: str = "train", rank: int = 0, world_size: int = 1
     ) -> dict[str, Any]:
-        """Exactly what the loader of that rank yields at that step of that epoch. Evaluation ignores the epoch."""
-        replica_of(rank, world_size)
-        rows = self._global_batch(_split_name(split), epoch, step).share(rank, world_size)
-        batch = self.collate(rows, RowRandomness(rows))
+        """Returns what the loader of that rank yields at that step of that epoch. Evaluation ignores the epoch."""
+        replicas = Replicas.of_ranks(rank, world_size)
+        rows = pipeline_of(self).rows_at(_split_name(split), epoch, step, replicas)
+        batch = self.collate(rows, rows.rng)
         if not isinstance(batch, Mapping):
             raise UserError(f"The collator returned a {type(batch).__name__}. Return a dict, which gets `row_ids` too.")
         return {**batch, "row_ids": torch.from_numpy(rows.ids)}
 
     def steps_per_epoch(self, split: str = "train") -> int:
-        """The same in every epoch and on any number of ranks."""
-        return len(self._plans[_split_name(split)])
-
-    def report(self) -> dict[str, Any]:
-        """Counts, as JSON values. `rows_read` is the sum of `rows` and `rows_dropped`."""
-        return build_report(self._store, self._division, self._plans)
+        """Returns the number of batches, which is the same in every epoch and on any number of ranks."""
+        return pipeline_of(self).steps(_split_name(split))
 
     def dataloader(
         self,
@@ -210,7 +279,7 @@ class DataModule(_Base, ABC):
         n_shards: int = 1,
         start_step: int | None = None,
     ) -> DataLoader:
-        """Yields whole batches.
+        """Returns a loader that yields whole batches.
 
         Args:
             rank: The replica's index. Ranks that must see the same data, as under model parallelism, share one.
@@ -219,275 +288,92 @@ class DataModule(_Base, ABC):
             start_step: For your own training loop, the steps done so far, over all epochs. Each finished pass over
                 the loader moves it on to the next epoch.
         """
-        replica = None if (rank, world_size, n_shards) == (None, None, 1) else replica_of(rank, world_size, n_shards)
+        replicas = None
+        if (rank, world_size, n_shards) != (None, None, 1):
+            replicas = Replicas.of_ranks(rank, world_size, n_shards)
         check_int("start_step", start_step, 0, optional=True)
-        return make_loader(self, _split_name(split), replica, start_step)
+        return make_loader(self, pipeline_of(self), _split_name(split), replicas, start_step)
 
     # Lightning
 
     def prepare_data(self) -> None:
+        """Prepares whatever the cache lacks."""
+        pipeline = pipeline_of(self)
         # Lightning would have the other ranks wait here, until they time out. They share the work in `setup` instead.
-        if self._reads_source and not self._has_other_ranks:
-            _ = self._store
+        if pipeline.reads_source and not _runs_on_several_ranks(self.trainer):
+            _ = pipeline.store
 
     def setup(self, stage: str | None = None) -> None:
-        if self._has_other_ranks:
-            ranks.check_agreement(self._settings_of_all_ranks)
-        _ = self._plans
+        """Splits the rows and plans the batches. Under a trainer, it checks that all ranks see the same data."""
+        pipeline = pipeline_of(self)
+        if _runs_on_several_ranks(self.trainer):
+            ranks.check_agreement(pipeline.fingerprint_for_ranks)
+        _ = pipeline.plans
 
     def train_dataloader(self, **options: Any) -> DataLoader:
-        """This and the next two take the options of `dataloader`."""
+        """Returns the training loader. It takes the options of `dataloader`."""
         return self.dataloader("train", **options)
 
     def val_dataloader(self, **options: Any) -> Any:
-        return self.dataloader("validation", **options) if self.steps_per_epoch("validation") else []
+        """Returns the validation loader, or an empty list if there is nothing to validate on."""
+        if self.steps_per_epoch("validation"):
+            return self.dataloader("validation", **options)
+        if pipeline_of(self).validates:  # Lightning validates only where there is a batch
+            return placeholder_loader()
+        return []
 
     def test_dataloader(self, **options: Any) -> Any:
+        """Returns the test loader, or an empty list if there are no test rows."""
         return self.dataloader("test", **options) if self.steps_per_epoch("test") else []
 
     def state_dict(self) -> dict[str, Any]:
-        return resume.record(self._run_settings())
+        """Returns the settings that decide the training batches. There is no position to save."""
+        return resume.record(pipeline_of(self).fingerprint())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # Evaluating a checkpoint on other data is fine; only training must go on with the same.
+        """Refuses a checkpoint that was trained on other batches. Evaluating it on other data is fine."""
         if self.trainer is None or self.trainer.state.fn == "fit":
-            resume.check_same(state_dict, self._run_settings())
-            self._state_was_loaded = True
+            pipeline = pipeline_of(self)
+            resume.check_same(state_dict, pipeline.fingerprint())
+            pipeline.has_checked_state = True
 
-    def _check_state_was_loaded(self) -> None:
-        # Lightning files a data module's state under its class name, and says nothing when it finds none.
-        if self.trainer is not None and self.trainer.ckpt_path is not None and not self._state_was_loaded:
-            raise resume.other_class_error(type(self).__qualname__)
 
-    @property
-    def _has_other_ranks(self) -> bool:
-        """Whether a running trainer calls each hook on several."""
-        return self.trainer is not None and self.trainer.state.status == "running" and ranks.are_joined()
+def pipeline_of(data: DataModule) -> Pipeline:
+    """Returns the machinery behind a data module, with its `prepared` rows and its `plans`."""
+    pipeline = vars(data)[_PIPELINE]
+    if pipeline.recipe is not data:  # it is a copy, whose options and hooks may differ from the original's
+        pipeline = vars(data)[_PIPELINE] = pipeline.for_copy(data)
+    return pipeline
 
-    def _settings_of_all_ranks(self) -> dict[str, Any]:
-        steps = {f"{split} steps": len(plan) for split, plan in self._plans.items()}
-        if self._only_evaluates:
-            return steps | (self._data_settings() if self._reads_source else {})
-        return self._run_settings() | steps
 
-    @property
-    def _validates(self) -> bool:
-        return self.steps_per_epoch("validation") > 0
+def use_only_for_evaluation(data: DataModule) -> None:
+    """Gives a data module a new pipeline that needs no training rows, as `ldata.evaluate` does."""
+    vars(data)[_PIPELINE] = Pipeline(data, pipeline_of(data).task_options, only_evaluates=True)
 
-    def _evaluates_each_row(self, split: str) -> bool:
-        """Rather than only those to generate from, or pieces of rows."""
-        return not (split == "test" and self._generates) and not isinstance(self._plans[split], PackPlan)
 
-    @property
-    def _reads_source(self) -> bool:
-        return True
+def _check_column_map(source: Source, fields: Sequence[str]) -> None:
+    if not fields:
+        return
+    for field, column in source.columns.items():
+        if field not in fields and column is not None:
+            raise UserError(f"data.source.columns.{field} is no field. Choose from: {', '.join(fields)}.")
 
-    def _global_batch(self, split: str, epoch: int, step: int) -> GlobalBatch:
-        plan, epoch = self._plans[split], int(epoch) if split == "train" else 0
-        if not 0 <= step < len(plan):
-            raise UserError(
-                f"Step {step} is outside the {len(plan)} steps of a {split} epoch."
-                + " For a run's global step, use `epoch, step = divmod(global_step, steps_per_epoch)`."
-                * (split == "train")
-            )
-        stages = self._store, self._division, self.tokenizer, plan
-        return GlobalBatch(*stages, self.seed, split, epoch, int(step), self._costs)
 
-    def _costs(self, rows: Rows) -> Array | None:
-        """The tokens that the model will see of each row, by which rows are dealt to ranks."""
-        return rows["_length"] if "_length" in self._store.columns else None
-
-    def _sources_at(self, global_step: int, rank: int, world_size: int) -> Counter[str]:
-        """The rows that each source of the mixture gives to a rank in a training step."""
-        ids = self._global_batch("train", *divmod(global_step, self.steps_per_epoch())).share(rank, world_size).ids
-        inputs = self._store.input_of(ids[ids != FILLER])
-        return Counter(task.source for index in inputs.tolist() if (task := self._division.task_of_input[index]))
-
-    def _sum(self, column: str, split: str, add: Callable[[Array], Any] = np.sum) -> int:
-        pieces = (ids[block] for ids in self._division.rows[split].values() for block in blocks(len(ids)))
-        key = ["sum", column, split, add.__name__]
-        return self._division.memo(key, lambda: sum(int(add(self._store.read(column, ids))) for ids in pieces))
-
-    def _count_chunks(self) -> dict[str, Any]:
-        """For the report of a recipe that stores each row's `_length`, and the tokens that it has `_lost`."""
-        return {
-            "chunks": {split: sum(map(len, tasks.values())) for split, tasks in self._division.rows.items()},
-            "tokens": {split: self._sum("_length", split) for split in SPLITS},
-            "rows_truncated": sum(self._sum("_lost", split, np.count_nonzero) for split in SPLITS),
-            "tokens_lost": sum(self._sum("_lost", split) for split in SPLITS),
-        }
-
-    def _data_settings(self) -> dict[str, Any]:
-        """Everything that decides the rows of each split."""
-        inputs = defaultdict(list)
-        for stored in self._store.inputs:
-            inputs[stored.input.task].append(f"{stored.input.split or 'content'} {stored.manifest.digest[:16]}")
-        return {
-            "seed": self.seed,
-            "data.source": inputs,
-            "task order": list(inputs),
-            "data.max_example_num_per_dataset": self.max_example_num_per_dataset,
-            **self._encoding,
-            **resume.settings_of("data.split", self.split),
-        }
-
-    def _run_settings(self) -> dict[str, Any]:
-        """Everything that decides the training batches."""
-        return {
-            **self._data_settings(),
-            **resume.settings_of("data.sampler", self.sampler),
-            **resume.settings_of("data.collator", self.collator),
-            "weights, caps and batch sizes in data.tasks": {
-                key: [entry.weight, entry.max_example_num_per_dataset, entry.batch_size]
-                for key, entry in self._task_options.items()
-            },
-            "training rows": self._division.count("train"),
-            "steps per epoch": self.steps_per_epoch(),
-        }
-
-    # The stages, each computed on first use
-
-    @cached_property
-    def _recall(self) -> SourceIndex:
-        given = {key: values for key, entry in self._task_options.items() if (values := entry.row_fields())}
-        settings = [self._recipe_name, self._reads_text_files, self._reads_as_shipped, given, self._listing_settings()]
-        return SourceIndex(self.source, self.cache_dir, settings, self._known_columns())
-
-    @cached_property
-    def _listing(self) -> Listing:
-        listing = self._recall.listing() or self._scan()
-        names = list(dict.fromkeys(item.task for item in listing.inputs))
-        if unknown := [key for key in self._task_options if not any(is_within(name, key) for name in names)]:
-            raise UserError(f"data.tasks.{unknown[0]} names no task. Choose from: {some(names, 40)}.")
-        return listing
-
-    def _scan(self) -> Listing:
-        known, text_files = self._known_columns(), self._reads_text_files
-        with self._recall.scanning():
-            listing = self.source.scan(known=known, text_files=text_files, adapt=self._adapt, cache_dir=self.cache_dir)
-        given = ((item, self._options_of(item.task).row_fields()) for item in listing.inputs)
-        inputs = [WithFields.of(item, values=values) if values else item for item, values in given]
-        return replace(listing, inputs=inputs)
-
-    def _options_of(self, task: str) -> Any:
-        return self._options_class.of_task(task, self._task_options)
-
-    def _known_columns(self) -> Collection[str]:
-        """The names that `parse` looks for. They are found whatever a column's letter case and spacing."""
-        return self.fields
-
-    def _adapt(self, inputs: list[Input]) -> list[Input]:
-        """A recipe replaces the inputs whose rows cannot be read one by one."""
-        return inputs
-
-    def _listing_settings(self) -> dict[str, Any]:
-        """The options that `_adapt` depends on."""
-        return {}
-
-    @property
-    def _recipe_name(self) -> str:
-        """Recipes that inherit their encoding from one class share a store."""
-        return next(
-            cls.__name__ for cls in type(self).__mro__ if cls.__module__.startswith("ldata.") and "encode" in vars(cls)
-        )
-
-    @property
-    def _reads_as_shipped(self) -> bool:
-        return all(getattr(hook, "__module__", "").startswith("ldata.") for hook in (self.unpack, self.parse))
-
-    def _describe(self, row: Row) -> str:
-        if not self._reads_as_shipped:
-            return "what your own code makes of them"
-        mapped = [f"{field} from {column}" for field, column in self.source.columns.items() if column and field in row]
-        return self._shape(row) + f" ({', '.join(mapped)})" * bool(mapped)
-
-    def _shape(self, row: Row) -> str:
-        """What a recipe takes a sound row to be, for the summary."""
-        return ""
-
-    @cached_property
-    def _encoding(self) -> dict[str, Any]:
-        hooks = ("unpack", "parse", "split_key", "encode")
-        return {
-            "recipe": self._recipe_name,
-            "code of parse, split_key and encode": user_code_digest(self, hooks),
-            "data.tokenizer": self.tokenizer.digest,
-            "data.source.columns": dict(self.source.columns),
-            **self._recipe_settings(),
-            **self.encoding_settings(),
-        }
-
-    def _recipe_settings(self) -> dict[str, Any]:
-        """A recipe's own encoding options, kept out of the hook so that overriding it cannot drop them."""
-        return {}
-
-    def _template(self) -> dict[str, Any]:
-        """The options under `data` that are part of a trained model."""
-        return {name.removeprefix("data."): value for name, value in self._recipe_settings().items()}
-
-    @cached_property
-    def _store(self) -> Store:
-        listing = self._listing  # first, so that a wrong path is reported before a tokenizer downloads
-        if listing.is_recalled:
-            if store := reopen_store(self.cache_dir, self._encoding, listing, self):
-                self._recall.warn_if_gone()
-                return store
-            self._recall.check_source_is_there()
-            listing = self._listing = self._scan()
-        store = open_store(self.cache_dir, self._encoding, listing, self)
-        self._recall.keep(listing, [stored.manifest.digest for stored in store.inputs])
-        return store
-
-    @cached_property
-    def _division(self) -> SplitRows:
-        warn_about_inputs(self._store)
-        tasks = {}
-        for name, inputs in self._store.tasks.items():
-            task = self._options_of(name).apply(self._task(name))
-            tasks[replace(task, max_rows=task.max_rows or self.max_example_num_per_dataset)] = inputs
-        division = divide(self._store, tasks, self.split, self._stages, self.seed)
-        if self._only_evaluates:
-            return for_evaluation(division, self.split, generates=self._generates)
-        check_for_training(division, self._listing, self.split)
-        return division
-
-    def _task(self, name: str) -> Task:
-        """A recipe adds what the task's stored rows say about it."""
-        return Task(name=name)
-
-    @cached_property
-    def _plans(self) -> dict[str, Plan]:
-        return self._make_plans()
-
-    def _make_plans(self) -> dict[str, Plan]:
-        plans = {stage: self.plan(stage, self._division.read_by(stage)) for stage in SPLITS[self._only_evaluates :]}
-        if self._only_evaluates:
-            return plans
-        if not len(plans["train"]):
-            rows = self._division.count("train")
-            raise UserError(
-                f"The {rows} training rows make no batch under {self.sampler}. Set data.sampler.drop_last=false, "
-                "or lower data.sampler.batch_size"
-                + " or data.sampler.drop_threshold" * hasattr(self.sampler, "drop_threshold")
-                + "."
-            )
-        self._check_plans(plans)
-        return plans
-
-    def _check_plans(self, plans: Mapping[str, Plan]) -> None:
-        """A recipe refuses, or warns about, batches that would teach nothing."""
+def _runs_on_several_ranks(trainer: Any) -> bool:
+    return trainer is not None and trainer.state.status == "running" and ranks.are_joined()
 
 
 def _takes_rng(collator: Callable[..., Any]) -> bool:
+    parameters = list(inspect.signature(collator).parameters.values())
+    if len(parameters) < 2:
+        return False
     # Not by count alone: the collators of transformers have a second, optional argument.
-    second = list(inspect.signature(collator).parameters.values())[1:2]
-    return any(
-        item.name == "rng" or (item.default is item.empty and item.kind <= item.POSITIONAL_OR_KEYWORD)
-        for item in second
-    )
+    second = parameters[1]
+    return second.name == "rng" or (second.default is second.empty and second.kind <= second.POSITIONAL_OR_KEYWORD)
 
 
 def _split_name(split: str) -> str:
-    split = "validation" if split in ("val", "valid") else split
+    if split in ("val", "valid"):
+        return "validation"
     check_choice("split", split, SPLITS)
     return split

@@ -24,7 +24,7 @@ def difference(one: Any, other: Any, place: str = "") -> str | None:
 
 def row_difference(whole: Mapping[str, Any], all_rows: Rows, share: Mapping[str, Any], rows: Rows) -> str | None:
     """The first key under which a rank's real rows, or packs, differ from the same ones in the global batch."""
-    layouts = [(len(all_rows._places), rows._places, rows._are_real), (len(all_rows), rows.positions, rows.is_real)]
+    layouts = [(len(all_rows.units()[0]), *rows.units()), (len(all_rows), rows.positions, rows.is_real)]
     expected, actual = dict(_leaves(whole)), dict(_leaves(share))
     for key in expected | actual:
         if key not in expected or key not in actual:

@@ -9,12 +9,19 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ldata.common.errors import BadRow, UserError, check_choice, check_flag, check_int
 from ldata.common.split_names import SPLITS
-from ldata.datamodule.base import DataModule
+from ldata.datamodule.base import DataModule, pipeline_of
+from ldata.common.hooks import hook, hooks_of
+from ldata.pipeline.counts import count_chunks, describe_chunks
+from ldata.pipeline.prepared import Prepared
+from ldata.pipeline.recipe import EvaluationSpec, RecipeSettings, Summary
+from ldata.sampling.plan import BasePlan
+from ldata.store.input_format import InputFormat
+from ldata.store.store import Store
 from ldata.datamodule.corpus_columns import Chunking, encode_documents
 from ldata.datamodule.views import RowView
 from ldata.pipeline.counts import warn_about_unknown_tokens
 from ldata.sampling.plan import Plan
-from ldata.sampling.rows import Rows, task_of
+from ldata.sampling.rows import Rows
 from ldata.sampling.splits import HashSplit, Split
 from ldata.sampling.tasks import Task
 from ldata.sources import fields
@@ -31,20 +38,15 @@ if TYPE_CHECKING:
 _TEXTS = (("text",), ("content", "raw_content", "document", "body", "article"), ("context", "sentence"))
 
 
-@dataclass(frozen=True, kw_only=True)
-class CorpusTask(Task):
-    _is_shard = True
-
-    max_length: int
-
-
-def max_length_of(rows: Rows) -> int:
-    return task_of(rows, CorpusTask, "bert_corpus or +data=retromae").max_length
+def chunking_of(rows: Rows) -> Chunking:
+    """Returns the options with which a corpus's rows were cut."""
+    return rows.context(Chunking)
 
 
 def padded_texts(rows: Rows, *, to_max_length: bool = False) -> PaddedTexts:
-    width = max_length_of(rows) * to_max_length
-    return PaddedTexts.pad(rows["input_ids"], rows["word_starts"], rows.tokenizer, width)
+    """Returns a corpus's rows as they are masked: padded to the longest, or else to the data module's `max_length`."""
+    max_length = chunking_of(rows).max_length
+    return PaddedTexts.pad(rows["input_ids"], rows["word_starts"], rows.tokenizer, max_length if to_max_length else 0)
 
 
 class CorpusDataModule(DataModule):
@@ -62,8 +64,6 @@ class CorpusDataModule(DataModule):
     """
 
     fields = ("text",)
-    _reads_text_files = True
-    _length_option: ClassVar[str] = "data.max_length"
 
     def __init__(
         self,
@@ -82,90 +82,133 @@ class CorpusDataModule(DataModule):
         **options: Any,
     ) -> None:
         super().__init__(source, tokenizer, num_proc=num_proc, **options)
-        check_int(self._length_option, max_length)
+        check_int(hooks_of(self).length_option(), max_length)
         check_choice("data.long_texts", long_texts, ("chunk", "truncate"))
         check_choice("data.chinese_words", chinese_words, CHINESE_WORDS)
         check_flag("data.keep_text", keep_text)
-        self._chunking = Chunking(max_length, long_texts, chinese_words, keep_text)
+        self.__chunking = Chunking(max_length, long_texts, chinese_words, keep_text)
         if train_test_validation is not None:
             self.split = _with_shares(self.split, train_test_validation)
         chosen = {"train": train_datasets_field, "val": val_datasets_field, "test": test_datasets_field}
         for stage, split in chosen.items():
             check_choice(f"data.{stage}_datasets_field", split, SPLITS)
-        self._stages = dict(zip(SPLITS, chosen.values(), strict=True))
+        self.__loader_splits = dict(zip(SPLITS, chosen.values(), strict=True))
+
+    @hook
+    def length_option(self) -> str:
+        """Returns the name under which users know `max_length`, for messages. The constructor calls it."""
+        return "data.max_length"
+
+    @hook
+    def chunking(self) -> Chunking:
+        """Returns the options that decide the chunks."""
+        return self.__chunking
+
+    @hook
+    def input_format(self) -> InputFormat:
+        return InputFormat(
+            known_columns=(*self.fields, *chain(*_TEXTS), "input_ids"),
+            reads_text_files=True,
+            describe_row=_describe_row,
+            advice_for_columns={"text": "A corpus keeps its text only with data.keep_text=true."},
+        )
 
     def parse(self, row: Row) -> str:
         if column := choose(row, "text", *_TEXTS):
             return fields.joined(row, column)
         if "input_ids" in row:
-            return self._decoded(row)
+            return _decoded(row, self.tokenizer)
         raise unknown_shape(row, "a text", {"text": None})
 
     def split_key(self, record: str) -> str:
         return record.strip()
 
     def encode(self, records: Sequence[str]) -> dict[str, Any]:
-        return encode_documents(records, self.tokenizer, self._chunking)
+        return encode_documents(records, self.tokenizer, hooks_of(self).chunking())
 
-    def report(self) -> dict[str, Any]:
-        """Here `rows` counts documents. `chunks`, `tokens` and `rows_per_epoch` count what batches are made of."""
-        sentences_cut = sum(self._sum("_cuts_sentence", split) for split in SPLITS)
-        return super().report() | self._count_chunks() | {"sentences_cut": sentences_cut}
-
-    def _decoded(self, row: Row) -> str:
-        """Words and sentences are found in text, so a tokenised row is turned back into one that gives its ids."""
-        ids = fields.token_ids(row, "input_ids", len(self.tokenizer.is_ordinary))
-        ids = list(compress(ids, fields.flags(row, "attention_mask", len(ids))))
-        opening, closing = (side.tolist() for side in self.tokenizer.frame)
-        while ids and ids[-1] in (*closing, self.tokenizer.pad_id):
-            ids.pop()
-        ids = ids[len(opening) :] if ids[: len(opening)] == opening else ids
-        if (text := self.tokenizer.text_of(ids)) is None:
-            raise BadRow(
-                f"field 'input_ids' holds ids that {self.tokenizer} gives for no text. Use the tokenizer that made "
-                "them, or give the text itself.",
-                "invalid_input_ids",
-            )
-        return text
-
-    def _known_columns(self) -> Collection[str]:
-        return (*self.fields, *chain(*_TEXTS), "input_ids")
-
-    def _shape(self, row: Row) -> str:
-        return f"documents in {choose(row, 'text', *_TEXTS) or 'input_ids'}"
-
-    def _view(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
-        views = super()._view(batch, rows)
-        for view, lost in zip(views, rows["_lost"].tolist(), strict=True):
-            for text in view.texts[:1]:
-                text.lost, text.option = lost, f"{self._length_option}, or set data.long_texts=chunk"
-        return views
-
-    def _check_tokenizer(self) -> None:
-        self.tokenizer.warn_if_too_long(self._length_option, self._chunking.max_length)
+    @hook
+    def recipe_settings(self) -> RecipeSettings:
+        chunking, option = hooks_of(self).chunking(), hooks_of(self).length_option()
+        self.tokenizer.warn_if_too_long(option, chunking.max_length)
         special = sum(map(len, self.tokenizer.frame))
-        if self._chunking.max_length <= special:
+        if chunking.max_length <= special:
             raise UserError(
-                f"{self._length_option}={self._chunking.max_length} leaves no room beside the tokenizer's {special} "
-                "special tokens. Raise it."
+                f"{option}={chunking.max_length} leaves no room beside the tokenizer's {special} special tokens. "
+                "Raise it."
             )
+        options = asdict(chunking)
+        return RecipeSettings(encoding={f"data.{name}": value for name, value in options.items()}, template=options)
 
-    def _check_plans(self, plans: Mapping[str, Plan]) -> None:
-        warn_about_unknown_tokens(self._store, self.tokenizer)
+    @hook
+    def make_tasks(self, store: Store, options: Mapping[str, Any]) -> list[Task]:
+        return [Task(name=name, is_shard=True) for name in options]
 
-    def _recipe_settings(self) -> dict[str, Any]:
-        self._check_tokenizer()  # here, so that it is refused before anything is prepared with it
-        return {f"data.{name}": value for name, value in asdict(self._chunking).items()}
+    @hook
+    def evaluation_spec(self) -> EvaluationSpec:
+        return EvaluationSpec(loader_splits=self.__loader_splits, train_split_option="data.train_datasets_field")
 
-    def _task(self, name: str) -> Task:
-        return CorpusTask(name=name, max_length=self._chunking.max_length)
+    @hook
+    def batch_context(self, prepared: Prepared) -> Chunking:
+        return hooks_of(self).chunking()
 
-    def _as_list(self, rows: Rows) -> list[dict[str, Any]]:
+    @hook
+    def check_plans(self, prepared: Prepared, plans: Mapping[str, BasePlan]) -> None:
+        warn_about_unknown_tokens(prepared.store, self.tokenizer)
+
+    @hook
+    def checkpoint_settings(self, settings: dict[str, Any]) -> dict[str, Any]:
+        settings = settings | {"data.train_datasets_field": self.__loader_splits["train"]}
+        settings[hooks_of(self).length_option()] = settings.pop("data.max_length")
+        return settings
+
+    @hook
+    def rows_as_dicts(self, rows: Rows) -> list[dict[str, Any]]:
         # The collators of transformers try to make a tensor of every key.
         return [_Example({name: row[name] for name in row if name != "word_starts"}) for row in rows]
 
-    def _run_settings(self) -> dict[str, Any]:
-        return super()._run_settings() | {"data.train_datasets_field": self._stages["train"]}
+    def report(self) -> dict[str, Any]:
+        """Here `rows` counts documents. `chunks`, `tokens` and `rows_per_epoch` count what batches are made of."""
+        prepared = pipeline_of(self).prepared
+        sentences_cut = sum(prepared.total("_cuts_sentence", split) for split in SPLITS)
+        return super().report() | count_chunks(prepared) | {"sentences_cut": sentences_cut}
+
+    @hook
+    def describe_report(self, report: Mapping[str, Any]) -> Summary:
+        line = describe_chunks(report)
+        if report["sentences_cut"]:
+            line += f"; {report['sentences_cut']:,} end inside a sentence that is too long for one"
+        return Summary([line])
+
+    @hook
+    def view_batch(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
+        views = super().view_batch(batch, rows)
+        for view, lost in zip(views, rows["_lost"].tolist(), strict=True):
+            if view.texts:
+                view.texts[0].lost = lost
+                view.texts[0].option = f"{hooks_of(self).length_option()}, or set data.long_texts=chunk"
+        return views
+
+
+def _describe_row(row: Row) -> str:
+    return f"documents in {choose(row, 'text', *_TEXTS) or 'input_ids'}"
+
+
+def _decoded(row: Row, tokenizer: Tokenizer) -> str:
+    """Words and sentences are found in text, so a tokenised row is turned back into one that gives its ids."""
+    ids = fields.token_ids(row, "input_ids", len(tokenizer.is_ordinary))
+    ids = list(compress(ids, fields.flags(row, "attention_mask", len(ids))))
+    opening, closing = (side.tolist() for side in tokenizer.frame)
+    while ids and ids[-1] in (*closing, tokenizer.pad_id):
+        ids.pop()
+    if ids[: len(opening)] == opening:
+        ids = ids[len(opening) :]
+    if (text := tokenizer.text_of(ids)) is None:
+        raise BadRow(
+            f"field 'input_ids' holds ids that {tokenizer} gives for no text. Use the tokenizer that made them, or "
+            "give the text itself.",
+            "invalid_input_ids",
+        )
+    return text
 
 
 class _Example(dict[str, Any]):

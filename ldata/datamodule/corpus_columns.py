@@ -25,6 +25,8 @@ from ldata.text.words import word_starts
 
 @dataclass(frozen=True)
 class Chunking:
+    """The options of a `CorpusDataModule` that decide its chunks. It is also the context of its batches."""
+
     max_length: int
     long_texts: str
     chinese_words: str
@@ -69,7 +71,7 @@ def _grouped_sections(documents: Sequence[str]) -> Iterator[tuple[list[int], lis
 
 
 def _encode_sections(owners: list[int], texts: list[str], tokenizer: Tokenizer, chunking: Chunking) -> dict[str, Any]:
-    placed = tokenizer._placed(texts)
+    placed = tokenizer.encode_with_places(texts)
     ids, starts = placed.ids, word_starts(texts, placed, tokenizer, chunking.chinese_words)
     limit, truncates = chunking.max_length - sum(map(len, tokenizer.frame)), chunking.long_texts == "truncate"
 

@@ -1,39 +1,43 @@
-"""A `DataLoader` whose items are whole batches and which saves no position of its own."""
+"""A `DataLoader` whose items are whole batches, and which saves no position of its own."""
 
 import os
 import time
 import warnings
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from pytorch_lightning import Trainer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, get_worker_info
 
+from ldata.common import resume
 from ldata.common.errors import DataWarning
-from ldata.common.replicas import replica_of
+from ldata.common.replicas import Replicas
+from ldata.datamodule.lightning_internals import has_reached_end_of_epoch
 from ldata.datamodule.workers import obey_only_the_rank, signals_held_back
-
-if TYPE_CHECKING:
-    from ldata.datamodule.base import DataModule
+from ldata.pipeline.pipeline import Pipeline
 
 
 class Batches(Dataset):
-    """Maps (epoch, step) to the batch of one replica."""
+    """Maps (epoch, step) to the batch that a data module gives to one replica.
 
-    def __init__(self, module: "DataModule", split: str, replica: tuple[int, int] | None) -> None:
+    Attributes:
+        replicas: None until the first batch is asked for, unless the user has stated the layout.
+    """
+
+    def __init__(self, module: Any, split: str, replicas: Replicas | None) -> None:
         self.module = module
         self.split = split
-        self.replica = replica
+        self.replicas = replicas
 
     def __len__(self) -> int:
         return self.module.steps_per_epoch(self.split)
 
     def __getitem__(self, index: tuple[int, int] | int) -> Any:
         epoch, step = (0, index) if isinstance(index, int) else index  # `overfit_batches` sends plain numbers
-        rank, world_size = self.replica or (0, 1)
-        return self.module.batch_at(step, epoch=epoch, split=self.split, rank=rank, world_size=world_size)
+        replicas = self.replicas or Replicas()
+        return self.module.batch_at(step, epoch=epoch, split=self.split, rank=replicas.index, world_size=replicas.count)
 
 
 class Steps(DistributedSampler):
@@ -50,7 +54,7 @@ class Steps(DistributedSampler):
 
 
 class OwnLoopSteps(Steps):
-    """Training steps without a `Trainer`: a pass runs to the end of an epoch, and once finished moves on."""
+    """Yields training steps without a `Trainer`. A pass runs to the end of an epoch, and once finished moves on."""
 
     def __init__(self, count: int, start: int) -> None:
         super().__init__(count)
@@ -70,7 +74,7 @@ class OwnLoopSteps(Steps):
 
 
 class TrainerSteps(Steps):
-    """Training steps that go on from the number of batches that the `Trainer` has processed.
+    """Yields training steps that go on from the number of batches that the `Trainer` has processed.
 
     That counter is in every checkpoint and means the same on any number of ranks and workers. A position saved by the
     loader would not do: Lightning skips restoring it after an epoch-end checkpoint.
@@ -78,30 +82,33 @@ class TrainerSteps(Steps):
 
     def __init__(self, count: int, trainer: Trainer) -> None:
         super().__init__(count)
-        self.loop: Any = trainer.fit_loop
+        self.trainer = trainer
 
     @property
     def processed(self) -> int:
-        return self.loop.epoch_loop.batch_progress.total.processed
+        return self.trainer.fit_loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined]
 
     def __iter__(self) -> Iterator[Any]:
         start = self.processed
         return (divmod(index, self.count) for index in range(start, start + self.count))
 
     def set_epoch(self, epoch: int) -> None:
+        loop: Any = self.trainer.fit_loop
         # Resumed from an epoch's last batch, Lightning closes that epoch yet believes it is still inside it. It then
         # skips the next one's start, and a second resume trains up to an epoch too much or too little.
-        progress = self.loop.epoch_progress.total
-        if self.loop.restarted_mid_epoch and progress.started == progress.processed:
-            self.loop.reset_restart_stage()
+        progress = loop.epoch_progress.total
+        if loop.restarted_mid_epoch and progress.started == progress.processed:
+            loop.reset_restart_stage()
         # Under `max_steps` it would end a finished epoch again, and perhaps add a batch to it first.
-        if self.loop.restarted_on_epoch_end and self.loop.epoch_loop._num_ready_batches_reached():
-            self.loop.epoch_progress.increment_completed()
-            self.loop.reset_restart_stage()
-            self.loop.epoch_loop.restarting = False
+        if loop.restarted_on_epoch_end and has_reached_end_of_epoch(self.trainer):
+            loop.epoch_progress.increment_completed()
+            loop.reset_restart_stage()
+            loop.epoch_loop.restarting = False
 
 
 class Loader(DataLoader):
+    """Finds its replica at the first batch, and counts the seconds for which training has waited for it."""
+
     dataset: Batches
     seconds_waited = 0.0
 
@@ -120,12 +127,16 @@ class Loader(DataLoader):
             self.sampler.epoch += 1
 
     def _before_first_batch(self) -> None:
-        if self.dataset.replica is None:
-            self.dataset.replica = _current_replica(self.dataset.module.trainer)
+        if self.dataset.replicas is None:
+            trainer = self.dataset.module.trainer
+            found = Replicas.of_ranks() if trainer is None else Replicas.of_trainer(trainer)
+            self.dataset.replicas = Replicas(found.index, found.count)  # a process group cannot go to a worker
 
 
 class TrainerLoader(Loader):
     """Has the two methods by which Lightning recognises a loader that can resume."""
+
+    pipeline: Pipeline
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -135,33 +146,40 @@ class TrainerLoader(Loader):
 
     def _before_first_batch(self) -> None:
         super()._before_first_batch()
-        if isinstance(self.sampler, TrainerSteps) and self.sampler.processed:
-            self.dataset.module._check_state_was_loaded()
+        steps = self.sampler
+        is_resuming = isinstance(steps, TrainerSteps) and steps.processed and steps.trainer.ckpt_path is not None
+        # Lightning files a data module's state under its class name, and says nothing when it finds none.
+        if is_resuming and not self.pipeline.has_checked_state:
+            raise resume.other_class_error(type(self.dataset.module).__qualname__)
 
 
-def make_loader(module: "DataModule", split: str, replica: tuple[int, int] | None, start_step: int | None) -> Loader:
-    batches, trainer = Batches(module, split, replica), module.trainer
+def make_loader(
+    module: Any, pipeline: Pipeline, split: str, replicas: Replicas | None, start_step: int | None
+) -> Loader:
+    """Returns the loader of a data module's split. See `DataModule.dataloader`."""
+    batches = Batches(module, split, replicas)
+    trainer = module.trainer
+    is_fitting = trainer is not None and trainer.state.fn == "fit" and not trainer.state.stopped
+    options: dict[str, Any] = {
+        "batch_size": None,
+        "collate_fn": _unchanged,
+        "num_workers": module.num_workers,
+        "worker_init_fn": partial(_start_worker, os.getpid()),
+        "persistent_workers": module.num_workers > 0,
+        "pin_memory": trainer is not None and trainer.strategy.root_device.type == "cuda",
+        "generator": torch.Generator(),  # without one, starting a pass draws from the generator that dropout uses
+    }
     if split != "train":
-        steps = Steps(len(batches))
-    elif trainer is not None and trainer.state.fn == "fit" and not trainer.state.stopped and start_step is None:
-        steps = TrainerSteps(len(batches), trainer)
-    else:
-        steps = OwnLoopSteps(len(batches), start_step or 0)
-    return (TrainerLoader if isinstance(steps, TrainerSteps) else Loader)(
-        batches,
-        batch_size=None,
-        sampler=steps,
-        collate_fn=_unchanged,
-        num_workers=module.num_workers,
-        worker_init_fn=partial(_start_worker, os.getpid()),
-        persistent_workers=module.num_workers > 0,
-        pin_memory=trainer is not None and trainer.strategy.root_device.type == "cuda",
-        generator=torch.Generator(),  # without one, starting a pass draws from the generator that dropout uses
-    )
+        return Loader(batches, sampler=Steps(len(batches)), **options)
+    if not is_fitting or start_step is not None:
+        return Loader(batches, sampler=OwnLoopSteps(len(batches), start_step or 0), **options)
+    loader = TrainerLoader(batches, sampler=TrainerSteps(len(batches), trainer), **options)
+    loader.pipeline = pipeline
+    return loader
 
 
 def placeholder_loader() -> DataLoader:
-    """One batch without rows, on every rank."""
+    """Returns a loader that gives every rank one batch without rows."""
     batches: Any = {(0, 0): {"row_ids": torch.empty(0, dtype=torch.int64)}}
     return DataLoader(batches, batch_size=None, sampler=Steps(1), collate_fn=_unchanged, generator=torch.Generator())
 
@@ -171,13 +189,6 @@ def _start_worker(rank_process: int, worker: int) -> None:
     info: Any = get_worker_info()
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # its rank has given them
         len(info.dataset)  # a spawned worker makes its own plans
-
-
-def _current_replica(trainer: Trainer | None) -> tuple[int, int]:
-    if trainer is not None:
-        layout = trainer.distributed_sampler_kwargs  # a model-parallel strategy gives its data-parallel layout here
-        return (layout["rank"], layout["num_replicas"]) if layout else (0, 1)
-    return replica_of(None, None)
 
 
 def _unchanged(batch: Any) -> Any:

@@ -45,8 +45,16 @@ class Text:
 
 @dataclass
 class RowView:
+    """What the preview shows of one row.
+
+    Attributes:
+        values: Single values to show beside the row's place. The preview averages "examples drawn" and "examples used".
+        advice_for_examples: A sentence that says how to make more of the row's in-context examples fit.
+    """
+
     texts: list[Text] = field(default_factory=list)
     values: dict[str, Any] = field(default_factory=dict)
+    advice_for_examples: str = ""
 
 
 def view_any(batch: Mapping[str, Any], rows: Rows) -> list[RowView]:

@@ -9,10 +9,9 @@ import numpy as np
 
 from ldata.common.errors import some, warn
 from ldata.common.ragged import spans
-from ldata.sampling.packing import PackPlan
-from ldata.sampling.plan import Plan, PoolPlan
-from ldata.sampling.split_rows import SplitRows
-from ldata.sampling.tasks import Task
+from ldata.common.split_names import SPLITS
+from ldata.pipeline.prepared import Prepared
+from ldata.sampling.plan import BasePlan
 from ldata.sources.columns import plain_name
 from ldata.store.store import Store
 from ldata.text.tokenizer import Tokenizer
@@ -21,31 +20,27 @@ _STRETCHES, _STRETCH_ROWS = 8, 25
 _MOST_UNKNOWN = 0.1
 
 
-def build_report(store: Store, division: SplitRows, plans: Mapping[str, Plan]) -> dict[str, Any]:
+def build_report(prepared: Prepared, plan: BasePlan) -> dict[str, Any]:
+    """Returns the result of `DataModule.report`, given the training plan."""
+    store, splits = prepared.store, prepared.splits
     dropped = _dropped(store)
-    if division.over_cap:
-        dropped["over_task_cap"] = sum(division.over_cap.values())
+    if splits.over_cap:
+        dropped["over_task_cap"] = sum(splits.over_cap.values())
 
-    rows = {split: sum(counts.values()) for split, counts in division.records.items()}
-    plan = plans["train"]
-    if isinstance(plan, PoolPlan | PackPlan):
-        rows_per_epoch = plan.rows_per_epoch()
-    else:
-        rows_per_epoch = sum(len(plan.row_ids(0, step)) for step in range(len(plan)))
-    pools = plan.pools if isinstance(plan, PoolPlan) else []
-    given = _rows_in_an_epoch(plan)
-    if isinstance(plan, PackPlan) and len(given) == 1 < len(division.read_by("train")):  # all are packed together
+    rows = {split: sum(counts.values()) for split, counts in splits.records.items()}
+    given = plan.rows_by_task()
+    if plan.packs is not None and len(given) == 1 < len(prepared.rows("train")):  # all tasks are packed together
         given = {}
     total = sum(given.values())
-    batch_sizes = {task: pool.batch_size for pool in pools for task in pool.tasks}
+    batch_sizes = {task: pool.batch_size for pool in plan.pools for task in pool.tasks}
 
     return {
         "rows_read": sum(stored.manifest.rows_read for stored in store.inputs),
         "rows_dropped": dict(dropped),
         "rows": rows,
-        "rows_per_epoch": rows_per_epoch,
+        "rows_per_epoch": plan.rows_per_epoch(),
         "steps_per_epoch": len(plan),
-        "overlap": division.overlap,
+        "overlap": splits.overlap,
         "published_splits": {item.origin: item.split for item in store.listing.inputs if item.split},
         "inputs": [
             {
@@ -66,25 +61,31 @@ def build_report(store: Store, division: SplitRows, plans: Mapping[str, Plan]) -
         "store": str(store.folder),
         "tasks": {
             task.name: {
-                "rows": {split: counts.get(task, 0) for split, counts in division.records.items()},
+                "rows": {split: counts.get(task, 0) for split, counts in splits.records.items()},
                 "batch_size": batch_sizes.get(task),
                 "share": round(given.get(task, 0) / total, 4) if given else None,
             }
-            for task in division.tasks
+            for task in splits.tasks
         },
     }
 
 
-def _rows_in_an_epoch(plan: Plan) -> dict[Task, float]:
-    """Or packs. Where a pool's last batch is dropped, it is shared out among its tasks."""
-    order = plan.order if isinstance(plan, PackPlan) else plan
-    given: dict[Task, float] = {}
-    for pool in order.pools if isinstance(order, PoolPlan) else ():
-        counts = pool.streams.quotas if pool.streams else pool.task_sizes
-        given |= {
-            task: count * pool.boundary(pool.steps) / pool.size for task, count in zip(pool.tasks, counts, strict=True)
-        }
-    return {task: float(count) for task, count in given.items()}
+def count_chunks(prepared: Prepared) -> dict[str, Any]:
+    """Returns further entries for the report of a recipe that stores each row's "_length", and its "_lost" tokens."""
+    return {
+        "chunks": {split: sum(map(len, tasks.values())) for split, tasks in prepared.splits.rows.items()},
+        "tokens": {split: prepared.total("_length", split) for split in SPLITS},
+        "rows_truncated": sum(prepared.count_nonzero("_lost", split) for split in SPLITS),
+        "tokens_lost": sum(prepared.total("_lost", split) for split in SPLITS),
+    }
+
+
+def describe_chunks(report: Mapping[str, Any]) -> str:
+    """Puts the entries of `count_chunks` into words."""
+    line = f"{sum(report['chunks'].values()):,} chunks of {sum(report['tokens'].values()):,} tokens in all"
+    if report["rows_truncated"]:
+        line += f"; truncation took {report['tokens_lost']:,} tokens from {report['rows_truncated']:,} rows"
+    return line
 
 
 def warn_about_inputs(store: Store) -> None:

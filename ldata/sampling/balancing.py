@@ -9,7 +9,7 @@ from ldata.common.ragged import Array
 RANKS_BALANCED_TOGETHER = 8  # so that a rank looks at the lengths of a bounded number of rows
 
 
-def deal(costs: Array, counts: list[int]) -> Array:
+def balance_across_ranks(costs: Array, counts: list[int]) -> Array:
     """The rank of each row, where rank i gets `counts[i]` rows: the costliest first, each to the rank with least."""
     loads, left = [(0, rank) for rank, count in enumerate(counts) if count], list(counts)
     order, owners = np.argsort(-costs, kind="stable"), []

@@ -4,15 +4,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
-from ldata.common.ragged import Array, Ragged
-from ldata.sampling.plan import Plan, PoolPlan
-from ldata.store.derived_cache import DerivedCache
+from ldata.common.errors import UserError
+from ldata.common.ragged import Array, Ragged, spans
+from ldata.text.padding import pad
 
 
 @dataclass(frozen=True)
 class Packs:
-    """
+    """Says which rows lie end to end in each pack. `pack_whole_rows` and `pack_as_stream` make them.
+
     Attributes:
         rows: The row ids of each pack.
         skips: For each pack, the tokens of its first row that an earlier pack holds.
@@ -31,6 +33,19 @@ class Packs:
     def take(self, packs: Array) -> "Packs":
         return Packs(self.rows.take(packs), self.skips[packs], self.tokens[packs], self.continues[packs])
 
+    def lay_out(self, values: Ragged, padding: int, size: int) -> Tensor:
+        """Returns int64 [packs, size], given a value for each token of each of the packs' rows.
+
+        If the first of two packs has two rows, [[5, 6], [7], [8, 9]] becomes [[5, 6, 7, padding], [8, 9, padding, ...]].
+        """
+        first_rows = np.cumsum(self.rows.lengths) - self.rows.lengths
+        packed = Ragged.from_lengths(values.flat(), np.add.reduceat(values.lengths, first_rows))
+        return pad(packed.skip(self.skips).head(size), padding, multiple_of=size)["input_ids"]
+
+    def position_ids(self, lengths: Array, size: int) -> Tensor:
+        """Returns int64 [packs, size] that start at 0 in each row, which keeps the rows from seeing one another."""
+        return self.lay_out(Ragged.from_lengths(spans(np.zeros_like(lengths), lengths), lengths), 0, size)
+
     def as_arrays(self) -> list[Array]:
         starts, lengths = self.rows.starts, self.rows.lengths
         return [self.rows.values, starts, lengths, self.skips, self.tokens, self.continues]
@@ -45,8 +60,14 @@ class Packs:
         return Packs(Ragged.stack([part.rows for part in parts]), *arrays)
 
 
-def best_fit(row_ids: Array, lengths: Array, size: int) -> Packs:
-    """Whole rows, longest first, each into the fullest pack that has room. Equal rows keep their order."""
+def pack_whole_rows(row_ids: Array, lengths: Array, size: int) -> Packs:
+    """Packs whole rows by best fit: the longest first, each into the fullest pack that has room for it.
+
+    Rows of equal length keep their order. With a `size` of 6, rows of 2, 5, 1 and 3 tokens make packs of 5 + 1 and 3 + 2.
+    """
+    if len(lengths) and lengths.max() > size:
+        raise UserError(f"A row of {lengths.max()} tokens does not fit a pack of {size}. Cut or divide it in `encode`.")
+    lengths = lengths.astype(np.int64, copy=False)
     order = np.argsort(-lengths, kind="stable")
     with_room: list[list[int]] = [[] for _ in range(size + 1)]
     rooms = 0  # bit n: whether a pack has room for exactly n more tokens
@@ -69,7 +90,7 @@ def best_fit(row_ids: Array, lengths: Array, size: int) -> Packs:
     )
 
 
-def stream(row_ids: Array, lengths: Array, size: int, is_label: Iterable[Array]) -> Packs:
+def pack_as_stream(row_ids: Array, lengths: Array, size: int, is_label: Iterable[Array]) -> Packs:
     """All rows end to end, cut every `size` tokens. A chunk in which no token predicts a label is left out.
 
     `is_label` has a flag for each token, in blocks of any length.
@@ -87,25 +108,3 @@ def stream(row_ids: Array, lengths: Array, size: int, is_label: Iterable[Array])
     return Packs(rows, starts - (ends - lengths)[first], stops - starts, continues)
 
 
-@dataclass(frozen=True)
-class PackPlan:
-    """Batches of packs. `order` is a plan over the packs' indices, and `memo` is for what follows from both."""
-
-    packs: Packs
-    order: Plan
-    memo: DerivedCache
-
-    def __len__(self) -> int:
-        return len(self.order)
-
-    def row_ids(self, epoch: int, step: int) -> Array:
-        return self.packs.rows.take(self.order.row_ids(epoch, step)).flat()
-
-    def rows_per_epoch(self) -> int:
-        """In the first epoch, where `drop_last` leaves packs out."""
-        return self.memo("rows per epoch", self._count_rows)
-
-    def _count_rows(self) -> int:
-        if isinstance(self.order, PoolPlan) and self.order.is_whole(len(self.packs)):
-            return len(self.packs.rows.flat()) - int(self.packs.continues.sum())
-        return len(np.unique(np.concatenate([self.row_ids(0, step) for step in range(len(self))])))

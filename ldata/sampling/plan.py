@@ -1,8 +1,8 @@
-"""The order of an epoch, computed one step at a time."""
+"""Plans: the order of an epoch, computed one step at a time."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -10,95 +10,127 @@ import numpy as np
 from ldata.common.ragged import Array
 from ldata.common.randomness import derive_key, permute
 from ldata.sampling.blocks import Blocks, interleave
-from ldata.sampling.mixture import Streams
+from ldata.sampling.packing import Packs
+from ldata.sampling.pools import Pool
 from ldata.sampling.tasks import Task
-from ldata.store.shards import gather
+from ldata.store.derived_cache import DerivedCache
 
 
 class Plan(Protocol):
-    """Says which rows make each global batch. It reads no rows, and its length is the same in every epoch."""
+    """Says which rows make each global batch. It keeps no position, and its length is the same in every epoch."""
 
     def __len__(self) -> int: ...
 
-    def row_ids(self, epoch: int, step: int) -> Array: ...
-
-
-class Chain:
-    """Arrays end to end, without a copy of them."""
-
-    def __init__(self, parts: Sequence[Array]) -> None:
-        self._parts = parts
-        self._starts = np.cumsum([0, *map(len, parts)])
-
-    def __len__(self) -> int:
-        return int(self._starts[-1])
-
-    def __getitem__(self, positions: Array) -> Array:
-        owners = np.searchsorted(self._starts, positions, side="right") - 1
-        places = positions - self._starts[owners]
-        return gather(owners, lambda part, selection: self._parts[part][places[selection]])
+    def row_ids(self, epoch: int, step: int) -> Array:
+        """Returns the ids of the rows of that step's global batch."""
 
 
 @dataclass(frozen=True)
-class Pool:
-    """Rows that are cut into batches together."""
+class PlannedBatch:
+    """A global batch whose ids are computed only where a rank asks for them.
 
-    tasks: tuple[Task, ...]
-    row_ids: Chain
-    batch_size: int
-    drop_last: bool = False
-    task_sizes: tuple[int, ...] = ()
-    streams: Streams | None = None  # in a mixture
+    Attributes:
+        size: Its rows, or its packs if the plan has any.
+        ids_at: Maps places in the batch to row ids, or to indices of packs.
+        row_of_only_task: If all its rows are known to be of one task, the id of any row of that task.
+    """
 
-    @property
-    def size(self) -> int:
-        """The rows that it gives to an epoch."""
-        return len(self.row_ids) if self.streams is None else int(self.streams.quotas.sum())
-
-    @property
-    def name(self) -> str:
-        return "+".join(task.name for task in self.tasks)
-
-    @property
-    def needs_company(self) -> bool:
-        return any(task.needs_company for task in self.tasks)
-
-    @property
-    def steps(self) -> int:
-        full, tail = divmod(self.size, self.batch_size)
-        joins_last_batch = self._has_lone_tail and self.batch_size == 2
-        return full + bool(tail and not self.drop_last and not joins_last_batch)
-
-    def boundary(self, batch: int) -> int:
-        """The position at which a batch starts; for `batch == steps`, the number of rows used in an epoch."""
-        if batch == self.steps and not self.drop_last:
-            return self.size
-        # A last row that needs company takes one from the batch before, or joins it if that holds only two.
-        borrows = self._has_lone_tail and self.batch_size > 2 and batch == self.steps - 1
-        return batch * self.batch_size - borrows
-
-    @property
-    def _has_lone_tail(self) -> bool:
-        full, tail = divmod(self.size, self.batch_size)
-        return tail == 1 and full > 0 and not self.drop_last and self.needs_company
-
-
-@dataclass(frozen=True)
-class BatchOfPool:
-    """The row ids of a global batch, of which only those that are indexed are computed."""
-
-    pool: Pool
-    positions: range  # in the pool's order for the epoch
+    size: int
     ids_at: Callable[[Array], Array]
+    row_of_only_task: int | None = None
+
+
+class BasePlan(ABC):
+    """A `Plan` with all else that ldata asks of one. Any other plan gets the defaults that are given here.
+
+    Attributes:
+        packs: All packs, if the plan's batches are made of packs rather than of rows.
+        pools: The pools that its batches of rows are cut from, if it has any.
+    """
+
+    packs: Packs | None = None
+    pools: Sequence[Pool] = ()
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def row_ids(self, epoch: int, step: int) -> Array:
+        """Returns the ids of the rows of that step's global batch."""
+
+    def batch(self, epoch: int, step: int) -> PlannedBatch:
+        """Returns that step's global batch. Override it to spare a rank the ids of other ranks' rows."""
+        row_ids = np.asarray(self.row_ids(epoch, step), np.int64)
+        return PlannedBatch(len(row_ids), row_ids.take)
+
+    def rows_per_epoch(self) -> int:
+        """Returns the number of rows in all batches of the first epoch."""
+        return sum(len(self.row_ids(0, step)) for step in range(len(self)))
+
+    def rows_by_task(self) -> dict[Task, float]:
+        """Returns the rows, or packs, that each task gives to an epoch. It is empty where that is not known."""
+        return {}
+
+    def has_each_once(self, count: int) -> bool:
+        """Returns whether an epoch is known to hold each of that many rows exactly once."""
+        return False
+
+
+def with_defaults(plan: Plan) -> BasePlan:
+    """Returns the plan itself if it is a `BasePlan`, and else one with the same batches."""
+    return plan if isinstance(plan, BasePlan) else _PlainPlan(plan)
+
+
+class _PlainPlan(BasePlan):
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
 
     def __len__(self) -> int:
-        return len(self.positions)
+        return len(self._plan)
 
-    def __getitem__(self, places: Array) -> Array:
-        return np.asarray(self.ids_at(places + self.positions.start), np.int64)
+    def row_ids(self, epoch: int, step: int) -> Array:
+        return self._plan.row_ids(epoch, step)
 
 
-class PoolPlan:
+class PackPlan(BasePlan):
+    """Batches of packs. A collator gets their rows, and learns from `rows.packs` how to lay them out.
+
+    Args:
+        packs: All packs of the split.
+        order: Any plan whose "row ids" are indices into `packs`.
+        cache: Keeps what follows from those two. By default nothing is kept.
+    """
+
+    packs: Packs
+
+    def __init__(self, packs: Packs, order: Plan, cache: DerivedCache | None = None) -> None:
+        self.packs = packs
+        self.order = with_defaults(order)
+        self._cache = cache or DerivedCache()
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def row_ids(self, epoch: int, step: int) -> Array:
+        return self.packs.rows.take(np.asarray(self.order.row_ids(epoch, step))).flat()
+
+    def batch(self, epoch: int, step: int) -> PlannedBatch:
+        of_packs = self.order.batch(epoch, step)
+        return PlannedBatch(of_packs.size, of_packs.ids_at)
+
+    def rows_per_epoch(self) -> int:
+        return self._cache.get("rows per epoch", self._count_distinct_rows)
+
+    def rows_by_task(self) -> dict[Task, float]:
+        return self.order.rows_by_task()
+
+    def _count_distinct_rows(self) -> int:
+        if self.order.has_each_once(len(self.packs)):
+            return len(self.packs.rows.flat()) - int(self.packs.continues.sum())
+        return len(np.unique(np.concatenate([self.row_ids(0, step) for step in range(len(self))])))
+
+
+class PoolPlan(BasePlan):
     """Batches that each come from one pool. A seed shuffles the rows of each pool, and all batches, every epoch."""
 
     def __init__(self, pools: Sequence[Pool], seed: int | None, blocks: Blocks | None = None) -> None:
@@ -112,20 +144,32 @@ class PoolPlan:
 
     def row_ids(self, epoch: int, step: int) -> Array:
         batch = self.batch(epoch, step)
-        return batch[np.arange(len(batch))]
+        return batch.ids_at(np.arange(batch.size))
 
-    def batch(self, epoch: int, step: int) -> BatchOfPool:
+    def batch(self, epoch: int, step: int) -> PlannedBatch:
         index, within = self._place(epoch, step)
         pool = self.pools[index]
-        positions = range(pool.boundary(within), pool.boundary(within + 1))
-        return BatchOfPool(pool, positions, partial(self._ids_at, epoch, index))
+        start = pool.boundary(within)
+
+        def ids_at(places: Array) -> Array:
+            return np.asarray(self._ids_at(epoch, index, places + start), np.int64)
+
+        return PlannedBatch(pool.boundary(within + 1) - start, ids_at, pool.row_of_only_task)
 
     def rows_per_epoch(self) -> int:
         return sum(pool.boundary(pool.steps) for pool in self.pools)
 
-    def is_whole(self, rows: int) -> bool:
-        """Whether an epoch holds each of that many rows once."""
-        return self.rows_per_epoch() == rows and not any(pool.streams for pool in self.pools)
+    def rows_by_task(self) -> dict[Task, float]:
+        rows = {}
+        for pool in self.pools:
+            counts = pool.streams.quotas if pool.streams else pool.task_sizes
+            for task, count in zip(pool.tasks, counts, strict=True):
+                # Where a pool's last batch is dropped, that loss is shared out among its tasks.
+                rows[task] = float(count * pool.boundary(pool.steps) / pool.size)
+        return rows
+
+    def has_each_once(self, count: int) -> bool:
+        return self.rows_per_epoch() == count and not any(pool.streams for pool in self.pools)
 
     def _place(self, epoch: int, step: int) -> tuple[int, int]:
         """The index of a step's pool, and of its batch there."""

@@ -1,5 +1,6 @@
-"""A global batch, and one rank's share of it. The rows of other ranks are worked out only if a collator asks."""
+"""A global batch, and one replica's share of it. The rows of other replicas are worked out only if a collator asks."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,9 +11,10 @@ import numpy as np
 from ldata.common.errors import UserError
 from ldata.common.ragged import Array, spans
 from ldata.common.randomness import Randomness, derive_key, scramble
-from ldata.sampling.balancing import RANKS_BALANCED_TOGETHER, deal
-from ldata.sampling.packing import PackPlan, Packs
-from ldata.sampling.plan import BatchOfPool, Plan, PoolPlan
+from ldata.common.replicas import Replicas
+from ldata.sampling.balancing import RANKS_BALANCED_TOGETHER, balance_across_ranks
+from ldata.sampling.packing import Packs
+from ldata.sampling.plan import BasePlan, PlannedBatch
 from ldata.sampling.split_rows import SplitRows
 from ldata.sampling.tasks import Task
 from ldata.store.store import Store
@@ -20,60 +22,72 @@ from ldata.store.texts import Texts
 from ldata.text.tokenizer import Tokenizer
 
 FILLER = -1
-OwnTask = TypeVar("OwnTask", bound=Task)
+Context = TypeVar("Context")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class GlobalBatch:
-    """Its units, which are what ranks share out, are rows or packs."""
+    """The batch of one step, over all replicas. What they share out are its units: rows, or else packs of rows."""
 
     store: Store
-    division: SplitRows
+    splits: SplitRows
     tokenizer: Tokenizer
-    plan: Plan
+    context: Any
+    plan: BasePlan
     seed: int
     split: str
     epoch: int
     step: int
-    costs: Callable[["Rows"], Array | None]  # the tokens of each row, where they are known
 
     @cached_property
-    def units(self) -> BatchOfPool | Array:
-        order = self.plan.order if isinstance(self.plan, PackPlan) else self.plan
-        if type(order) is PoolPlan:
-            return order.batch(self.epoch, self.step)
-        return np.asarray(order.row_ids(self.epoch, self.step), np.int64)
+    def planned(self) -> PlannedBatch:
+        return self.plan.batch(self.epoch, self.step)
 
     @cached_property
     def whole(self) -> "Rows":
-        return Rows(self, np.arange(len(self.units)), np.ones(len(self.units), bool))
+        return self.rows_at(np.arange(self.planned.size))
 
     @cached_property
     def tasks(self) -> tuple[Task, ...]:
-        if isinstance(self.plan, PoolPlan) and isinstance(self.units, BatchOfPool) and len(self.units.pool.tasks) == 1:
-            return self.division.tasks_of(self.store.input_of(self.units.pool.row_ids[np.zeros(1, np.int64)]))
-        return self.division.tasks_of(self.store.input_of(self.whole._stored_ids))
+        known = self.planned.row_of_only_task
+        row_ids = self.whole.stored_ids if known is None else np.array([known])
+        return self.splits.tasks_of(self.store.input_of(row_ids))
 
-    def share(self, rank: int, world_size: int) -> "Rows":
-        if world_size == 1:
+    def rows_at(self, places: Array) -> "Rows":
+        """Returns the units at those places of the batch."""
+        return Rows(self, places, np.ones(len(places), bool))
+
+    def share(self, replicas: Replicas, row_costs: Callable[["Rows"], Array | None]) -> "Rows":
+        """Returns one replica's units. All get equally many, so the last ones may get filler.
+
+        Of 5 units, three replicas get the places [0, 1], [2, 3] and [4, filler]. Training rows are then exchanged so
+        that the replicas' costs match.
+        """
+        if replicas.count == 1:
             return self.whole
-        count = len(self.units)
-        each = -(-count // world_size)
-        places = np.arange(rank * each, (rank + 1) * each)
-        if self.split == "train" and each > 1 and places[0] < count and not isinstance(self.plan, PackPlan):
-            first = rank - rank % RANKS_BALANCED_TOGETHER
-            near = np.arange(first * each, min((first + RANKS_BALANCED_TOGETHER) * each, count))
-            if (costs := self.costs(Rows(self, near, np.ones(len(near), bool)))) is not None:
-                places[places < count] = near[deal(costs, np.bincount(near // each - first).tolist()) == rank - first]
-        return Rows(self, np.minimum(places, count - 1), places < count)
+        size = self.planned.size
+        each = math.ceil(size / replicas.count)
+        places = np.arange(replicas.index * each, (replicas.index + 1) * each)
+        is_real = places < size
+        if self.split == "train" and each > 1 and is_real[0] and self.plan.packs is None:
+            first_replica = replicas.index - replicas.index % RANKS_BALANCED_TOGETHER
+            nearby = np.arange(first_replica * each, min((first_replica + RANKS_BALANCED_TOGETHER) * each, size))
+            costs = row_costs(self.rows_at(nearby))
+            if costs is not None:
+                counts = np.bincount(nearby // each - first_replica).tolist()
+                owners = first_replica + balance_across_ranks(np.asarray(costs), counts)
+                places[is_real] = nearby[owners == replicas.index]
+        return Rows(self, np.minimum(places, size - 1), is_real)
 
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """`rows["name"]` reads a stored column: an array of one value a row, or a `Ragged`. Iterating gives a dict a row.
+    """The rows that a collator turns into a batch.
 
-    All ranks get equally many rows, or packs. Filler evens them out: it repeats a real one, so a collator need not tell
-    it apart, and a loss must give it no weight.
+    `rows["name"]` reads a stored column: an array with one value a row, or a `Ragged`. Iterating gives a dict a row.
+
+    All replicas get equally many rows, or packs. Filler evens them out: it repeats a real one, so a collator need not
+    tell it apart, and a loss must give it no weight.
     """
 
     _batch: GlobalBatch
@@ -81,10 +95,10 @@ class Rows:
     _are_real: Array
 
     def __len__(self) -> int:
-        return len(self._stored_ids if self.packs else self._places)
+        return len(self.stored_ids) if self.packs else len(self._places)
 
     def __getitem__(self, column: str) -> Any:
-        return self._batch.store.read(column, self._stored_ids)
+        return self._batch.store.read(column, self.stored_ids)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         names = [name for name in self._batch.store.columns if not name.startswith("_")]
@@ -101,16 +115,32 @@ class Rows:
 
     @property
     def training(self) -> bool:
+        """Whether the batch is for training."""
         return self.split == "train"
 
     @property
+    def epoch(self) -> int:
+        """The training epoch, counted from 0. It is 0 in evaluation, whose batches never change."""
+        return self._batch.epoch
+
+    @property
+    def step(self) -> int:
+        """The batch's place in its epoch, counted from 0."""
+        return self._batch.step
+
+    @property
+    def global_step(self) -> int:
+        """The number of training batches before this one, over all epochs. It is 0 in evaluation."""
+        return self.epoch * len(self._batch.plan) + self.step if self.training else 0
+
+    @property
     def tasks(self) -> tuple[Task, ...]:
-        """Those that the global batch draws on."""
+        """The tasks that the global batch draws on."""
         return self._batch.tasks
 
     @property
     def tokenizer(self) -> Tokenizer:
-        """The one that the rows were encoded with."""
+        """The tokenizer that the rows were encoded with."""
         return self._batch.tokenizer
 
     @property
@@ -120,65 +150,83 @@ class Rows:
 
     @property
     def ids(self) -> Array:
-        return np.where(self.is_real, self._stored_ids, FILLER)
+        """Each row's id in the store, or -1 for filler."""
+        return np.where(self.is_real, self.stored_ids, FILLER)
+
+    @cached_property
+    def stored_ids(self) -> Array:
+        """Each row's id in the store. Filler has that of the row which it repeats."""
+        if self.packs:
+            return self.packs.rows.flat()
+        whole = vars(self._batch).get("whole")
+        if whole is not None and "stored_ids" in vars(whole):  # which spares looking them up again
+            return whole.stored_ids[self._places]
+        return self._batch.planned.ids_at(self._places)
 
     @cached_property
     def is_real(self) -> Array:
-        """False for filler."""
+        """For each row, whether it is no filler."""
         return self._are_real.repeat(self.packs.rows.lengths) if self.packs else self._are_real
 
     @cached_property
     def positions(self) -> Array:
         """Where each row stands in the global batch."""
-        if (packs := self.packs and self.global_batch.packs) is None:
+        if not self.packs or not self.global_batch.packs:
             return self._places
-        sizes = packs.rows.lengths
+        sizes = self.global_batch.packs.rows.lengths
         return spans((np.cumsum(sizes) - sizes)[self._places], sizes[self._places])
 
     @cached_property
     def packs(self) -> Packs | None:
-        """Under a packing collator, how the rows form packs."""
-        plan = self._batch.plan
-        return plan.packs.take(self._batch.units[self._places]) if isinstance(plan, PackPlan) else None
+        """How the rows form packs, or None if the plan does not pack."""
+        packs = self._batch.plan.packs
+        return None if packs is None else packs.take(self._batch.planned.ids_at(self._places))
 
     @property
     def global_batch(self) -> "Rows":
-        """The rows of all ranks, without filler. Whatever looks across rows must look at these."""
+        """The rows of all replicas, without filler. Whatever looks across rows must look at these."""
         return self._batch.whole
 
-    @cached_property
-    def _stored_ids(self) -> Array:
-        if self.packs:
-            return self.packs.rows.flat()
-        known = vars(self._batch.whole).get("_stored_ids") if "whole" in vars(self._batch) else None
-        return self._batch.units[self._places] if known is None else known[self._places]
+    @property
+    def rng(self) -> Randomness:
+        """The random streams of these rows, which a collator gets as its second argument."""
+        return _RowRandomness(self, self._batch.seed)
 
-    def _others(self, positions: Array) -> "Rows":
-        """Those rows of a global batch that is not packed."""
-        return Rows(self._batch, positions, np.ones(len(positions), bool))
+    def of_global_batch(self, positions: Array) -> "Rows":
+        """Returns the rows at those positions of the global batch, and looks up no others. Packed, these are packs."""
+        return self._batch.rows_at(positions)
+
+    def context(self, expected: type[Context], recipe: str | None = None) -> Context:
+        """Returns the result of the data module's `batch_context`.
+
+        Args:
+            expected: Its class. Any other is refused, since the collator then belongs to another recipe.
+            recipe: The recipe that the collator is for, for that message.
+        """
+        if isinstance(self._batch.context, expected):
+            return self._batch.context
+        fix = f"+data={recipe}" if recipe else f"a data module whose batch_context gives a {expected.__name__}"
+        raise UserError(f"This data/collator is for another recipe. Use it with {fix}.")
+
+    def units(self) -> tuple[Array, Array]:
+        """Returns the place in the global batch of each row, or if packed of each pack, and whether it is no filler."""
+        return self._places, self._are_real
 
 
-class RowRandomness(Randomness):
+class _RowRandomness(Randomness):
     """Training rows draw by their place in the epoch; others by their id, so that the batch size changes no draw."""
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Rows, seed: int) -> None:
         self._rows = rows
+        self._seed = seed
 
     @property
     def global_batch(self) -> Randomness:
-        return RowRandomness(self._rows.global_batch)
+        return self._rows.global_batch.rng
 
     @cached_property
     def _keys(self) -> Array:  # type: ignore[override]
-        rows, batch = self._rows, self._rows._batch
+        rows = self._rows
         if rows.training:
-            return scramble(derive_key(batch.seed, batch.split, batch.epoch, batch.step), rows.positions)
-        return scramble(derive_key(batch.seed, batch.split), rows._stored_ids)
-
-
-def task_of(rows: Rows, cls: type[OwnTask], recipes: str) -> OwnTask:
-    """For a collator that only some recipes can use, and in which all tasks have the same options."""
-    [task] = rows._batch.division.tasks_of(rows._batch.store.input_of(rows._stored_ids[:1]))
-    if not isinstance(task, cls):
-        raise UserError(f"This data/collator is for another recipe. Use it with +data={recipes}.")
-    return task
+            return scramble(derive_key(self._seed, rows.split, rows.epoch, rows.step), rows.positions)
+        return scramble(derive_key(self._seed, rows.split), rows.stored_ids)

@@ -9,10 +9,12 @@ from typing import ClassVar
 import numpy as np
 
 from ldata.common.errors import UserError, check_flag, check_int, check_number, warn
+from ldata.common.hooks import hook, hooks_of
 from ldata.common.resume import MAY_CHANGE
 from ldata.sampling.blocks import Blocks
 from ldata.sampling.mixture import Streams, quotas
-from ldata.sampling.plan import Chain, Plan, Pool, PoolPlan
+from ldata.sampling.plan import Plan, PoolPlan
+from ldata.sampling.pools import Chain, Pool
 from ldata.sampling.tasks import Task, TaskRows
 
 
@@ -58,7 +60,7 @@ class Sampler(ABC):
         if not shares:
             raise UserError("Every task has the weight 0. Raise one in data.tasks.")
         pools = [
-            self._training_pool(group, tasks, shares) for group in self._groups({task: tasks[task] for task in shares})
+            self._training_pool(group, tasks, shares) for group in hooks_of(self).group_tasks({task: tasks[task] for task in shares})
         ]
         blocks = Blocks(self.block_size, self.blocks_at_once) if self.block_size else None
         return PoolPlan(pools, seed if self._shuffles else None, blocks)
@@ -67,8 +69,8 @@ class Sampler(ABC):
         return self.mix_temperature != 1 or any(task.weight != 1 for task in tasks)
 
     @abstractmethod
-    def _groups(self, tasks: TaskRows) -> list[list[Task]]:
-        """The tasks whose training rows share batches."""
+    def group_tasks(self, tasks: TaskRows) -> list[list[Task]]:
+        """Returns the groups of tasks whose training rows share batches."""
 
     def plan_evaluation(self, tasks: TaskRows, split: str = "validation") -> Plan:
         """Every row once, in file order."""
@@ -103,7 +105,8 @@ class SequentialSampler(Sampler):
 
     _shuffles = False
 
-    def _groups(self, tasks: TaskRows) -> list[list[Task]]:
+    @hook
+    def group_tasks(self, tasks: TaskRows) -> list[list[Task]]:
         return _file_order(tasks)
 
 
@@ -111,7 +114,8 @@ class SequentialSampler(Sampler):
 class ShuffleSampler(Sampler):
     """All rows shuffled together, whatever their task."""
 
-    def _groups(self, tasks: TaskRows) -> list[list[Task]]:
+    @hook
+    def group_tasks(self, tasks: TaskRows) -> list[list[Task]]:
         first, *others = tasks
         for other in others:
             if other.kind != first.kind:
@@ -144,7 +148,8 @@ class SameTaskSampler(Sampler):
         if self.drop_threshold and not self.small_threshold:
             raise UserError("data.sampler.drop_threshold applies to merged tasks. Set data.sampler.small_threshold.")
 
-    def _groups(self, tasks: TaskRows) -> list[list[Task]]:
+    @hook
+    def group_tasks(self, tasks: TaskRows) -> list[list[Task]]:
         groups = []
         small: dict[Hashable, list[Task]] = defaultdict(list)
         for task, rows in tasks.items():

@@ -27,7 +27,7 @@ class SplitRows:
         stages: The split that each loader reads.
         over_cap: For each capped task, the training records that it lost.
         overlap: See `count_overlap`.
-        memo: For whatever is computed from these rows.
+        cache: For whatever is computed from these rows.
     """
 
     tasks: list[Task]
@@ -37,7 +37,7 @@ class SplitRows:
     over_cap: dict[Task, int]
     overlap: dict[str, int]
     task_of_input: list[Task | None]
-    memo: DerivedCache
+    cache: DerivedCache
 
     def read_by(self, stage: str) -> dict[Task, Array]:
         return self.rows[self.stages[stage]]
@@ -50,23 +50,29 @@ class SplitRows:
         return tuple(filter(None, tasks))
 
 
-def divide(
+def check_store_has_rows(store: Store, advice_for_dropped: Mapping[str, str]) -> None:
+    """Refuses a store without any row, and says why none was kept."""
+    if len(store):
+        return
+    origins = ", ".join(stored.input.origin for stored in store.inputs[:5])
+    read = sum(stored.manifest.rows_read for stored in store.inputs)
+    dropped = {reason: entry for stored in store.inputs for reason, entry in stored.manifest.dropped.items()}
+    sentences = [f"The training split is empty: {read} rows were read from {origins}, and none was kept."]
+    sentences.append(f"The reasons: {', '.join(dropped)}." if dropped else "Point data.source.path at data.")
+    sentences += [advice_for_dropped[reason] for reason in dropped if reason in advice_for_dropped]
+    if any(entry.is_fault for entry in dropped.values()):
+        sentences.append("Set data.source.on_bad_row=error to see why.")
+    raise UserError(" ".join(sentences))
+
+
+def split_rows(
     store: Store, tasks: Mapping[Task, Sequence[StoredInput]], split: Split, stages: Mapping[str, str], seed: int
 ) -> SplitRows:
-    """Splits and caps count source records, whose rows stay together."""
-    if not len(store):
-        origins = ", ".join(stored.input.origin for stored in store.inputs[:5])
-        read = sum(stored.manifest.rows_read for stored in store.inputs)
-        dropped = {reason: entry for stored in store.inputs for reason, entry in stored.manifest.dropped.items()}
-        fix = f"The reasons: {', '.join(dropped)}." if dropped else "Point data.source.path at data."
-        fix += " Raise data.max_length." * ("no_label" in dropped)
-        fix += " Set data.source.on_bad_row=error to see why." * any(entry.is_fault for entry in dropped.values())
-        raise UserError(f"The training split is empty: {read} rows were read from {origins}, and none was kept. {fix}")
-
+    """Divides the stored rows. Splits and caps count source records, whose rows stay together."""
     published = _published_splits(store.listing.inputs, are_shards=_are_shards(tasks))
     caps = [[task.name, task.max_rows, stages["train"], seed] for task in tasks if task.max_rows]
-    memo = store.memo.given(split).within(published, caps)
-    found = memo("division", lambda: _assign(store, tasks, split, published, stages["train"], seed))
+    cache = store.cache.depending_on_options_of(split).depending_on(published, caps)
+    found = cache.get("division", lambda: _assign(store, tasks, split, published, stages["train"], seed))
 
     rows: dict[str, dict[Task, Array]] = {}
     records: dict[str, dict[Task, int]] = {}
@@ -77,7 +83,7 @@ def divide(
     by_name = {task.name: task for task in tasks}
     over_cap = {by_name[name]: count for name, count in found["over_cap"].items()}
     task_of_input = [by_name.get(stored.input.task) for stored in store.inputs]
-    return SplitRows(list(tasks), rows, records, stages, over_cap, found["overlap"], task_of_input, memo)
+    return SplitRows(list(tasks), rows, records, stages, over_cap, found["overlap"], task_of_input, cache)
 
 
 def _assign(
@@ -119,19 +125,19 @@ def _sides(store: Store, is_first: Array, split: Split, published: list[int]) ->
 
 
 def _are_shards(tasks: Iterable[Task]) -> bool:
-    return all(task._is_shard for task in tasks)
+    return all(task.is_shard for task in tasks)
 
 
-def for_evaluation(division: SplitRows, split: Split, *, generates: bool) -> SplitRows:
+def for_evaluation(splits: SplitRows, split: Split, *, generates: bool) -> SplitRows:
     """Without a split, all rows are evaluated. Without test rows, generation takes the validation rows."""
-    stages = dict(division.stages)
+    stages = dict(splits.stages)
     if isinstance(split, NoSplit):
         stages["validation"] = "train"
-    if generates and not division.rows[stages["test"]]:
+    if generates and not splits.rows[stages["test"]]:
         stages["test"] = stages["validation"]
-    if not (division.rows[stages["validation"]] or division.rows[stages["test"]]):
+    if not (splits.rows[stages["validation"]] or splits.rows[stages["test"]]):
         raise UserError(f"{split} holds out no row to evaluate. To evaluate all rows, use data/split=none.")
-    return replace(division, stages=stages)
+    return replace(splits, stages=stages)
 
 
 def _published_splits(inputs: Sequence[Input], *, are_shards: bool) -> list[int]:
@@ -147,40 +153,40 @@ def _published_splits(inputs: Sequence[Input], *, are_shards: bool) -> list[int]
     ]
 
 
-def check_for_training(division: SplitRows, listing: Listing, split: Split) -> None:
+def check_for_training(splits: SplitRows, listing: Listing, split: Split, train_split_option: str) -> None:
     held_out = [item.origin for item in listing.inputs if item.split in SPLITS[1:]]
     by_name = " If their names only look like splits, set data.source.splits_from_names=false." * (
         bool(held_out) and not listing.splits_are_stated
     )
-    if not division.read_by("train"):
-        if (name := division.stages["train"]) != "train":
+    if not splits.read_by("train"):
+        if (name := splits.stages["train"]) != "train":
             raise UserError(
-                f"data.train_datasets_field: the {name} split is empty. Choose another, or raise its share."
+                f"{train_split_option}: the {name} split is empty. Choose another, or raise its share."
             )
         if len(held_out) == len(listing.inputs):
             raise UserError(
                 f"The training split is empty: {some(held_out)} are all held out. Add training data.{by_name}"
             )
-        rows = sum(sum(counts.values()) for counts in division.records.values())
+        rows = sum(sum(counts.values()) for counts in splits.records.values())
         raise UserError(
             f"The training split is empty: {split} holds out all {rows} rows of data.source.path. "
             "Lower data.split.validation and data.split.test, add training data, or use data/split=none."
         )
-    for stage, name in division.stages.items():
-        if stage != "train" and name == division.stages["train"]:
+    for stage, name in splits.stages.items():
+        if stage != "train" and name == splits.stages["train"]:
             warn(f"The {stage} loader reads the {name} split, which is trained on. Its figures are not held-out ones.")
         is_expected = stage != name or (stage == "validation" and not isinstance(split, NoSplit))
-        if is_expected and not division.rows[name]:
+        if is_expected and not splits.rows[name]:
             fix = "use data/split=hash with data.split.from_train=true" * bool(held_out) or f"raise data.split.{name}"
             warn(f"The {name} split is empty, so {stage} is skipped. To get one, {fix}.")
-    for pair, count in division.overlap.items():
+    for pair, count in splits.overlap.items():
         first, second = pair.split("/")
         warn(
             f"{count} {second} rows have a key that is also in the {first} split. Published splits stay as they are; "
             "for one without a leak, leave the held-out files out of data.source.path and use data/split=hash."
         )
-    untrained = [task.name for task in division.tasks if task not in division.read_by("train")]
-    if _are_shards(division.tasks):  # a small shard may be drawn whole, and that is no fault
+    untrained = [task.name for task in splits.tasks if task not in splits.read_by("train")]
+    if _are_shards(splits.tasks):  # a small shard may be drawn whole, and that is no fault
         named = [item.origin for item in listing.inputs if item.split in SPLITS[1:] and item.task in untrained]
         if named and by_name:
             warn(f"These files are held out because of their names: {some(named)}.{by_name}")

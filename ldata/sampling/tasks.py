@@ -20,9 +20,8 @@ class Task:
         needs_company: Whether a row is useless alone in its batch.
         max_rows: A cap on its training rows.
         weight: How often its training rows come in an epoch.
+        is_shard: Whether it is a piece of one corpus, rather than a job of its own.
     """
-
-    _is_shard: ClassVar[bool] = False  # a piece of one corpus, rather than a job of its own
 
     name: str
     kind: Hashable = None
@@ -31,11 +30,12 @@ class Task:
     needs_company: bool = False
     max_rows: int | None = None
     weight: float = 1
+    is_shard: bool = False
 
     @property
     def source(self) -> str:
         """What a mixture counts it as. The shards in one top folder of a corpus are one source."""
-        return self.name.partition("/")[0] if self._is_shard else self.name
+        return self.name.partition("/")[0] if self.is_shard else self.name
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class TaskOptions:
             raise UserError(f"data.tasks.{key} is {options!r}. Give it some of: {', '.join(known)}.")
         for name, value in options.items():
             if value is not None:
-                cls._check(name, f"data.tasks.{key}.{name}", value)
+                cls.check_option(name, f"data.tasks.{key}.{name}", value)
         return cls(**options)
 
     @classmethod
@@ -72,7 +72,8 @@ class TaskOptions:
         return {}
 
     @classmethod
-    def _check(cls, name: str, option: str, value: Any) -> None:
+    def check_option(cls, name: str, option: str, value: Any) -> None:
+        """Refuses a wrong value of the field `name`. `option` is its whole key, for the message."""
         if name == "weight":
             check_number(option, value, 0, 10**6)
         else:
@@ -85,3 +86,13 @@ def is_within(task: str, key: str) -> bool:
 
 TaskRows = Mapping[Task, Array]
 """The ascending row ids of each task that has rows in a split."""
+
+
+def first_rows(tasks: TaskRows, count: int) -> TaskRows:
+    """Returns the first `count` rows, counted over the tasks in their order."""
+    kept = {}
+    for task, row_ids in tasks.items():
+        if count > 0:
+            kept[task] = row_ids[:count]
+        count -= len(row_ids)
+    return kept

@@ -19,7 +19,8 @@ from ldata.sources.source import Listing
 from ldata.store import processes
 from ldata.store.encode import PartWriter
 from ldata.store.manifest import PARTS, Manifest, read_manifest, shard_folder
-from ldata.store.parsing import Recipe, find_faults
+from ldata.store.parsing import find_faults
+from ldata.store.input_format import Recipe, input_format_of
 from ldata.store.rejections import FAULTS_SHOWN, Faults, faults_error, write_rejected
 from ldata.store.shards import Shard
 from ldata.store.store import Store
@@ -94,7 +95,8 @@ class _Build:
     def store(self) -> Store:
         manifests = [self.manifests[digest] for digest in self.digests]
         check_mapped_columns(self.recipe.source.columns, {name for each in manifests for name in each.columns})
-        return Store(self.folder, self.listing, manifests, write_rejected(self.folder, self.listing.inputs, manifests))
+        rejected = write_rejected(self.folder, self.listing.inputs, manifests)
+        return Store(self.folder, self.listing, manifests, rejected, input_format_of(self.recipe).advice_for_columns)
 
     def prepare(self, inputs: Mapping[str, Input], *, wait: bool) -> None:
         """Unless it is to `wait`, it passes over the parts that another process is at, and leaves their inputs open."""

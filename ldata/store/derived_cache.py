@@ -14,6 +14,7 @@ import xxhash
 from ldata.common.errors import recorded_warnings, warn
 from ldata.common.files import digest_of, locked, note_use, open_whole
 from ldata.common.resume import settings_of
+from ldata.store.user_code import is_part_of_ldata
 
 Result = TypeVar("Result")
 
@@ -23,23 +24,40 @@ _ARRAY = "\0array"
 
 @dataclass(frozen=True)
 class DerivedCache:
-    """Arrays come back memory-mapped, so all processes of a machine share them. Without a folder it keeps nothing."""
+    """Keeps results under a key of all that they depend on.
 
-    folder: Path | None
+    Arrays come back memory-mapped, so all processes of a machine share them. A small store has no folder for them, and
+    then every result is computed again.
+
+    Example:
+        order = prepared.cache.depending_on(self.seed).get("order by length, version 1", compute_order)
+    """
+
+    folder: Path | None = None
     key: str = ""
 
-    def within(self, *key: Any) -> "DerivedCache":
-        """For results that also depend on those JSON values."""
-        return DerivedCache(self.folder, digest_of([self.key, key])) if self.folder else self
+    def depending_on(self, *values: Any) -> "DerivedCache":
+        """Returns the cache for results that also depend on those JSON values."""
+        if self.folder is None:
+            return self
+        return DerivedCache(self.folder, digest_of([self.key, values]))
 
-    def given(self, *components: object) -> "DerivedCache":
-        """For results that depend on their options. It keeps none for a user's class, which may be edited."""
-        if not all(type(each).__module__.startswith("ldata.") for each in components):
-            return DerivedCache(None)
-        return self.within(*(settings_of("", each) for each in components))
+    def depending_on_options_of(self, *components: object) -> "DerivedCache":
+        """Returns the cache for results that also depend on the class and the fields of each of those dataclasses.
 
-    def __call__(self, key: Any, compute: Callable[[], Result]) -> Result:
-        """The result is made of lists, dicts by name, JSON scalars and flat arrays. Its warnings are given again."""
+        It keeps nothing for a user's class, whose code may be edited at any time.
+        """
+        if not all(is_part_of_ldata(type(each)) for each in components):
+            return DerivedCache()
+        return self.depending_on(*(settings_of("", each) for each in components))
+
+    def get(self, key: Any, compute: Callable[[], Result]) -> Result:
+        """Returns the kept result, or else computes and keeps it. The warnings of `compute` are given each time.
+
+        Args:
+            key: A JSON value that names the result. Change it whenever the code of `compute` changes.
+            compute: Its result is made of lists, dicts with string keys, JSON scalars and flat arrays.
+        """
         if self.folder is None:
             return compute()
         path = self.folder / f"{digest_of([RULES_VERSION, self.key, key])}.arrow"

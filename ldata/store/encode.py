@@ -12,7 +12,8 @@ from ldata.common.ragged import Array, Ragged
 from ldata.sources.columns import ColumnMap
 from ldata.sources.inputs import Advance, Input, Part, Row
 from ldata.store.manifest import BLANK, Manifest, shard_folder
-from ldata.store.parsing import ROWS_SEARCHED, Parsed, Recipe, is_fault, parse_rows
+from ldata.store.parsing import ROWS_SEARCHED, Parsed, is_fault, parse_rows
+from ldata.store.input_format import Recipe, column_map_of, describe_row
 from ldata.store.rejections import FAULTS_SHOWN, Faults, Rejections
 from ldata.store.shards import Column, ShardWriter
 from ldata.store.store import ITEM, KEY, LINE, split_keys
@@ -43,7 +44,7 @@ class PartWriter:
         self._rejections = Rejections(store, part.digest)
         self._faults: list[tuple[int, str]] = []
         self._text_columns: set[str] = set()
-        self._columns = ColumnMap(recipe.source.columns, recipe._known_columns())
+        self._columns = column_map_of(recipe)
         self._shapes: dict[tuple[str, ...], str] = {}
 
     def write(self) -> Manifest:
@@ -103,7 +104,7 @@ class PartWriter:
     def _note_shape(self, row: Row) -> None:
         filled = tuple([name for name, value in row.items() if value is not None])
         if filled not in self._shapes and len(self._shapes) < _SHAPES_TOLD:
-            self._shapes[filled] = self._recipe._describe(row)
+            self._shapes[filled] = describe_row(self._recipe, row)
 
     def _count_bytes(self, count: int) -> None:
         self._pending_bytes += count

@@ -7,22 +7,9 @@ from ldata.common.errors import BadRow, UnwantedRow, UserError, warn
 from ldata.sources.columns import ColumnMap
 from ldata.sources.inputs import Input, Row
 from ldata.sources.source import Source
-from ldata.text.tokenizer import Tokenizer
+from ldata.store.input_format import Recipe, column_map_of
 
 ROWS_SEARCHED = 20_000  # after a bad row, for more of them
-
-
-class Recipe(Protocol):
-    source: Source
-    tokenizer: Tokenizer
-    num_proc: int | None
-
-    def unpack(self, row: Row) -> Iterable[Row]: ...
-    def parse(self, row: Row) -> Any: ...
-    def split_key(self, record: Any) -> str: ...
-    def encode(self, records: Sequence[Any]) -> Mapping[str, Any]: ...
-    def _known_columns(self) -> Collection[str]: ...
-    def _describe(self, row: Row) -> str: ...
 
 
 class Parsed(NamedTuple):
@@ -36,7 +23,7 @@ class Parsed(NamedTuple):
 
 def find_faults(inputs: Iterable[Input], recipe: Recipe) -> Iterator[tuple[str, str]]:
     """The places and messages of the bad rows at the start of those inputs."""
-    columns = ColumnMap(recipe.source.columns, recipe._known_columns())
+    columns = column_map_of(recipe)
     parsed = ((item, each) for item in inputs for each in parse_rows(item, item.all_rows(columns), recipe))
     for _, (item, each) in zip(range(ROWS_SEARCHED), parsed, strict=False):
         if is_fault(each.record):

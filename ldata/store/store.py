@@ -1,7 +1,7 @@
 """Read access to prepared inputs, as one table."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -45,7 +45,8 @@ class StoredInput:
 class Store:
     """A row's id is its position among the stored rows of all inputs, in the source's order."""
 
-    def __init__(self, folder: Path, listing: Listing, manifests: Sequence[Manifest], rejected: Path | None) -> None:
+    def __init__(self, folder: Path, listing: Listing, manifests: Sequence[Manifest], rejected: Path | None, advice_for_columns: Mapping[str, str]) -> None:
+        self._advice_for_columns = advice_for_columns
         self.folder = folder
         self.listing = listing
         self.rejected = rejected
@@ -66,7 +67,7 @@ class Store:
 
         is_large = len(self) + 200 * len(self._reader.shards) >= _WORTH_A_CACHE
         content = [[each.manifest.digest, each.input.task, each.input.split] for each in self.inputs]
-        self.memo = DerivedCache(folder / "derived" if is_large else None).within(content)
+        self.cache = DerivedCache(folder / "derived" if is_large else None).depending_on(content)
 
     @cached_property
     def tasks(self) -> dict[str, list[StoredInput]]:
@@ -82,10 +83,9 @@ class Store:
     def read(self, column: str, row_ids: Array) -> Any:
         """An array of one value a row, or a `Ragged`."""
         if column not in self.columns:
-            hint = " A corpus keeps its text only with data.keep_text=true." * (column == "text")
-            raise KeyError(
-                f"No column {column!r} is stored, only {[name for name in self.columns if name[0] != '_']}.{hint}"
-            )
+            stored = [name for name in self.columns if not name.startswith("_")]
+            advice = self._advice_for_columns.get(column, "")
+            raise KeyError(f"No column {column!r} is stored, only {stored}. {advice}".strip())
 
         def read_shard(shard: int, selection: Any) -> Any:
             values = self._reader.read(shard, column, row_ids[selection] - self._shard_starts[shard])

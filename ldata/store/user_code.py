@@ -29,6 +29,11 @@ def user_code_digest(module: object, hooks: Iterable[str]) -> str | None:
     return digest_of(found) if found else None
 
 
+def is_part_of_ldata(cls: type) -> bool:
+    """Returns whether a class is ldata's own. That code changes only with a release, which keeps what was stored."""
+    return _package(cls) == "ldata"
+
+
 class _Walk:
     def __init__(self, module: object) -> None:
         self._module = module

@@ -198,7 +198,8 @@ class Tokenizer:
         marked = self.mark(text)
         return marked if self.encode([marked])[0].tolist() == ids else None
 
-    def _placed(self, texts: Sequence[str]) -> Placed:
+    def encode_with_places(self, texts: Sequence[str]) -> Placed:
+        """Returns the ids of `encode`, with the characters and the word that each token belongs to."""
         return self._by_words(texts) or Encodings(*self.encode_with_offsets(texts))
 
     def _by_words(self, texts: Sequence[str]) -> SpreadTokens | None:

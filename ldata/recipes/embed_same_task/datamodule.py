@@ -178,7 +178,7 @@ class EmbedSameTaskDataModule(DataModule):
         for split in SPLITS:
             rows, memo = (
                 self._division.read_by(split).values(),
-                self._division.memo.within(self._division.stages[split]),
+                self._division.cache.depending_on(self._division.stages[split]),
             )
             self._known_positives[split] = KnownPositives(self._store, rows, memo)
         return super()._make_plans()
@@ -268,7 +268,7 @@ class EmbedSameTaskDataModule(DataModule):
 
     @property
     def _checks_memo(self) -> DerivedCache:
-        return self._division.memo.given(self.collator).within([str(task.kind) for task in self._division.tasks])
+        return self._division.cache.depending_on_options_of(self.collator).depending_on([str(task.kind) for task in self._division.tasks])
 
     def _check_plans(self, plans: Mapping[str, Plan]) -> None:
         check_company(plans)

@@ -99,7 +99,7 @@ class RowFacts(NamedTuple):
 
 
 def read_row_facts(store: Store) -> dict[str, RowFacts]:
-    found = store.memo("row facts", lambda: {name: _row_facts(store, inputs) for name, inputs in store.tasks.items()})
+    found = store.cache.get("row facts", lambda: {name: _row_facts(store, inputs) for name, inputs in store.tasks.items()})
     return {name: RowFacts(*facts) for name, facts in found.items()}
 
 

@@ -206,18 +206,18 @@ class InstructDataModule(DataModule):
             return {"packs": packs.as_arrays(), "numbers": np.arange(len(packs)), "counts": list(map(len, parts))}
 
         shuffled_by = self.seed if isinstance(collator, PackedCollator) else None
-        memo = self._memo_for(split, tasks).given(collator).within(keeps_apart, stretch, shuffled_by)
+        memo = self._memo_for(split, tasks).depending_on_options_of(collator).depending_on(keeps_apart, stretch, shuffled_by)
         found = memo("packs", pack)
         numbers = zip(groups, Ragged.from_lengths(found["numbers"], found["counts"]), strict=True)
         order = super().plan(split, {group[0]: own for group, own in numbers})
-        of_order = memo.given(self.sampler).within(self.seed, [[task.weight, task.batch_size] for task in tasks])
+        of_order = memo.depending_on_options_of(self.sampler).depending_on(self.seed, [[task.weight, task.batch_size] for task in tasks])
         return PackPlan(Packs.from_arrays(found["packs"]), order, of_order)
 
     def _memo_for(self, split: str, tasks: TaskRows) -> DerivedCache:
         """A subclass may plan other rows than the split's own, and those have no key."""
         is_own = tasks is self._division.read_by(split)
         return (
-            self._division.memo.within(self._division.stages[split], list(map(len, tasks.values())))
+            self._division.cache.depending_on(self._division.stages[split], list(map(len, tasks.values())))
             if is_own
             else DerivedCache(None)
         )

@@ -144,7 +144,7 @@ def _duplicates(data: DataModule, split: str) -> dict[str, Any]:
         repeats = np.flatnonzero(np.diff(keys[order]) == 0)
         return [len(repeats), ids[order[repeats[0] : repeats[0] + 2]].tolist() if len(repeats) else []]
 
-    repeats, pair = division.memo(["duplicates", split], count)
+    repeats, pair = division.cache.get(["duplicates", split], count)
     share = round(repeats / sum(division.records[split].values()), 4)
     return {"rows": repeats, "share": share, "example": list(map(store.place, pair))}
 

@@ -1,0 +1,67 @@
+"""Read access to a data module's stored rows and to their splits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ldata.common.ragged import Array, blocks
+from ldata.sampling.split_rows import SplitRows
+from ldata.sampling.tasks import Task
+from ldata.store.derived_cache import DerivedCache
+from ldata.store.store import Store
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The stored rows, and the split and task of each. Nothing here can be changed.
+
+    Example:
+        prepared = ldata.pipeline_of(data).prepared
+        for task, row_ids in prepared.rows("train").items():
+            print(task.name, prepared.read("input_ids", row_ids).lengths.mean())
+    """
+
+    store: Store
+    splits: SplitRows
+
+    @property
+    def tasks(self) -> list[Task]:
+        """All tasks that have a stored row, in the order of the source."""
+        return self.splits.tasks
+
+    @property
+    def cache(self) -> DerivedCache:
+        """Keeps the results of passes over all rows, for as long as the store and the splits stay the same."""
+        return self.splits.cache
+
+    def rows(self, split: str) -> dict[Task, Array]:
+        """Returns the ascending ids of the rows that the loader of that split reads, for each task that has any."""
+        return self.splits.read_by(split)
+
+    def read(self, column: str, row_ids: Array) -> Any:
+        """Returns a stored column at those rows: an array with one value a row, or a `Ragged`."""
+        return self.store.read(column, row_ids)
+
+    def origin(self, row_id: int) -> dict[str, Any]:
+        """Returns the `row_id`, `task`, `file` and `line` of a row."""
+        return self.store.origin_of(row_id)
+
+    def total(self, column: str, split: str) -> int:
+        """Returns the sum of a column of whole numbers over the rows of a split."""
+        return self._add_up(column, split, np.sum)
+
+    def count_nonzero(self, column: str, split: str) -> int:
+        """Returns how many rows of a split have a value other than 0 in a column."""
+        return self._add_up(column, split, np.count_nonzero)
+
+    def _add_up(self, column: str, split: str, of_block: Callable[[Array], Any]) -> int:
+        def compute() -> int:
+            total = 0
+            for row_ids in self.splits.rows[split].values():
+                for block in blocks(len(row_ids)):
+                    total += int(of_block(self.read(column, row_ids[block])))
+            return total
+
+        return self.cache.get(["sum", column, split, of_block.__name__], compute)
