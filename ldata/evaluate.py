@@ -19,6 +19,7 @@ def main(config: DictConfig) -> None:
 
 def _score_samples(config: DictConfig) -> None:
     """Needs no model, and no data but the sample files."""
+    from ldata.datamodule.base import pipeline_of
     from ldata.recipes.summarize.sample_files import SampleFolder
     from ldata.recipes.summarize.scores import score_folder
     from ldata.runner import outputs
@@ -29,7 +30,7 @@ def _score_samples(config: DictConfig) -> None:
         raise UserError("input_path scores texts that are generated already, and reads no checkpoint. Remove one.")
     outputs.check_nothing_is_overwritten(output_dir, None)
     folder = SampleFolder(str(config.input_path), data.source.storage("input_path", data.cache_dir))
-    scores = score_folder(folder, getattr(data, "num_queries", None))
+    scores = score_folder(folder, pipeline_of(data).evaluation.max_test_rows)
     metrics.latest = {f"test/{name}": value for name, value in scores.items()}
     outputs.write_config(output_dir, config)
     metrics.write(output_dir, step=0)

@@ -12,18 +12,18 @@ CHOICES = {"data": "embed_same_task", "mine": "default"}
 def main(config: DictConfig) -> None:
     import torch  # here, since --help and a mistyped key need not wait for it
 
-    from ldata.recipes.embed_same_task.embedder import Embedder
+    from ldata.datamodule.base import pipeline_of
     from ldata.recipes.embed_same_task.mining import Miner
     from ldata.recipes.embed_same_task.objective import EmbedObjective
     from ldata.runner.assembly import build_objective, start_from
 
     options, data = build(config, "mine"), build(config, "data")
-    targets = options.targets(data._scan().inputs)
+    targets = options.targets(pipeline_of(data).scan().inputs)
     if not isinstance(objective := build_objective(config, data), EmbedObjective):
         raise UserError("ldata.mine finds negatives for +data=embed_same_task. Choose no other recipe.")
     start_from(config, objective)
     device = torch.device("cuda" if torch.cuda.is_available() and config.trainer.accelerator != "cpu" else "cpu")
-    miner = Miner(options, data, Embedder(objective.encoder.to(device).eval(), data._texts, {}), device)
+    miner = Miner(options, data, objective.encoder, device)
     for path, inputs in targets.items():
         miner.write(path, inputs)
 

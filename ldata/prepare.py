@@ -10,7 +10,7 @@ from ldata.runner.report.summary import print_summary
 def main(config: DictConfig) -> None:
     data = build(config, "data")
     data.prepare_data()
-    print_summary(data.report())
+    print_summary(data)
 
 
 if __name__ == "__main__":

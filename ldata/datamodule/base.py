@@ -157,7 +157,7 @@ class DataModule(_Base, ABC):
 
     @hook
     def recipe_settings(self) -> RecipeSettings:
-        """Names a recipe's store and its own options, so that overriding `encoding_settings` cannot drop them.
+        """Returns a recipe's own options, apart from `encoding_settings` so that overriding that cannot drop them.
 
         It runs before anything is prepared, so it is also the place to refuse an unfit tokenizer.
         """

@@ -2,25 +2,21 @@
 
 import math
 import os
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from itertools import chain, compress
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from ldata.common.errors import BadRow, UserError, check_choice, check_flag, check_int
+from ldata.common.hooks import hook, hooks_of
 from ldata.common.split_names import SPLITS
 from ldata.datamodule.base import DataModule, pipeline_of
-from ldata.common.hooks import hook, hooks_of
-from ldata.pipeline.counts import count_chunks, describe_chunks
+from ldata.datamodule.corpus_columns import Chunking, encode_documents
+from ldata.datamodule.views import RowView
+from ldata.pipeline.counts import count_chunks, describe_chunks, warn_about_unknown_tokens
 from ldata.pipeline.prepared import Prepared
 from ldata.pipeline.recipe import EvaluationSpec, RecipeSettings, Summary
 from ldata.sampling.plan import BasePlan
-from ldata.store.input_format import InputFormat
-from ldata.store.store import Store
-from ldata.datamodule.corpus_columns import Chunking, encode_documents
-from ldata.datamodule.views import RowView
-from ldata.pipeline.counts import warn_about_unknown_tokens
-from ldata.sampling.plan import Plan
 from ldata.sampling.rows import Rows
 from ldata.sampling.splits import HashSplit, Split
 from ldata.sampling.tasks import Task
@@ -28,6 +24,8 @@ from ldata.sources import fields
 from ldata.sources.columns import choose, unknown_shape
 from ldata.sources.inputs import Row
 from ldata.sources.source import Locations, Source
+from ldata.store.input_format import InputFormat
+from ldata.store.store import Store
 from ldata.text.masking import PaddedTexts
 from ldata.text.tokenizer import Tokenizer
 from ldata.text.words import CHINESE_WORDS
@@ -40,7 +38,7 @@ _TEXTS = (("text",), ("content", "raw_content", "document", "body", "article"), 
 
 def chunking_of(rows: Rows) -> Chunking:
     """Returns the options with which a corpus's rows were cut."""
-    return rows.context(Chunking)
+    return rows.context(Chunking, "bert_corpus or +data=retromae")
 
 
 def padded_texts(rows: Rows, *, to_max_length: bool = False) -> PaddedTexts:
@@ -107,6 +105,7 @@ class CorpusDataModule(DataModule):
     @hook
     def input_format(self) -> InputFormat:
         return InputFormat(
+            name="CorpusDataModule",
             known_columns=(*self.fields, *chain(*_TEXTS), "input_ids"),
             reads_text_files=True,
             describe_row=_describe_row,
@@ -177,7 +176,7 @@ class CorpusDataModule(DataModule):
         line = describe_chunks(report)
         if report["sentences_cut"]:
             line += f"; {report['sentences_cut']:,} end inside a sentence that is too long for one"
-        return Summary([line])
+        return Summary([line], unit="chunks")
 
     @hook
     def view_batch(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:

@@ -3,8 +3,13 @@
 from datetime import timedelta
 from typing import Any
 
-from pytorch_lightning import Trainer
+from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.strategies import DDPStrategy
+
+
+def trainer_of(module: LightningModule) -> Trainer | None:
+    """Returns the module's trainer, or None where `module.trainer` would raise an error."""
+    return module._trainer
 
 
 def has_reached_end_of_epoch(trainer: Trainer) -> bool:

@@ -36,14 +36,20 @@ class LoRA:
         check_choice("model.lora.frozen_dtype", self.frozen_dtype, ("float32", "bfloat16"))
 
 
+def weights_dtype(lora: LoRA | None) -> str:
+    """Returns the type in which to load a model: float32, unless LoRA freezes it in another."""
+    return lora.frozen_dtype if lora else "float32"
+
+
 class Adapter:
     """Adds LoRA layers to a model in place, so that it stays the Hugging Face model that it was.
 
     Args:
         new_tokens: Ids whose embeddings are trained too.
+        new_modules: The names of modules that are trained whole and in float32, such as a classifier.
     """
 
-    def __init__(self, model: Any, lora: LoRA, new_tokens: Sequence[int] = ()) -> None:
+    def __init__(self, model: Any, lora: LoRA, new_tokens: Sequence[int] = (), new_modules: Sequence[str] = ()) -> None:
         try:
             from peft import LoraConfig, get_peft_model
         except ImportError as error:
@@ -61,6 +67,7 @@ class Adapter:
             exclude_modules=r"pooler\..*" if getattr(model, "pooler", None) is not None else None,
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
             trainable_token_indices=list(new_tokens) or None,
+            modules_to_save=list(new_modules) or None,
         )
         layers = {name.rpartition(".")[2] for name, module in model.named_modules() if _is_linear(module, Conv1D)}
         names = [name for name, _ in model.named_modules()]
@@ -77,6 +84,9 @@ class Adapter:
         for module in model.modules():
             if hasattr(module, "cast_input_dtype_enabled"):
                 module.cast_input_dtype_enabled = _OutsideAutocast()
+        if lora.frozen_dtype != "float32":
+            for name in new_modules:
+                model.get_submodule(name).float().register_forward_pre_hook(_with_float32_inputs)
 
     def export(self, folder: Path) -> None:
         """The merged model, and in a subfolder the adapter alone."""
@@ -98,6 +108,10 @@ class _OutsideAutocast:
 
     def __bool__(self) -> bool:
         return not torch.is_autocast_enabled("cuda")
+
+
+def _with_float32_inputs(module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(each.float() if torch.is_tensor(each) and each.is_floating_point() else each for each in arguments)
 
 
 def _is_linear(module: Any, conv1d: type) -> bool:

@@ -38,8 +38,10 @@ def settings_if_export(folder: Path) -> dict[str, Any]:
 def warn_about_other_template(folder: Path, settings: Mapping[str, Any]) -> None:
     """If `folder` is an export, compares the template that it was trained with to a data module's settings."""
     exported = settings_if_export(folder)
-    lengths = {f"collator.{name}": exported[name] for name in ("query_max_len", "passage_max_len") if name in exported}
-    trained = exported.get("template", {}) | lengths
+    trained = dict(exported.get("template", {}))
+    for name in settings:  # an export has the collator's options beside its template, under their own names
+        if name.startswith("collator.") and name.removeprefix("collator.") in exported:
+            trained[name] = exported[name.removeprefix("collator.")]
     differing = [
         f"data.{name}={json.dumps(value, ensure_ascii=False)[:200]}"
         for name, value in trained.items()

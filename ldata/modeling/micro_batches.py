@@ -1,6 +1,6 @@
 """Cuts a batch into micro-batches. That is done on the host, so that a step never has to read from the device."""
 
-from collections.abc import Iterator
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,85 +9,129 @@ import torch
 from torch import Tensor
 
 from ldata.common.ragged import Array, spans
-from ldata.modeling.length_groups import TokenCount, similar_lengths, worth_a_pass
+from ldata.modeling.segments import similar_lengths
 from ldata.modeling.unpadded import Unpadded
+
+# The padding, in tokens, that a further pass through the model must save. That for a GPU is an estimate.
+_WORTH_A_CPU_PASS, _WORTH_A_GPU_PASS = 128, 1024
+
+
+@dataclass
+class TokenCount:
+    """The tokens that have gone through a model. `computed` includes padding."""
+
+    real: int = 0
+    computed: int = 0
 
 
 @dataclass(frozen=True)
-class Layout:
-    """How some texts, the longest first, lie in the model's input: end to end, or else in padded rows.
+class MicroBatch:
+    """Some texts of a batch, the longest first, and how they lie in the model's input.
+
+    Texts of 3 and 2 tokens lie end to end, as [[a, a, a, b, b]], or else in padded rows, as [[a, a, a], [b, b, pad]].
 
     Attributes:
-        texts: Their indices among all.
+        texts: Their indices among all texts of the batch.
         starts: Where each begins in a flattened tensor of the batch.
-        inputs: What an unpadded model needs beside the ids; empty for padded rows.
+        lengths: The tokens of each.
+        unpadded_inputs: What the model needs beside the ids to run them end to end. It is empty for padded rows.
     """
 
     texts: Array
     starts: Array
     lengths: Array
-    inputs: dict[str, Any]
+    unpadded_inputs: dict[str, Any]
+
+    @property
+    def is_padded(self) -> bool:
+        return not self.unpadded_inputs
 
     @property
     def size(self) -> int:
-        return int(self.lengths.sum() if self.inputs else self.lengths[0] * len(self.lengths))
+        """The tokens that the model computes, padding included."""
+        return int(self.lengths[0] * len(self.lengths) if self.is_padded else self.lengths.sum())
 
     @property
     def is_token(self) -> Tensor:
-        """Of padded rows."""
+        """bool [texts, longest]: the attention mask of padded rows."""
         return torch.from_numpy(np.arange(self.lengths[0]) < self.lengths[:, None])
 
     def tokens_of(self, values: Tensor) -> Tensor:
-        """[tokens], from a tensor of the batch."""
+        """Returns [tokens]: these texts' part of a tensor of the batch, end to end."""
         return values.flatten()[spans(self.starts, self.lengths)]
 
     def input_of(self, values: Tensor) -> Tensor:
-        """The same in the shape of the input. A row is padded with what follows its text."""
-        if self.inputs:
+        """Returns the same in the shape of the model's input. A row is padded with what follows its text."""
+        if not self.is_padded:
             return self.tokens_of(values)[None]
-        return values.flatten()[(self.starts[:, None] + np.arange(self.lengths[0])).clip(max=values.numel() - 1)]
+        places = self.starts[:, None] + np.arange(self.lengths[0])
+        return values.flatten()[places.clip(max=values.numel() - 1)]
 
     def places(self) -> Tensor:
-        """Of the tokens in the flattened output."""
-        return torch.arange(self.size) if self.inputs else self.is_token.flatten().nonzero()[:, 0]
+        """Returns [tokens]: where each token is in the model's flattened output."""
+        return self.is_token.flatten().nonzero()[:, 0] if self.is_padded else torch.arange(self.size)
 
 
 @dataclass(frozen=True)
-class Cutter:
-    """
+class MicroBatcher:
+    """Fills micro-batches with texts end to end, or else with padded rows of similar lengths.
+
     Args:
-        most_tokens, most_texts: In a micro-batch. A longer text goes alone.
+        device: The model's, which decides how much padding is worth a further pass.
+        most_tokens: The most in a micro-batch, padding included. A longer text goes alone.
+        most_texts: The most texts in one.
+        unpadded: Given for a model that runs texts end to end.
+        groups_by_length: False cuts padded rows only where `most_tokens` demands it.
+        count: Gets the tokens of all micro-batches that are made.
     """
 
-    unpadded: Unpadded | None
     device: torch.device
     most_tokens: int | None
     most_texts: int | None = None
+    unpadded: Unpadded | None = None
+    groups_by_length: bool = True
     count: TokenCount | None = None
 
-    def __call__(self, starts: Array, lengths: Array) -> list[Layout]:
-        """Texts of length 0 are left out."""
-        order = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
-        too_long = np.count_nonzero(lengths > self.unpadded.longest) if self.unpadded else len(order)
-        padded, rest = order[:too_long], order[too_long:]
-        groups = similar_lengths(lengths[padded], self.most_tokens, worth_a_pass(self.device))
-        parts = [(padded[start:stop], None) for start, stop in groups]
-        parts += [(rest[start:stop], self.unpadded) for start, stop in _filled(lengths[rest], self.most_tokens)]  # type: ignore[misc]
-        layouts = [
-            Layout(own, starts[own], lengths[own], unpadded.inputs(lengths[own]) if unpadded else {})
-            for texts, unpadded in parts
-            for own in np.array_split(texts, -(-len(texts) // (self.most_texts or len(texts))))
-        ]
+    def __call__(self, starts: Array, lengths: Array) -> list[MicroBatch]:
+        """Returns micro-batches for the texts at those places of a flattened tensor. Empty texts are left out."""
+        longest_first = np.argsort(-lengths, kind="stable")[: np.count_nonzero(lengths)]
+        padded_count = np.count_nonzero(lengths > (self.unpadded.longest if self.unpadded else 0))
+        micro_batches = []
+        for texts in self._within_most_texts(self._padded_groups(longest_first[:padded_count], lengths)):
+            micro_batches.append(MicroBatch(texts, starts[texts], lengths[texts], {}))
+        if self.unpadded:
+            for texts in self._within_most_texts(self._filled_groups(longest_first[padded_count:], lengths)):
+                inputs = self.unpadded.inputs(lengths[texts])
+                micro_batches.append(MicroBatch(texts, starts[texts], lengths[texts], inputs))
         if self.count:
             self.count.real += int(lengths.sum())
-            self.count.computed += sum(layout.size for layout in layouts)
-        return layouts
+            self.count.computed += sum(micro_batch.size for micro_batch in micro_batches)
+        return micro_batches
+
+    def _padded_groups(self, texts: Array, lengths: Array) -> list[Array]:
+        worth: float = _WORTH_A_CPU_PASS if self.device.type == "cpu" else _WORTH_A_GPU_PASS
+        if not self.groups_by_length:
+            worth = math.inf
+        return [texts[start:stop] for start, stop in similar_lengths(lengths[texts], self.most_tokens, worth)]
+
+    def _filled_groups(self, texts: Array, lengths: Array) -> list[Array]:
+        ends = np.cumsum(lengths[texts])
+        groups = []
+        start = 0
+        while start < len(texts):
+            tokens_before = ends[start] - lengths[texts[start]]
+            stop = int(np.searchsorted(ends, tokens_before + (self.most_tokens or ends[-1]), side="right"))
+            stop = max(stop, start + 1)
+            groups.append(texts[start:stop])
+            start = stop
+        return groups
+
+    def _within_most_texts(self, groups: list[Array]) -> list[Array]:
+        if not self.most_texts:
+            return groups
+        return [part for texts in groups for part in np.array_split(texts, math.ceil(len(texts) / self.most_texts))]
 
 
-def _filled(lengths: Array, most_tokens: int | None) -> Iterator[tuple[int, int]]:
-    ends, start = np.cumsum(lengths), 0
-    while start < len(lengths):
-        limit = ends[start] - lengths[start] + (most_tokens or ends[-1])
-        stop = max(int(np.searchsorted(ends, limit, side="right")), start + 1)
-        yield start, stop
-        start = stop
+def lengths_to_last(flags: Tensor) -> Tensor:
+    """Returns each row's length up to and including its last true flag: [[0, 1, 0], [0, 0, 0]] gives [2, 0]."""
+    return (flags * torch.arange(1, flags.shape[1] + 1, device=flags.device)).amax(dim=1)

@@ -77,11 +77,17 @@ def load_language_model(
     return _load_weights(transformers.AutoModelForCausalLM, config, dtype)
 
 
-def load_with(load: Callable[[Any], Any], name: str | os.PathLike[str], dropout: float | None) -> Any:
-    """What a user's function makes of the config, in training mode."""
+def load_with(
+    load: Callable[[Any], Any], name: str | os.PathLike[str], dropout: float | None, dtype: str = "float32"
+) -> Any:
+    """Returns the model that a user's function makes of the config, in training mode."""
     config = _load_config(name, dropout)
     with _loading(config.name_or_path), _device.get() or nullcontext():
-        return _for_training(load(config).float())
+        model = load(config).float()
+    for weight in model.parameters():  # and not its buffers, since rotary frequencies need float32
+        if weight.is_floating_point():
+            weight.data = weight.data.to(getattr(torch, dtype))
+    return _for_training(model)
 
 
 def load_classifier(name: str, option: str) -> Any:

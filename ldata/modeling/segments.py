@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ldata.common.ragged import Array, spans
 from ldata.modeling.devices import to_device
-from ldata.modeling.length_groups import similar_lengths
 
 _PADDING_WORTH_A_GROUP = {"cpu": 1}  # a GPU takes longer to start a kernel than to attend over some padding
 _ON_A_GPU = 8192
@@ -113,3 +112,21 @@ class Groups:
         """From [texts, length, heads, width] for each group to [tokens, heads, width]."""
         states = torch.cat([group.flatten(0, 1) for group in groups])
         return states if self.real is None else states.index_select(0, self.real)
+
+
+def similar_lengths(lengths: Array, most_tokens: int | None, worth: float, start: int = 0) -> list[tuple[int, int]]:
+    """Returns the (start, stop) of groups of falling lengths that are each padded to their first.
+
+    It cuts where that saves most padding, for as long as a cut saves `worth` tokens, and then to `most_tokens`.
+    """
+    if not len(lengths):
+        return []
+    saved = (lengths[0] - lengths) * np.arange(len(lengths), 0, -1)
+    cut = int(saved.argmax())
+    if saved[cut] >= worth:
+        longer = similar_lengths(lengths[:cut], most_tokens, worth, start)
+        shorter = similar_lengths(lengths[cut:], most_tokens, worth, start + cut)
+        return longer + shorter
+    rows = max(most_tokens // int(lengths[0]), 1) if most_tokens else len(lengths)
+    stop = start + len(lengths)
+    return [(first, min(first + rows, stop)) for first in range(start, stop, rows)]

@@ -1,166 +1,215 @@
 """The base of the objectives that predict tokens."""
 
-from abc import abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 from pytorch_lightning import Trainer
 from torch import Tensor
 
 from ldata.common.errors import UserError
-from ldata.modeling.head import Head
-from ldata.modeling.micro_batches import Cutter, Layout
-from ldata.modeling.unpadded import Unpadded, describe_attention
-from ldata.modeling.vocabulary_loss import buffer_bytes, loss_and_hits, summed_loss
-from ldata.objectives.base import Batch, Objective
-from ldata.sampling.packing import PackPlan
-from ldata.text.masking import IGNORED
+from ldata.common.hooks import hook, hooks_of
+from ldata.common.replicas import Replicas
+from ldata.datamodule.base import DataModule, pipeline_of
+from ldata.modeling.adapters import weights_dtype
+from ldata.modeling.backbone import Backbone
+from ldata.modeling.devices import to_device
+from ldata.modeling.language_models import LanguageModel, language_model
+from ldata.modeling.masked_lm import MaskedLM
+from ldata.modeling.models import fit_vocabulary, load_language_model
+from ldata.modeling.token_model import Batch, TokenModel
+from ldata.objectives.base import Objective
+from ldata.objectives.sizing import MemorySpec
+from ldata.text.metrics import perplexity
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchSpec:
+    """The result of `TokenObjective.batch_spec`.
+
+    Attributes:
+        max_length: The most tokens in a row. By default the width of the first batch stands for it.
+        required_keys: The tensors that a batch must have, with dots for nested ones. By default the token model's.
+        collators: The choices of `data/collator` that make such batches, for the message that refuses others.
+    """
+
+    max_length: int | None = None
+    required_keys: Sequence[str] | None = None
+    collators: str | None = None
 
 
 class TokenObjective(Objective):
-    """The sum of one or more cross-entropies, each a mean over its labelled tokens in the whole global batch."""
+    """The cross-entropy at the labels, as a mean over all labelled tokens of the global batch.
 
-    _recipe: ClassVar[str]
-    _prefixes: ClassVar[tuple[str, ...]] = ("",)
-    """Of each loss's `labels` in a batch, and of its metrics. The first is also that of the model's inputs."""
-    _wanted_keys: ClassVar[tuple[str, ...]]
-    _wanted_collators: ClassVar[str]
-    _max_length: int
-    _head: Head
-    _unpadded: Unpadded | None
-    _model_inputs: Collection[str]
+    As it is, it trains a causal model or an encoder-decoder on batches with `input_ids` and `labels`, padded or packed.
+    It computes no padding, and no logits without a label.
 
-    @abstractmethod
-    def _lengths(self, batch: Batch) -> Tensor:
-        """The tokens of each row that the model must see."""
+    Args:
+        name: A Hub id or folder.
+        data: The data module.
+        **options: See `Objective`.
 
-    @abstractmethod
-    def _made_up_batch(self, ids: Tensor) -> dict[str, Tensor]:
-        """Returns a batch of those rows, which have no padding, with a label at every token."""
+    Attributes:
+        model: The Hugging Face model.
+    """
 
-    @abstractmethod
-    def _features(self, part: Batch) -> Tensor:
-        """`Head.features` for each label of a micro-batch, in the order of `_prefixes`."""
+    def __init__(self, name: str | os.PathLike[str], data: DataModule, *, lr: float = 5e-5, **options: Any) -> None:
+        super().__init__(data, lr=lr, **options)
+        self.__data = data
+        self.__compiles = options.get("compile", False)
+        self.__losses = torch.zeros(0)
+        self.__first_width: int | None = None
+        self.model = hooks_of(self).load_pretrained(name)
+        fit_vocabulary(self.model, data.tokenizer)
+        backbone = Backbone(self.model)
+        hooks_of(self).adapt_model(backbone)
+        self.__token_model = hooks_of(self).make_token_model(backbone)
+
+    # Hooks
+
+    @hook
+    def load_pretrained(self, name: str | os.PathLike[str]) -> Any:
+        """Returns the Hugging Face model, with its head. The constructor calls it."""
+        return load_language_model(name, self.dropout, weights_dtype(self.lora))
+
+    @hook
+    def make_token_model(self, backbone: Backbone) -> TokenModel:
+        """Returns what runs that model: by default a `CausalLM`, a `Seq2SeqLM` or a `MaskedLM`, whichever it is."""
+        if type(backbone.model).__name__.endswith("ForMaskedLM"):
+            return MaskedLM(backbone, self.__data.tokenizer)
+        return language_model(backbone, self.__data.tokenizer)
+
+    @hook
+    def token_model(self) -> Any:
+        """Returns what `make_token_model` has made."""
+        return self.__token_model
+
+    @hook
+    def batch_spec(self) -> BatchSpec:
+        """Says what the collator's batches are like."""
+        return BatchSpec()
+
+    @hook
+    def model_batch(self, batch: Batch) -> Batch:
+        """Returns a collator's batch under the names that the token model reads. By default it has those."""
+        return batch
+
+    @hook
+    def predict_rows(self, batch: Batch, rows: list[int]) -> list[list[dict[str, Any]]]:
+        """Returns, for each of those rows of a test batch, a record for each text that is generated from it.
+
+        It is called if the data module's `evaluation_spec` says that it `generates`. The records become `predictions`,
+        which `derived_metrics` can score.
+        """
+        raise UserError(f"The test rows are prompts, and {type(self).__name__} generates nothing. Add predict_rows.")
+
+    # What every objective has
 
     def loss_terms(self, batch: Batch) -> Iterator[tuple[Tensor, bool]]:
-        batch = self._prepared(batch)
-        counts, layouts = self._summed(self._label_counts(batch)), self._layouts(batch)
-        self._losses = torch.zeros_like(counts, dtype=torch.float32)
-        compiled = self._compiles and self.device.type == "cuda"  # a CPU's chunks stay in its cache anyway
-        for index, layout in enumerate(layouts):
-            sums = [summed_loss(*arguments, compiled=compiled) for arguments in self._predictions(batch, layout)]
-            losses = torch.stack(sums) / counts.clamp(min=1)
-            self._losses += losses.detach()
-            yield losses.sum(), index == len(layouts) - 1
+        model = self.__token_model
+        batch = model.align_labels(hooks_of(self).model_batch(batch))
+        label_counts = Replicas.of(self).sum(to_device(model.count_labels(batch), self.device))
+        micro_batches = model.micro_batches(batch, self.micro_batch_tokens)
+        compiled = self.__compiles and self.device.type == "cuda"  # a CPU's chunks stay in its cache anyway
+        self.__losses = torch.zeros_like(label_counts, dtype=torch.float32)
+        for index, micro_batch in enumerate(micro_batches):
+            losses = model.loss(batch, micro_batch, compiled=compiled) / label_counts.clamp(min=1)
+            self.__losses += losses.detach()
+            yield losses.sum(), index == len(micro_batches) - 1
+
+    @hook
+    def step_figures(self) -> Mapping[str, Tensor]:
+        # A subclass with `loss_terms` of its own has left no losses here.
+        losses = zip(self.__token_model.prefixes, self.__losses, strict=False)
+        return {f"{prefix}loss": loss for prefix, loss in losses if prefix}
 
     def evaluate(self, batch: Batch) -> Mapping[str, tuple[Tensor, Tensor]]:
-        batch = self._prepared(batch)
-        counts = self._label_counts(batch)
-        sums = torch.zeros(len(self._prefixes), 2, dtype=torch.float32, device=self.device)
-        for layout in self._layouts(batch):
-            sums += torch.stack([loss_and_hits(*arguments) for arguments in self._predictions(batch, layout)])
-        return {
-            prefix + name: (sums[index, column], counts[index])
-            for index, prefix in enumerate(self._prefixes)
-            for column, name in enumerate(("loss", "accuracy"))
-        }
+        model = self.__token_model
+        return model.evaluate(model.align_labels(hooks_of(self).model_batch(batch)), self.micro_batch_tokens)
 
     def metric_names(self) -> Sequence[str]:
-        return [prefix + name for prefix in self._prefixes for name in ("loss", "accuracy")]
+        return self.__token_model.metric_names()
+
+    def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        """Returns a language model's perplexity, and for any other model the sum of its losses."""
+        if not isinstance(self.__token_model, LanguageModel):
+            return {"loss": sum(means.get(f"{prefix}loss", 0.0) for prefix in self.__token_model.prefixes)}
+        return {"perplexity": perplexity(means["loss"])} if "loss" in means else {}
+
+    def derived_names(self) -> Sequence[str]:
+        return ["perplexity"] if isinstance(self.__token_model, LanguageModel) else []
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        hooks_of(self).backbone().save(Path(folder))
+        self.__data.tokenizer.pretrained.save_pretrained(folder)
+
+    @hook
+    def memory_spec(self) -> MemorySpec:
+        model = self.__token_model
+        longest = hooks_of(self).batch_spec().max_length or self.__width_of_first_batch()
+        return MemorySpec(longest, model.longest_cpu_probe, loss_buffer_bytes=model.loss_buffer_bytes())
+
+    @hook
+    def trial_pass(self, rows: int, length: int) -> tuple[Tensor, int]:
+        return self.__token_model.trial_loss(rows, length), rows * length
 
     def check_trainer(self, trainer: Trainer) -> None:
+        """Also refuses a collator whose batches the model cannot train on."""
         super().check_trainer(trainer)
-        batch = self._data.batch_at(0, rank=0, world_size=trainer.world_size)
-        wanted = {key: _nested(batch, key) for key in self._wanted(batch)}
-        if missing := [key for key, value in wanted.items() if not isinstance(value, Tensor)]:
+        batch = self.__data.batch_at(0, world_size=Replicas.of_trainer(trainer).count)
+        spec = hooks_of(self).batch_spec()
+        keys = spec.required_keys or self.__token_model.required_keys(batch)
+        for key in keys:
+            if not isinstance(_nested(batch, key), Tensor):
+                fix = f"Use data/collator={spec.collators}, or return" if spec.collators else "Return"
+                raise UserError(
+                    f"The collator's batches have no tensor {key!r}, which {type(self).__name__} trains on. "
+                    f"{fix} {', '.join(keys)} from your own."
+                )
+        rows = len(_nested(batch, keys[0]))
+        if rows != len(batch["row_ids"]) and pipeline_of(self.__data).plans["train"].packs is None:
             raise UserError(
-                f"The collator's batches have no tensor {missing[0]!r}, which +data={self._recipe} trains on. "
-                f"Use data/collator={self._wanted_collators}, or return {', '.join(self._wanted(batch))} from your own."
-            )
-        rows = len(wanted[self._wanted_keys[0]])
-        if rows != len(batch["row_ids"]) and not isinstance(self._data._plans["train"], PackPlan):
-            raise UserError(
-                f"The collator made {rows} rows of {len(batch['row_ids'])}. Return one "
-                "for each, so that filler can be told apart."
+                f"The collator made {rows} rows of {len(batch['row_ids'])}. Return one for each, so that filler can "
+                "be told apart."
             )
 
-    def _wanted(self, batch: Batch) -> Sequence[str]:
-        return self._wanted_keys
+    # A test that generates
 
-    def _prepared(self, batch: Batch) -> Batch:
-        """Without labels for filler, of which a user's collator may know nothing."""
-        is_filler = (batch["row_ids"] < 0)[:, None]
-        keys = [f"{prefix}labels" for prefix in self._prefixes]
-        return {**batch, **{key: batch[key].masked_fill(is_filler, IGNORED) for key in keys}}
+    def on_test_epoch_start(self) -> None:
+        super().on_test_epoch_start()
+        self.predictions = []
 
-    def _label_counts(self, batch: Batch) -> Tensor:
-        return torch.stack([(batch[f"{prefix}labels"] != IGNORED).sum() for prefix in self._prefixes])
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        pipeline = pipeline_of(self.__data)
+        if not pipeline.evaluation.generates:
+            super().test_step(batch, batch_idx)
+            return
+        hooks_of(self).metric_totals().add_rows(hooks_of(self).count_rows(batch))
+        row_ids = batch["row_ids"].tolist()
+        real_rows = [row for row, row_id in enumerate(row_ids) if row_id >= 0]
+        if not real_rows:
+            return
+        predicted = hooks_of(self).predict_rows(to_device(batch, self.device), real_rows)
+        for row, records in zip(real_rows, predicted, strict=True):
+            self.predictions += [pipeline.store.origin_of(row_ids[row]) | record for record in records]
 
-    def _step_figures(self) -> Mapping[str, Tensor]:
-        return {f"{prefix}loss": loss for prefix, loss in zip(self._prefixes, self._losses, strict=True) if prefix}
+    def on_test_epoch_end(self) -> None:
+        if pipeline_of(self.__data).evaluation.generates:
+            of_all_ranks = Replicas.of(self).gather_lists(self.predictions)
+            self.predictions = sorted(of_all_ranks, key=lambda record: record["row_id"])
+        super().on_test_epoch_end()
 
-    def _layouts(self, batch: Batch) -> list[Layout]:
-        wanted = torch.stack([(batch[f"{prefix}labels"] != IGNORED).any(dim=1) for prefix in self._prefixes]).any(dim=0)
-        lengths = self._lengths(batch)
-        lengths[0], wanted[0] = lengths[0].clamp(min=1), True  # a rank without a label must join the backward pass too
-        mask = batch.get(f"{self._prefixes[0]}attention_mask")
-        is_right_padded = mask is None or torch.equal(last_positions(mask > 0), (mask > 0).sum(dim=1))
-        cut = Cutter(
-            self._unpadded if is_right_padded else None, self.device, self.micro_batch_tokens, count=self._counted
-        )
-        width = batch[f"{self._prefixes[0]}input_ids"].shape[1]
-        return cut(np.arange(len(lengths)) * width, (lengths * wanted).numpy())
-
-    def _part(self, batch: Batch, layout: Layout) -> dict[str, Any]:
-        """The model's `inputs`, and for each loss its `labels` and their `places` in the flattened hidden states."""
-        given = {name: batch.get(self._prefixes[0] + name) for name in self._model_inputs}
-        shape = batch[f"{self._prefixes[0]}input_ids"].shape
-        inputs = {name: layout.input_of(x) for name, x in given.items() if isinstance(x, Tensor) and x.shape == shape}
-        if layout.inputs:
-            inputs.pop("attention_mask", None)
-        part: dict[str, Any] = {"inputs": layout.inputs | inputs}
-        for prefix in self._prefixes:
-            is_label = (labels := layout.tokens_of(batch[f"{prefix}labels"])) != IGNORED
-            part |= {f"{prefix}labels": labels[is_label], f"{prefix}places": layout.places()[is_label]}
-        return part
-
-    def _trial_pass(self, rows: int, length: int) -> tuple[Tensor, int]:
-        batch = self._made_up_batch(torch.full((rows, length), int(self._data.tokenizer.ordinary_ids[0])))
-        [layout] = Cutter(self._unpadded, self.device, None)(np.arange(rows) * length, np.full(rows, length))
-        # Where the features are the logits, the backward pass holds two gradients of their size beside them.
-        copies = 3 if self._head.projection is None else 1
-        losses = [summed_loss(*arguments) for arguments in self._predictions(batch, layout) for _ in range(copies)]
-        return torch.stack(losses).sum(), rows * length
-
-    def _longest_text(self) -> int:
-        return self._max_length
-
-    def _describe_attention(self) -> str:
-        return describe_attention(self._head.model, self._unpadded)
-
-    def _loss_buffer_bytes(self) -> int:
-        return 0 if self._head.projection is None else buffer_bytes(self._head.projection)
-
-    def _predictions(self, batch: Batch, layout: Layout) -> list[tuple[Any, ...]]:
-        """For each loss, the arguments of `summed_loss`."""
-        part = self._to_device(self._part(batch, layout))
-        labels = [part[f"{prefix}labels"] for prefix in self._prefixes]
-        features = self._features(part).split(list(map(len, labels)))
-        return [(own, self._head.projection, each) for own, each in zip(features, labels, strict=True)]
-
-
-def at(hidden: Tensor, places: Tensor) -> Tensor:
-    return hidden.flatten(0, 1).index_select(0, places)
+    def __width_of_first_batch(self) -> int:
+        if self.__first_width is None:
+            batch = hooks_of(self).model_batch(self.__data.batch_at(0, world_size=Replicas.of(self).count))
+            self.__first_width = batch[f"{self.__token_model.prefixes[0]}input_ids"].shape[1]
+        return self.__first_width
 
 
 def _nested(batch: Any, key: str) -> Any:
     for name in key.split("."):
         batch = batch.get(name) if isinstance(batch, Mapping) else None
     return batch
-
-
-def last_positions(flags: Tensor) -> Tensor:
-    """For each row, the position of its last true flag, counted from 1; 0 if it has none."""
-    return (flags * torch.arange(1, flags.shape[1] + 1, device=flags.device)).amax(dim=1)

@@ -9,6 +9,7 @@ import torch
 from torch.optim.lr_scheduler import LambdaLR
 
 from ldata.common.errors import UserError, check_choice, check_int, check_number
+from ldata.common.hooks import hook, hooks_of
 
 _SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant_with_warmup", "plateau": None}
 _PLATEAU_THRESHOLD = 1e-4  # the share by which a loss must fall to count as better
@@ -77,7 +78,7 @@ class Optimizer(ABC):
             {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": self.weight_decay},
             {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
         ]
-        optimizer = self._make(groups, lr)
+        optimizer = hooks_of(self).make_optimizer(groups, lr)
         warmup = int(self.warmup * steps if self.warmup < 1 else self.warmup)
         if name := _SCHEDULES[self.schedule]:
             return optimizer, get_scheduler(name, optimizer, warmup, int(steps))
@@ -87,13 +88,14 @@ class Optimizer(ABC):
         if self.schedule == "plateau":
             scheduler.lr_lambdas[0].observe(validation_loss, self.patience)
 
-    @property
-    def _states_per_weight(self) -> int:
-        """How many tensors of a weight's size the optimiser keeps for it."""
+    @hook
+    def states_per_weight(self) -> int:
+        """Returns how many tensors of a weight's size the optimiser keeps for it."""
         return 2
 
     @abstractmethod
-    def _make(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer: ...
+    def make_optimizer(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer:
+        """Returns torch's optimiser for those parameter groups."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +109,8 @@ class AdamW(Optimizer):
         for option in ("beta1", "beta2", "eps"):
             check_number(f"optimizer.{option}", getattr(self, option), 0, 0.999999)
 
-    def _make(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer:
+    @hook
+    def make_optimizer(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer:
         fused = all(weight.device.type in ("cpu", "cuda") for group in groups for weight in group["params"])
         optimizer = torch.optim.AdamW(groups, lr, (float(self.beta1), float(self.beta2)), self.eps, fused=fused or None)
         # Lightning refuses to clip for an optimiser that would unscale gradients itself, even under bf16.
@@ -123,9 +126,10 @@ class SGD(Optimizer):
         super().__post_init__()
         check_number("optimizer.momentum", self.momentum, 0, 1)
 
-    @property
-    def _states_per_weight(self) -> int:
+    @hook
+    def states_per_weight(self) -> int:
         return 1 if self.momentum else 0
 
-    def _make(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer:
+    @hook
+    def make_optimizer(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer:
         return torch.optim.SGD(groups, lr=lr, momentum=self.momentum)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 
 from ldata.common.errors import UserError
+from ldata.datamodule.lightning_internals import averages_models, ddp_comm_hook, ddp_options
 
 # These average the same gradients, at most with more rounding.
 _EXACT_HOOKS = (None, default_hooks.allreduce_hook, default_hooks.bf16_compress_hook, default_hooks.fp16_compress_hook)
@@ -30,9 +31,9 @@ def check_strategy(strategy: Strategy) -> None:
             "the whole model and may run different numbers of micro-batches. Use trainer=ddp."
         )
     for option, reason in _DDP_OPTIONS_THAT_CHANGE_THE_RESULT.items():
-        if strategy._ddp_kwargs.get(option):
+        if ddp_options(strategy).get(option):
             raise UserError(f"trainer.strategy: DDP's {option} would change the result, since {reason}. Remove it.")
-    if strategy._ddp_comm_hook not in _EXACT_HOOKS or strategy._model_averaging_period is not None:
+    if ddp_comm_hook(strategy) not in _EXACT_HOOKS or averages_models(strategy):
         raise UserError(
             "trainer.strategy: with this ddp_comm_hook or model_averaging_period, ranks would not train on the "
             "gradient of the whole batch. Remove it."
@@ -45,10 +46,10 @@ def allow_unused_weights(strategy: Strategy, model: nn.Module, trial_loss: Calla
     Looking costs time in each step, so it is not simply left on. Freezing them is no way out either: another batch
     may use them, and the optimiser's state in a checkpoint has a place for each.
     """
-    if not isinstance(strategy, DDPStrategy) or strategy._ddp_kwargs.get("find_unused_parameters"):
+    if not isinstance(strategy, DDPStrategy) or ddp_options(strategy).get("find_unused_parameters"):
         return
     if _skips_modules(model) or _leaves_weights_out(model, trial_loss):
-        strategy._ddp_kwargs["find_unused_parameters"] = True
+        ddp_options(strategy)["find_unused_parameters"] = True
 
 
 def _skips_modules(model: nn.Module) -> bool:

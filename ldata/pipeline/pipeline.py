@@ -1,7 +1,7 @@
 """From a data module's options and hooks to the rows of each batch: source -> store -> splits -> plans."""
 
 import copy
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -127,7 +127,7 @@ class Pipeline:
         input_format = input_format_of(self.recipe)
         row_fields = {key: entry.row_fields() for key, entry in self.task_options.items() if entry.row_fields()}
         settings = [
-            self.settings.store_name,
+            input_format.name,
             input_format.reads_text_files,
             parses_as_declared(self.recipe),
             row_fields,
@@ -148,7 +148,7 @@ class Pipeline:
     def _encoding(self) -> dict[str, Any]:
         """All but the inputs that decides what is stored. Its digest is the store's key, so no name here may change."""
         return {
-            "recipe": self.settings.store_name,
+            "recipe": input_format_of(self.recipe).name,
             "code of parse, split_key and encode": user_code_digest(self.recipe, _ENCODING_HOOKS),
             "data.tokenizer": self.recipe.tokenizer.digest,
             "data.source.columns": dict(self.recipe.source.columns),
@@ -222,6 +222,14 @@ class Pipeline:
             step=int(step),
         )
         return batch.share(replicas or Replicas(), hooks_of(self.recipe).row_costs)
+
+    def rows_by_source(self, global_step: int, replicas: Replicas) -> Counter[str]:
+        """Returns how many rows each source of the mixture gives to a replica in a training step."""
+        epoch, step = divmod(global_step, self.steps("train"))
+        rows = self.rows_at("train", epoch, step, replicas)
+        task_of_input = self.prepared.splits.task_of_input
+        tasks = (task_of_input[index] for index in self.store.input_of(rows.stored_ids[rows.is_real]).tolist())
+        return Counter(task.source for task in tasks if task)
 
     def _no_batch_error(self) -> UserError:
         sampler = self.recipe.sampler

@@ -8,9 +8,9 @@ import numpy as np
 
 from ldata.common.ragged import Array, blocks
 from ldata.sampling.split_rows import SplitRows
-from ldata.sampling.tasks import Task
+from ldata.sampling.tasks import Task, TaskRows
 from ldata.store.derived_cache import DerivedCache
-from ldata.store.store import Store
+from ldata.store.store import KEY, Store
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,15 @@ class Prepared:
         """Keeps the results of passes over all rows, for as long as the store and the splits stay the same."""
         return self.splits.cache
 
+    def cache_for(self, split: str, tasks: TaskRows) -> DerivedCache:
+        """Returns the cache for what `plan` computes from its arguments.
+
+        It keeps nothing if a subclass has passed on other rows than the split's own, since those have no key.
+        """
+        if tasks is not self.rows(split):
+            return DerivedCache()
+        return self.cache.depending_on(self.splits.stages[split], [len(row_ids) for row_ids in tasks.values()])
+
     def rows(self, split: str) -> dict[Task, Array]:
         """Returns the ascending ids of the rows that the loader of that split reads, for each task that has any."""
         return self.splits.read_by(split)
@@ -43,6 +52,10 @@ class Prepared:
     def read(self, column: str, row_ids: Array) -> Any:
         """Returns a stored column at those rows: an array with one value a row, or a `Ragged`."""
         return self.store.read(column, row_ids)
+
+    def split_keys(self, row_ids: Array) -> Array:
+        """Returns the hash of each row's split key, which `ldata.store.split_keys` computes for any text."""
+        return self.store.read(KEY, row_ids)
 
     def origin(self, row_id: int) -> dict[str, Any]:
         """Returns the `row_id`, `task`, `file` and `line` of a row."""

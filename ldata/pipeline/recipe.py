@@ -22,14 +22,12 @@ class RecipeSettings:
     """The result of `DataModule.recipe_settings`.
 
     Attributes:
-        store_name: Recipes with the same name and the same `encoding` share their prepared data.
         encoding: JSON values for the options that decide what is stored, by the name under which a message should
             show them, such as "data.max_length". When one changes, the data is prepared again.
         template: The options under `data` that are part of a trained model. `ldata.evaluate` warns if an export was
             trained with others.
     """
 
-    store_name: str = "DataModule"
     encoding: Mapping[str, Any] = field(default_factory=dict)
     template: Mapping[str, Any] = field(default_factory=dict)
 
@@ -62,10 +60,12 @@ class Summary:
     Attributes:
         lines: They follow the counts of rows.
         task_columns: For further keys of each task in the report, their headings in the table of tasks.
+        unit: What batches are made of.
     """
 
     lines: Sequence[str] = ()
     task_columns: Mapping[str, str] = field(default_factory=dict)
+    unit: str = "rows"
 
 
 class Recipe(input_format.Recipe, Protocol):

@@ -19,7 +19,8 @@ from ldata.common import ranks
 from ldata.common.errors import UserError, check_flag, check_int, first_line, warn
 from ldata.common.files import local_folder
 from ldata.common.randomness import derive_key
-from ldata.datamodule.base import DataModule
+from ldata.datamodule.base import DataModule, pipeline_of
+from ldata.datamodule.lightning_internals import start_method
 from ldata.modeling.models import loading_onto
 from ldata.objectives.base import Objective
 from ldata.objectives.strategies import check_strategy
@@ -74,7 +75,7 @@ def assemble(config: DictConfig) -> tuple[Path, DataModule, outputs.Metrics, Tra
 
 
 def build_objective(config: DictConfig, data: DataModule, device: torch.device | None = None) -> Objective:
-    _ = data._reads_source and data._listing, data._encoding  # a wrong path or tokenizer need not wait for the model
+    pipeline_of(data).check_inputs()  # a wrong path or tokenizer need not wait for the model
     torch.manual_seed(derive_key(config.seed, "new weights"))
     device = device or torch.device("cpu")
     if device.type == "cuda":
@@ -83,8 +84,8 @@ def build_objective(config: DictConfig, data: DataModule, device: torch.device |
         objective = build(config, "model", data=data)
     if not isinstance(objective, Objective):
         raise UserError(
-            f"model._target_ gives a {type(objective).__name__}. Subclass ldata.RowObjective or a recipe's objective, "
-            "or train it with a Trainer of your own."
+            f"model._target_ gives a {type(objective).__name__}. Subclass ldata.RowObjective, "
+            "ldata.TokenObjective or a recipe's objective, or train it with a Trainer of your own."
         )
     return objective.to(device) if device.type == "cuda" else objective
 
@@ -148,7 +149,7 @@ def _trainer(config: DictConfig, **arguments: Any) -> Trainer:
         raise UserError(f"trainer: {first_line(error)} Correct the trainer.* setting.") from error
     check_strategy(trainer.strategy)
     # The export and the metrics are taken from this process, so it must be a rank.
-    if isinstance(trainer.strategy, DDPStrategy) and trainer.strategy._start_method != "popen":
+    if isinstance(trainer.strategy, DDPStrategy) and start_method(trainer.strategy) != "popen":
         raise UserError(
             f"trainer.strategy={config.trainer.get('strategy')} trains in other processes than the runner's, which "
             "would export untrained weights. Use trainer=ddp."

@@ -27,7 +27,7 @@ CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKA
 
 _OPEN_KEY = re.compile(
     r"\+{0,2}((?:trainer|data\.source\.(?:columns|storage_options)|data\.(?:tasks|eval))\.[^=]+"
-    r"|model\.(?:dropout|micro_batch_tokens|gradient_checkpointing|compile)"
+    r"|model\.(?:dropout|micro_batch_tokens|gradient_checkpointing|compile|unpadded)"
     r"|data\.(?:tasks|eval)|data\.source\.(?:columns|storage_options|path))="
 )
 _GROUP_CHOICE = re.compile(r"(data[./](?:source|split|sampler|collator|task)|logger|callbacks|optimizer|trainer)=(\w+)")

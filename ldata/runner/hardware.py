@@ -9,6 +9,7 @@ from omegaconf import DictConfig
 from pytorch_lightning import Trainer
 
 from ldata.common.errors import UserError, first_line
+from ldata.common.hooks import hooks_of
 from ldata.objectives.base import Objective
 
 
@@ -38,7 +39,7 @@ def describe(trainer: Trainer, objective: Objective, workers: int) -> str:
         facts.append("TF32")
     facts.append("1 loader worker" if workers == 1 else f"{workers} loader workers")
     with trainer.precision_plugin.forward_context():
-        return f"Device: {', '.join(facts)}\nAttention: {objective._describe_attention()}"
+        return f"Device: {', '.join(facts)}\nAttention: {hooks_of(objective).describe_attention()}"
 
 
 def keep_weights_on_device(trainer: Trainer) -> None:

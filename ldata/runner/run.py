@@ -11,10 +11,11 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from ldata.common import ranks
 from ldata.common.errors import UserError, first_line
-from ldata.datamodule.base import DataModule
+from ldata.datamodule.base import DataModule, pipeline_of, use_only_for_evaluation
 from ldata.modeling.devices import tf32
 from ldata.modeling.exports import warn_about_other_template
 from ldata.objectives.base import Objective
+from ldata.objectives.sizing import ways_to_save_memory
 from ldata.runner import cluster, hardware, outputs
 from ldata.runner.assembly import assemble, build_objective, check_intervals, choose_output_dir, start, start_from
 from ldata.runner.best import BestCheckpoint
@@ -54,7 +55,7 @@ def _train(config: DictConfig) -> None:
     check_intervals(trainer, data)
     objective.check_trainer(trainer)
     if best := _best(trainer):
-        if not (data._validates and trainer.limit_val_batches):
+        if not (pipeline_of(data).validates and trainer.limit_val_batches):
             raise UserError("monitor needs a validation. Hold out rows with data.split, or remove it.")
         best.check(objective)
     elif config.monitor is not None:
@@ -64,12 +65,12 @@ def _train(config: DictConfig) -> None:
     else:
         start_from(config, objective)
     if trainer.is_global_zero:
-        print_summary(data.report())
+        print_summary(data)
         log.info("%s", hardware.describe(trainer, objective, data.num_workers))
         outputs.write_config(output_dir, config)
 
     try:
-        with hardware.memory_errors(f"Lower model.micro_batch_tokens. {objective._ways_to_save_memory()}"):
+        with hardware.memory_errors(f"Lower model.micro_batch_tokens. {ways_to_save_memory(objective)}"):
             trainer.fit(objective, datamodule=data, ckpt_path=checkpoint, weights_only=True)
     except MisconfigurationException as error:
         raise UserError(f"trainer: {first_line(error)}") from error
@@ -92,26 +93,31 @@ def evaluate(config: DictConfig) -> None:
 def _evaluate(config: DictConfig) -> None:
     output_dir, data, metrics, trainer = assemble(config)
     outputs.check_nothing_is_overwritten(output_dir, None)
-    data._only_evaluates = True
+    use_only_for_evaluation(data)
     objective = build_objective(config, data, trainer.strategy.root_device)
     _set_up(data, "test")
     start_from(config, objective)
-    warn_about_other_template(Path(str(config.model.name)).expanduser(), data._template())
+    warn_about_other_template(Path(str(config.model.name)).expanduser(), pipeline_of(data).settings.template)
     if trainer.is_global_zero:
         log.info("%s", hardware.describe(trainer, objective, data.num_workers))
-        for stage, prefix in (("validation", "val"), ("test", "test")):
-            if data.steps_per_epoch(stage):
-                split = data._division.stages[stage]
-                rows = sum(data._division.records[split].values())
-                rows = min(rows, (stage == "test" and getattr(data, "num_queries", None)) or rows)
-                log.info(
-                    "%s/* is measured on %s",
-                    prefix,
-                    f"the {rows:,} {split} rows" if split != "train" else f"all {rows:,} rows",
-                )
+        _log_what_is_measured(data)
         outputs.write_config(output_dir, config)
     _measure(trainer, objective, data, metrics, output_dir)
     log.info("%s\nThe results are in %s", metrics.headlines(), output_dir)
+
+
+def _log_what_is_measured(data: DataModule) -> None:
+    pipeline = pipeline_of(data)
+    for loader, prefix in (("validation", "val"), ("test", "test")):
+        if not data.steps_per_epoch(loader):
+            continue
+        splits = pipeline.prepared.splits
+        split = splits.stages[loader]
+        rows = sum(splits.records[split].values())
+        if loader == "test" and pipeline.evaluation.max_test_rows:
+            rows = min(rows, pipeline.evaluation.max_test_rows)
+        which = f"all {rows:,} rows" if split == "train" else f"the {rows:,} {split} rows"
+        log.info("%s/* is measured on %s", prefix, which)
 
 
 def export(config: DictConfig) -> None:
@@ -129,7 +135,7 @@ def _set_up(data: DataModule, stage: str) -> None:
     data.prepare_data()
     data.setup(stage)
     if ranks.are_joined():
-        ranks.check_agreement(data._settings_of_all_ranks)
+        ranks.check_agreement(pipeline_of(data).fingerprint_for_ranks)
 
 
 def _finish(
@@ -169,7 +175,7 @@ def _measure(
 ) -> None:
     # The figures must be those of the exported weights, also when the run stopped between two validations.
     with hardware.memory_errors("Lower data.sampler.eval_batch_size, or model.micro_batch_tokens."):
-        if data._validates and metrics.validated_at != trainer.global_step:
+        if pipeline_of(data).validates and metrics.validated_at != trainer.global_step:
             trainer.validate(objective, datamodule=data, verbose=False)
         if data.steps_per_epoch("test"):
             trainer.test(objective, datamodule=data, verbose=False)

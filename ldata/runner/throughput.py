@@ -7,6 +7,7 @@ import numpy as np
 from pytorch_lightning import Callback, Trainer
 
 from ldata.common import ranks
+from ldata.common.hooks import hooks_of
 
 
 class Throughput(Callback):
@@ -39,8 +40,10 @@ class Throughput(Callback):
         return line if speed else ""
 
     def _counters(self, trainer: Trainer) -> np.ndarray:
-        tokens, waited = trainer.lightning_module._tokens, getattr(trainer.train_dataloader, "seconds_waited", 0.0)
-        return np.array([tokens.real, tokens.computed, waited, time.perf_counter() - self._validating])  # type: ignore[union-attr]
+        objective: Any = trainer.lightning_module
+        tokens = hooks_of(objective).backbone().tokens
+        waited = getattr(trainer.train_dataloader, "seconds_waited", 0.0)
+        return np.array([tokens.real, tokens.computed, waited, time.perf_counter() - self._validating])
 
 
 def _figures(counted: np.ndarray) -> dict[str, float]:

@@ -47,6 +47,7 @@ class Packs:
         return self.lay_out(Ragged.from_lengths(spans(np.zeros_like(lengths), lengths), lengths), 0, size)
 
     def as_arrays(self) -> list[Array]:
+        """Returns flat arrays that a cache can keep, and from which `from_arrays` makes the packs again."""
         starts, lengths = self.rows.starts, self.rows.lengths
         return [self.rows.values, starts, lengths, self.skips, self.tokens, self.continues]
 
@@ -106,5 +107,3 @@ def pack_as_stream(row_ids: Array, lengths: Array, size: int, is_label: Iterable
     first, last = np.searchsorted(ends, starts, side="right"), np.searchsorted(ends, stops, side="left")
     rows, continues = Ragged(row_ids, first, last - first + 1), first == np.append(-1, last[:-1])
     return Packs(rows, starts - (ends - lengths)[first], stops - starts, continues)
-
-

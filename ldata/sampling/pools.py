@@ -75,5 +75,3 @@ class Pool:
     def _has_lone_tail(self) -> bool:
         full, tail = divmod(self.size, self.batch_size)
         return tail == 1 and full > 0 and not self.drop_last and self.needs_company
-
-

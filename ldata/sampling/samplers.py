@@ -60,7 +60,8 @@ class Sampler(ABC):
         if not shares:
             raise UserError("Every task has the weight 0. Raise one in data.tasks.")
         pools = [
-            self._training_pool(group, tasks, shares) for group in hooks_of(self).group_tasks({task: tasks[task] for task in shares})
+            self._training_pool(group, tasks, shares)
+            for group in hooks_of(self).group_tasks({task: tasks[task] for task in shares})
         ]
         blocks = Blocks(self.block_size, self.blocks_at_once) if self.block_size else None
         return PoolPlan(pools, seed if self._shuffles else None, blocks)

@@ -160,9 +160,7 @@ def check_for_training(splits: SplitRows, listing: Listing, split: Split, train_
     )
     if not splits.read_by("train"):
         if (name := splits.stages["train"]) != "train":
-            raise UserError(
-                f"{train_split_option}: the {name} split is empty. Choose another, or raise its share."
-            )
+            raise UserError(f"{train_split_option}: the {name} split is empty. Choose another, or raise its share.")
         if len(held_out) == len(listing.inputs):
             raise UserError(
                 f"The training split is empty: {some(held_out)} are all held out. Add training data.{by_name}"

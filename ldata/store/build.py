@@ -18,9 +18,9 @@ from ldata.sources.inputs import PART_BYTES, Advance, Input, Part
 from ldata.sources.source import Listing
 from ldata.store import processes
 from ldata.store.encode import PartWriter
+from ldata.store.input_format import Recipe, input_format_of
 from ldata.store.manifest import PARTS, Manifest, read_manifest, shard_folder
 from ldata.store.parsing import find_faults
-from ldata.store.input_format import Recipe, input_format_of
 from ldata.store.rejections import FAULTS_SHOWN, Faults, faults_error, write_rejected
 from ldata.store.shards import Shard
 from ldata.store.store import Store

@@ -9,11 +9,10 @@ import numpy as np
 
 from ldata.common.errors import BadRow, UnwantedRow, UserError
 from ldata.common.ragged import Array, Ragged
-from ldata.sources.columns import ColumnMap
 from ldata.sources.inputs import Advance, Input, Part, Row
+from ldata.store.input_format import Recipe, column_map_of, describe_row
 from ldata.store.manifest import BLANK, Manifest, shard_folder
 from ldata.store.parsing import ROWS_SEARCHED, Parsed, is_fault, parse_rows
-from ldata.store.input_format import Recipe, column_map_of, describe_row
 from ldata.store.rejections import FAULTS_SHOWN, Faults, Rejections
 from ldata.store.shards import Column, ShardWriter
 from ldata.store.store import ITEM, KEY, LINE, split_keys

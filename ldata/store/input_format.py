@@ -19,6 +19,7 @@ class InputFormat:
     `unpack`, and not `input_format`, therefore gets the rows as they are in the files.
 
     Attributes:
+        name: The recipe's name in the cache. Recipes with the same name and settings share their prepared data.
         known_columns: The names that `parse` looks for. They are found whatever a column's letter case and spacing.
         reads_text_files: Whether text files are data. Their rows are `{"text": ...}`.
         adapt: Replaces the inputs whose rows cannot be read one by one, such as tables that must be joined.
@@ -29,6 +30,7 @@ class InputFormat:
         advice_for_columns: By a column that is not always stored, a sentence that says how to get it.
     """
 
+    name: str = "DataModule"
     known_columns: Collection[str] = ()
     reads_text_files: bool = False
     adapt: Callable[[list[Input]], list[Input]] = list

@@ -1,12 +1,10 @@
 """Runs a recipe's hooks over an input's rows."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from ldata.common.errors import BadRow, UnwantedRow, UserError, warn
-from ldata.sources.columns import ColumnMap
 from ldata.sources.inputs import Input, Row
-from ldata.sources.source import Source
 from ldata.store.input_format import Recipe, column_map_of
 
 ROWS_SEARCHED = 20_000  # after a bad row, for more of them

@@ -45,7 +45,14 @@ class StoredInput:
 class Store:
     """A row's id is its position among the stored rows of all inputs, in the source's order."""
 
-    def __init__(self, folder: Path, listing: Listing, manifests: Sequence[Manifest], rejected: Path | None, advice_for_columns: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        listing: Listing,
+        manifests: Sequence[Manifest],
+        rejected: Path | None,
+        advice_for_columns: Mapping[str, str],
+    ) -> None:
         self._advice_for_columns = advice_for_columns
         self.folder = folder
         self.listing = listing

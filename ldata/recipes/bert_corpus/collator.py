@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ldata.common.errors import check_flag, check_int, check_number
+from ldata.common.hooks import hook, hooks_of
 from ldata.common.ragged import Array
 from ldata.common.randomness import Randomness
 from ldata.common.resume import MAY_CHANGE
@@ -37,7 +38,8 @@ class MaskedLMBatch(TypedDict):
 
 @dataclass(frozen=True)
 class MaskingCollator(ABC):
-    """
+    """The base of the collators that hide some tokens of each text, and label them.
+
     Args:
         mask_rate: The share of each text's ordinary tokens that is chosen and labelled.
         if_padding: Pads to the data module's `max_length` rather than to the longest row.
@@ -52,7 +54,7 @@ class MaskingCollator(ABC):
 
     def __call__(self, rows: Rows, rng: Randomness) -> MaskedLMBatch:
         texts = padded_texts(rows, to_max_length=self.if_padding)
-        chosen = self._choose(texts, rng)
+        chosen = hooks_of(self).choose_labels(texts, rng)
         masking.add_a_word_where_none_fits(chosen, texts, self.mask_rate, rng)
         return MaskedLMBatch(
             input_ids=torch.from_numpy(masking.corrupt(texts, chosen, rng, rows.tokenizer)),
@@ -62,14 +64,16 @@ class MaskingCollator(ABC):
         )
 
     @abstractmethod
-    def _choose(self, texts: PaddedTexts, rng: Randomness) -> Array: ...
+    def choose_labels(self, texts: PaddedTexts, rng: Randomness) -> Array:
+        """Returns bool [rows, length]: the tokens that the model must predict."""
 
 
 @dataclass(frozen=True)
 class TokenMaskCollator(MaskingCollator):
     """Chooses single tokens."""
 
-    def _choose(self, texts: PaddedTexts, rng: Randomness) -> Array:
+    @hook
+    def choose_labels(self, texts: PaddedTexts, rng: Randomness) -> Array:
         return masking.choose_tokens(texts, self.mask_rate, rng)
 
 
@@ -77,7 +81,8 @@ class TokenMaskCollator(MaskingCollator):
 class WholeWordMaskCollator(MaskingCollator):
     """Chooses all tokens of a word or none."""
 
-    def _choose(self, texts: PaddedTexts, rng: Randomness) -> Array:
+    @hook
+    def choose_labels(self, texts: PaddedTexts, rng: Randomness) -> Array:
         return masking.choose_words(texts, self.mask_rate, rng)
 
 
@@ -95,5 +100,6 @@ class NgramMaskCollator(MaskingCollator):
         super().__post_init__()
         check_int("data.collator.max_ngram", self.max_ngram)
 
-    def _choose(self, texts: PaddedTexts, rng: Randomness) -> Array:
+    @hook
+    def choose_labels(self, texts: PaddedTexts, rng: Randomness) -> Array:
         return masking.choose_spans(texts, self.mask_rate, rng, self.max_ngram)

@@ -3,8 +3,10 @@
 import os
 from typing import TYPE_CHECKING, Any
 
+from ldata.common.hooks import hook
 from ldata.datamodule.base import Collator
 from ldata.datamodule.corpus import CorpusDataModule
+from ldata.pipeline.recipe import RecipeSettings
 from ldata.recipes.bert_corpus.collator import MaskingCollator, NgramMaskCollator
 from ldata.sources.source import Locations, Source
 from ldata.text.tokenizer import Tokenizer
@@ -31,7 +33,8 @@ class BertCorpusDataModule(CorpusDataModule):
     ) -> None:
         super().__init__(source, tokenizer, collator=collator or NgramMaskCollator(), **options)
 
-    def _check_tokenizer(self) -> None:
+    @hook
+    def recipe_settings(self) -> RecipeSettings:
         if isinstance(self.collator, MaskingCollator):
-            _ = self.tokenizer.mask_id
-        super()._check_tokenizer()
+            _ = self.tokenizer.mask_id  # which refuses a tokenizer that has no mask token
+        return super().recipe_settings()

@@ -1,18 +1,47 @@
 """The objective of `+data=bert_corpus`."""
 
-from torch import Tensor
+import os
+from pathlib import Path
+from typing import Any
 
-from ldata.objectives.base import Batch
-from ldata.objectives.by_token import at
-from ldata.objectives.masked_lm import MaskedObjective
+from ldata.common.hooks import hook, hooks_of
+from ldata.datamodule.corpus import CorpusDataModule
+from ldata.modeling.backbone import Backbone
+from ldata.modeling.exports import write_settings
+from ldata.modeling.masked_lm import MaskedLM
+from ldata.objectives.by_token import BatchSpec, TokenObjective
+from ldata.objectives.masked_lm import load_for_corpus
 
 
-class MaskedLMObjective(MaskedObjective):
-    """Masked language modelling: the mean cross-entropy over all labelled tokens. See `MaskedObjective` for options."""
+class MaskedLMObjective(TokenObjective):
+    """Masked language modelling: the mean cross-entropy over all labelled tokens.
 
-    _recipe = "bert_corpus"
-    _wanted_keys = ("input_ids", "attention_mask", "labels")
-    _wanted_collators = "token, whole_word or ngram"
+    Args:
+        name: A Hub id or folder.
+        data: The corpus.
+        from_scratch: Takes only the architecture from `name`, and starts from random weights.
+        **options: See `Objective`.
+    """
 
-    def _select(self, hidden: Tensor, part: Batch) -> Tensor:
-        return at(hidden, part["places"])
+    def __init__(
+        self, name: str | os.PathLike[str], data: CorpusDataModule, *, from_scratch: bool = False, **options: Any
+    ) -> None:
+        self.__data = data
+        self.__from_scratch = from_scratch
+        super().__init__(name, data, **options)
+
+    @hook
+    def load_pretrained(self, name: str | os.PathLike[str]) -> Any:
+        return load_for_corpus(self, name, self.__data, from_scratch=self.__from_scratch)
+
+    @hook
+    def make_token_model(self, backbone: Backbone) -> MaskedLM:
+        return MaskedLM(backbone, self.__data.tokenizer)
+
+    @hook
+    def batch_spec(self) -> BatchSpec:
+        return BatchSpec(max_length=hooks_of(self.__data).chunking().max_length, collators="token, whole_word or ngram")
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        super().export(folder)
+        write_settings(Path(folder), "bert_corpus", {"max_length": hooks_of(self.__data).chunking().max_length})

@@ -7,35 +7,35 @@ import numpy as np
 
 from ldata.common.errors import UserError, warn
 from ldata.common.ragged import Array
+from ldata.pipeline.prepared import Prepared
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator, InContextCollator
 from ldata.recipes.embed_same_task.records import CLUSTERING
 from ldata.recipes.embed_same_task.tasks import kind_of
-from ldata.sampling.plan import Plan, PoolPlan
-from ldata.sampling.split_rows import SplitRows
+from ldata.sampling.plan import BasePlan
 from ldata.sampling.tasks import Task, TaskRows
 from ldata.store.store import Store
 
 _ROWS_AT_ONCE = 1 << 15
 
 
-def check_company(plans: Mapping[str, Plan], world_size: int = 1) -> None:
-    """A query without negatives of its own needs another row beside it; with `world_size`, on its own rank."""
+def check_company(plans: Mapping[str, BasePlan], replicas: int = 1) -> None:
+    """A query without negatives of its own needs another row beside it; with `replicas`, on its own rank."""
     for split, plan in plans.items():
-        for pool in plan.pools if isinstance(plan, PoolPlan) else ():
+        for pool in plan.pools:
             if not pool.steps or not pool.needs_company:
                 continue
             # The first batch and the last two are all the sizes there are.
             batches = {0, max(pool.steps - 2, 0), pool.steps - 1}
             sizes = {pool.boundary(batch + 1) - pool.boundary(batch) for batch in batches}
-            lonely = [size for size in sizes if size <= world_size or size % -(-size // world_size) == 1]
+            lonely = [size for size in sizes if size <= replicas or size % -(-size // replicas) == 1]
             if not lonely:
                 continue
             problem = (
                 f"A {split} query of task {pool.name} has no negative at all: none of its own is used (field 'neg' is "
                 f"empty, or the group size is 1), and its batch of {lonely[0]} "
             )
-            if world_size > 1:
-                problem += f"leaves it alone on one of {world_size} ranks. Set model.negatives_cross_device=true."
+            if replicas > 1:
+                problem += f"leaves it alone on one of {replicas} ranks. Set model.negatives_cross_device=true."
             elif len(pool.row_ids) > 1:
                 problem += "has no other row. Raise data.sampler.batch_size, or give it negatives."
             else:
@@ -68,10 +68,13 @@ def check_collator(collator: ContrastiveCollator, splits: Mapping[str, TaskRows]
         warn(f"The teacher scores of {', '.join(scored)} are unused. Set data.collator.knowledge_distillation=true.")
 
 
-def count_tasks(collator: ContrastiveCollator, division: SplitRows, store: Store) -> dict[str, dict[str, Any]]:
-    """Each task's entries in the report."""
-    ids = (np.concatenate([rows[task] for rows in division.rows.values() if task in rows]) for task in division.tasks)
-    return {task.name: _count_task(collator, task, own, store) for task, own in zip(division.tasks, ids, strict=True)}
+def count_tasks(collator: ContrastiveCollator, prepared: Prepared) -> dict[str, dict[str, Any]]:
+    """Returns each task's entries in the report, which count the rows of all splits."""
+    counts = {}
+    for task in prepared.tasks:
+        row_ids = np.concatenate([tasks[task] for tasks in prepared.splits.rows.values() if task in tasks])
+        counts[task.name] = _count_task(collator, task, row_ids, prepared.store)
+    return counts
 
 
 def _count_task(collator: ContrastiveCollator, task: Task, row_ids: Array, store: Store) -> dict[str, Any]:

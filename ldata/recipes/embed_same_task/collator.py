@@ -7,14 +7,17 @@ import numpy as np
 import torch
 
 from ldata.common.errors import UserError, check_choice, check_flag, check_int, check_number
+from ldata.common.hooks import hook, hooks_of
 from ldata.common.ragged import Array, Ragged
 from ldata.common.randomness import Randomness
 from ldata.common.resume import MAY_CHANGE
+from ldata.recipes.embed_same_task.known_positives import EmbedContext
 from ldata.recipes.embed_same_task.tasks import EmbedKind, kind_of
 from ldata.recipes.embed_same_task.template import Renderer, cut
-from ldata.sampling.rows import RowRandomness, Rows
+from ldata.sampling.rows import Rows
 from ldata.text.padding import ModelInputs, pad
 
+LENGTH_OPTIONS = ("query_max_len", "passage_max_len")
 _SLICES = 3
 _DECODER_EXAMPLES = 5
 
@@ -34,6 +37,20 @@ class EmbedBatch(TypedDict):
     task: str
     global_rows: int  # real rows over all ranks, which is what a loss divides by
     row_ids: NotRequired[torch.Tensor]  # int64 [B]; -1 for filler; added by the data module
+
+
+class Group(NamedTuple):
+    """The passages that are drawn for each query, the positive first. All are [B, G].
+
+    Attributes:
+        slots: Their positions in each row's stored `passages`.
+        references: Their references into `rows.texts`.
+        is_filled: False where a row has no negative, so that the slot repeats the positive.
+    """
+
+    slots: Array
+    references: Array
+    is_filled: Array
 
 
 class Examples(NamedTuple):
@@ -77,17 +94,15 @@ class ContrastiveCollator:
         kind, *other_kinds = dict.fromkeys(map(kind_of, rows.tasks))
         if other_kinds:
             raise UserError(f"A batch mixes tasks of two kinds ({kind}; {other_kinds[0]}). Keep them apart in `plan`.")
-        slots, filled = draw_slots(rows, rng, kind.group_size)
-        references = rows["passages"].pick(slots).ravel()
-        scores, scored = self._teacher_scores(rows, slots)
-        queries, passages = self._queries(rows, rng, kind), self._passages(rows, rng, kind, references, slots[:, 0])
-        identities = rows.texts.identities(references)
+        group = draw_group(self, rows, rng, kind.group_size)
+        scores, scored = self.__teacher_scores(rows, group.slots)
+        identities = rows.texts.identities(group.references.ravel())
         return EmbedBatch(
-            query=self._pad(queries, self.query_max_len, kind.renderer),
-            passage=self._pad(passages, self.passage_max_len, kind.renderer),
-            passage_mask=torch.from_numpy((filled & rows.is_real[:, None]).ravel()),
+            query=self.__pad(self.__queries(rows, rng, kind), self.query_max_len, kind.renderer),
+            passage=self.__pad(self.__passages(rows, rng, kind, group), self.passage_max_len, kind.renderer),
+            passage_mask=torch.from_numpy((group.is_filled & rows.is_real[:, None]).ravel()),
             passage_ids=torch.from_numpy(identities),
-            known_positives=torch.from_numpy(_known_positives(rows, rng, kind, identities)),
+            known_positives=torch.from_numpy(self.__known_positives(rows, rng, kind, identities)),
             teacher_scores=scores,
             teacher_mask=scored,
             no_in_batch_neg_flag=not kind.in_batch_negatives,
@@ -96,44 +111,62 @@ class ContrastiveCollator:
             global_rows=len(rows.global_batch),
         )
 
+    @hook
+    def draw_negatives(self, rows: Rows, rng: Randomness, count: int) -> Array:
+        """Returns [rows, count] indices into each row's own negatives, of which it has `rows["negatives"]`.
+
+        They are in the file's order, and what is drawn for a row without any is not used. This is also called for the
+        rows of other ranks, so it must depend on its arguments alone. The step is `rows.global_step`.
+        """
+        available = np.maximum(rows["negatives"], 1)[:, None]
+        # A short list is repeated until it is long enough, and then drawn from without replacement like any other.
+        copies = -(-count // available)
+        return rng.sample("negatives", available * copies, count) % available
+
+    @hook
+    def draw_examples(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Examples | None:
+        """Returns the in-context examples of each query, or None if there are none."""
+        return None
+
     def uses_examples(self, kind: EmbedKind) -> bool:
+        """Returns whether the queries of such a task get in-context examples."""
         return False
 
     def most_examples(self, renderer: Renderer) -> int:
+        """Returns the most in-context examples that a query may get."""
         return 0
 
     def after_examples(self, own: Ragged, queries: Ragged, responses: Ragged, renderer: Renderer) -> Ragged:
-        """Each of `own` after as many of the same examples as fit."""
+        """Returns each of `own` after as many of the same examples as fit."""
         raise UserError("In-context examples need data/collator=in_context.")
 
-    def _examples(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Examples | None:
-        return None
+    def __known_positives(self, rows: Rows, rng: Randomness, kind: EmbedKind, identities: Array) -> Array:
+        def passages_of_all_ranks() -> Array:
+            if rows.global_batch is rows:
+                return identities
+            group = draw_group(self, rows.global_batch, rng.global_batch, kind.group_size)
+            return rows.texts.identities(group.references.ravel())
 
-    def _costs(self, rows: Rows) -> Array:
-        kind, rng = kind_of(rows.tasks[0]), RowRandomness(rows)
-        slots, filled = draw_slots(rows, rng, kind.group_size)
-        passages = rows.texts.lengths(rows["passages"].pick(slots).ravel()).reshape(slots.shape)
-        queries = rows.texts.lengths(rows["query"].flat())
-        if examples := self._examples(rows, rng, kind):
-            queries = queries + examples.ids.lengths
-        return queries.clip(max=self.query_max_len) + (passages.clip(max=self.passage_max_len) * filled).sum(axis=1)
+        known = rows.context(EmbedContext, "embed_same_task").known_positives[rows.split]
+        return known.among(rows.stored_ids, identities, passages_of_all_ranks)
 
-    def _queries(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Ragged:
-        ids, renderer = rows.texts.tokens(rows["query"].flat()), kind.renderer
-        if examples := self._examples(rows, rng, kind):
+    def __queries(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Ragged:
+        ids = rows.texts.tokens(rows["query"].flat())
+        if examples := hooks_of(self).draw_examples(rows, rng, kind):
             ids = Ragged.join([examples.ids, ids])
-        return renderer.finish(ids, self.query_max_len, renderer.query.ending, rows["instructed"] > 0)
+        return kind.renderer.finish(ids, self.query_max_len, kind.renderer.query.ending, rows["instructed"] > 0)
 
-    def _passages(self, rows: Rows, rng: Randomness, kind: EmbedKind, references: Array, positives: Array) -> Ragged:
-        ids, renderer = rows.texts.tokens(references), kind.renderer
+    def __passages(self, rows: Rows, rng: Randomness, kind: EmbedKind, group: Group) -> Ragged:
+        ids = rows.texts.tokens(group.references.ravel())
         ending, has_ending = kind.passage_ending(rows["instructed"] > 0)
         if self.shuffle_ratio and rows.training:
-            is_long = rows["long_positives"].pick(positives[:, None])[:, 0] > 0
+            is_long = rows["long_positives"].pick(group.slots[:, :1])[:, 0] > 0
             chosen = is_long & (rng.uniform("shuffle")[:, 0] < self.shuffle_ratio)
-            ids = _shuffle_positives(ids, chosen, rows["passage_opening"], len(ending) * has_ending, rng)
-        return renderer.finish(ids, self.passage_max_len, ending, has_ending.repeat(kind.group_size))
+            ending_lengths = np.where(has_ending, len(ending), 0)
+            ids = _shuffle_positives(ids, chosen, rows["passage_opening"], ending_lengths, rng)
+        return kind.renderer.finish(ids, self.passage_max_len, ending, has_ending.repeat(kind.group_size))
 
-    def _teacher_scores(self, rows: Rows, slots: Array) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    def __teacher_scores(self, rows: Rows, slots: Array) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         # By the global batch, so that all ranks agree on whether there are any.
         if not self.knowledge_distillation or not (rows["scored"].any() or rows.global_batch["scored"].any()):
             return None, None
@@ -142,7 +175,7 @@ class ContrastiveCollator:
         scores[scored] = rows["scores"].take(scored).pick(slots[scored])
         return torch.from_numpy(scores.ravel()), torch.from_numpy(scored)
 
-    def _pad(self, ids: Ragged, limit: int, renderer: Renderer) -> ModelInputs | list[ModelInputs]:
+    def __pad(self, ids: Ragged, limit: int, renderer: Renderer) -> ModelInputs | list[ModelInputs]:
         size, pad_id = self.sub_batch_size or len(ids), renderer.tokenizer.pad_id
         parts = [
             pad(part, pad_id, side=self.padding_side, multiple_of=self.pad_to_multiple_of, limit=limit)
@@ -202,13 +235,14 @@ class InContextCollator(ContrastiveCollator):
     def after_examples(self, own: Ragged, queries: Ragged, responses: Ragged, renderer: Renderer) -> Ragged:
         examples = Ragged.join(self.example_pieces(queries, responses, renderer))
         ends = np.cumsum([0, *examples.lengths])
-        taken = ends[np.searchsorted(ends, self._room_before(own.lengths, renderer).clip(min=0), side="right") - 1]
+        taken = ends[np.searchsorted(ends, self.__room_before(own.lengths, renderer).clip(min=0), side="right") - 1]
         return Ragged.join([Ragged.repeat(examples.flat(), len(own)).head(taken), own])
 
-    def _room_before(self, lengths: Array, renderer: Renderer) -> Array:
+    def __room_before(self, lengths: Array, renderer: Renderer) -> Array:
         return np.minimum(self.example_room(renderer), renderer.room(self.query_max_len) - lengths)
 
-    def _examples(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Examples | None:
+    @hook
+    def draw_examples(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Examples | None:
         pool, allowed = rows.global_batch, self.most_examples(kind.renderer)
         most = min(allowed, len(pool) - 1)
         if not most or not self.uses_examples(kind):
@@ -216,50 +250,66 @@ class InContextCollator(ContrastiveCollator):
 
         others = rng.sample("examples", len(pool) - 1, most)  # [B, most]
         others += others >= rows.positions[:, None]
-        candidates = rows._others(others.ravel())
+        candidates = rows.of_global_batch(others.ravel())
         responses = candidates["responses"]
         wanted = np.arange(most) < rng.integers("example count", allowed + 1)[:, None]
         wanted &= (rows["instructed"] > 0)[:, None] & (responses.lengths.reshape(others.shape) > 0)
 
         givers = np.flatnonzero(wanted)
-        answers = responses.take(givers).pick(_draw_positives(candidates, RowRandomness(candidates))[givers, None])[
-            :, 0
-        ]
+        positives = _draw_positives(candidates, candidates.rng)[givers]
+        answers = responses.take(givers).pick(positives[:, None])[:, 0]
         queries = candidates["query"].flat()[givers]
         pieces = self.example_pieces(rows.texts.tokens(queries), rows.texts.tokens(answers), kind.renderer)
 
         lengths = np.zeros(wanted.shape, np.int64)
         lengths[wanted] = sum(piece.lengths for piece in pieces)
-        room = self._room_before(rows.texts.lengths(rows["query"].flat()), kind.renderer)
+        room = self.__room_before(rows.texts.lengths(rows["query"].flat()), kind.renderer)
         fits = (lengths.cumsum(axis=1) <= room[:, None]) & wanted  # false from the first that overflows
         examples = Ragged.join([piece.only(fits[wanted]) for piece in pieces])
         ids = Ragged.from_lengths(examples.flat(), (lengths * fits).sum(axis=1))
         return Examples(ids, wanted.sum(axis=1), fits.sum(axis=1))
 
 
-def _known_positives(rows: Rows, rng: Randomness, kind: EmbedKind, identities: Array) -> Array:
-    def of_all_ranks() -> Array:
-        if (pool := rows.global_batch) is rows:
-            return identities
-        slots, _ = draw_slots(pool, rng.global_batch, kind.group_size)
-        return rows.texts.identities(pool["passages"].pick(slots).ravel())
+def draw_group(collator: ContrastiveCollator, rows: Rows, rng: Randomness, group_size: int) -> Group:
+    """Draws a positive and `group_size - 1` negatives for each row."""
+    positive = _draw_positives(rows, rng)[:, None]
+    available = rows["negatives"][:, None]
+    drawn = np.asarray(hooks_of(collator).draw_negatives(rows, rng, group_size - 1))
+    _check_negatives(collator, drawn, available, group_size - 1)
+    has_negatives = available > 0
+    # A row's stored passages are its positives and then its negatives.
+    slots = np.hstack([positive, np.where(has_negatives, rows["positives"][:, None] + drawn, positive)])
+    return Group(slots, rows["passages"].pick(slots), has_negatives | (np.arange(group_size) == 0))
 
-    return kind.known_positives[rows.split].among(rows._stored_ids, identities, of_all_ranks)
+
+def count_tokens(collator: ContrastiveCollator, rows: Rows) -> Array:
+    """Returns the tokens that the collator will give each row, in its query and in all its passages."""
+    kind, rng = kind_of(rows.tasks[0]), rows.rng
+    group = draw_group(collator, rows, rng, kind.group_size)
+    passages = rows.texts.lengths(group.references.ravel()).reshape(group.slots.shape)
+    passages = np.where(group.is_filled, passages.clip(max=collator.passage_max_len), 0)
+    queries = rows.texts.lengths(rows["query"].flat())
+    if examples := hooks_of(collator).draw_examples(rows, rng, kind):
+        queries = queries + examples.ids.lengths
+    return queries.clip(max=collator.query_max_len) + passages.sum(axis=1)
 
 
 def _draw_positives(rows: Rows, rng: Randomness) -> Array:
     return rng.integers("positive", rows["positives"])
 
 
-def draw_slots(rows: Rows, rng: Randomness, group_size: int) -> tuple[Array, Array]:
-    """[B, G] positions in each row's `passages`, and which of them hold a passage of their own."""
-    positive, wanted = _draw_positives(rows, rng)[:, None], group_size - 1
-    negatives = rows["negatives"][:, None]
-    has_negatives, count = negatives > 0, np.maximum(negatives, 1)
-    # A short list is repeated until it is long enough, and then drawn from without replacement like any other.
-    drawn = rng.sample("negatives", count * -(-wanted // count), wanted) % count
-    slots = np.hstack([positive, np.where(has_negatives, rows["positives"][:, None] + drawn, positive)])
-    return slots, has_negatives | (np.arange(group_size) == 0)
+def _check_negatives(collator: ContrastiveCollator, drawn: Array, available: Array, count: int) -> None:
+    """A wrong index would silently read a positive, or another row's text."""
+    if drawn.shape != (len(available), count) or drawn.dtype.kind != "i":
+        problem = f"{drawn.dtype} {list(drawn.shape)}, rather than signed integers {[len(available), count]}"
+    elif (((drawn < 0) | (drawn >= available)) & (available > 0)).any():
+        problem = "an index outside a row's negatives"
+    else:
+        return
+    raise UserError(
+        f"{type(collator).__name__}.draw_negatives gave {problem}. Return `count` indices for each row, from 0 to "
+        'below its rows["negatives"].'
+    )
 
 
 def _shuffle_positives(ids: Ragged, chosen: Array, opening: Array, ending: Array, rng: Randomness) -> Ragged:

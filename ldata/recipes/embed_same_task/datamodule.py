@@ -2,25 +2,32 @@
 
 import math
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ldata.common.errors import UserError, check_choice, check_int, check_number
+from ldata.common.hooks import hook
 from ldata.common.ragged import Array
 from ldata.common.split_names import SPLITS
-from ldata.datamodule.base import Collator, DataModule
-from ldata.datamodule.loader import placeholder_loader
+from ldata.datamodule.base import Collator, DataModule, pipeline_of
 from ldata.datamodule.views import RowView
+from ldata.pipeline.prepared import Prepared
+from ldata.pipeline.recipe import EvaluationSpec, RecipeSettings, Summary
 from ldata.recipes.embed_same_task.checks import check_collator, check_company, count_tasks
-from ldata.recipes.embed_same_task.collator import ContrastiveCollator, EmbedBatch, InContextCollator
+from ldata.recipes.embed_same_task.collator import (
+    LENGTH_OPTIONS,
+    ContrastiveCollator,
+    EmbedBatch,
+    InContextCollator,
+    count_tokens,
+)
 from ldata.recipes.embed_same_task.columns import encode_records
-from ldata.recipes.embed_same_task.evaluation.benchmarks import Benchmark, from_rows
-from ldata.recipes.embed_same_task.evaluation.sets import EvaluationSet
-from ldata.recipes.embed_same_task.known_positives import KnownPositives
+from ldata.recipes.embed_same_task.evaluation.sets import EvaluationSet, RetrievalOptions
+from ldata.recipes.embed_same_task.known_positives import EmbedContext
 from ldata.recipes.embed_same_task.reading import recognition
 from ldata.recipes.embed_same_task.reading.labelled_texts import LABELS_AS
 from ldata.recipes.embed_same_task.reading.shapes import as_query_pos_neg
@@ -28,26 +35,34 @@ from ldata.recipes.embed_same_task.records import FIELDS, EmbedRecord, parse_rec
 from ldata.recipes.embed_same_task.tasks import (
     EmbedTaskOptions,
     GroupSizes,
-    RowFacts,
     describe_task,
-    kind_of,
     read_row_facts,
 )
 from ldata.recipes.embed_same_task.template import Renderer, Template
 from ldata.recipes.embed_same_task.texts import TextEncoder
 from ldata.recipes.embed_same_task.view import view_contrastive
-from ldata.sampling.plan import Plan, PoolPlan
+from ldata.sampling.plan import BasePlan
 from ldata.sampling.rows import Rows
 from ldata.sampling.samplers import SameTaskSampler, Sampler
 from ldata.sampling.tasks import Task
-from ldata.sources.columns import ColumnMap
 from ldata.sources.inputs import Input, Row
 from ldata.sources.source import Locations, Source
 from ldata.store.derived_cache import DerivedCache
+from ldata.store.input_format import InputFormat, column_map_of
+from ldata.store.store import Store
 from ldata.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
+
+_TASK_COLUMNS = {
+    "type": "type",
+    "group_size": "group",
+    "in_batch_negatives": "in-batch",
+    "examples": "examples",
+    "queries_cut": "cut queries",
+    "passages_cut": "cut passages",
+}
 
 
 class EmbedSameTaskDataModule(DataModule):
@@ -80,9 +95,6 @@ class EmbedSameTaskDataModule(DataModule):
     """
 
     fields = FIELDS
-    _options_class = EmbedTaskOptions
-    _columns_across_records = ("instruction",)
-    _from_memo = (*DataModule._from_memo, "_known_positives")
 
     def __init__(
         self,
@@ -120,166 +132,148 @@ class EmbedSameTaskDataModule(DataModule):
             passage_instruction_format=passage_instruction_format,
         )
         self.tokenizer = self.tokenizer.with_markers(template.markers)
-        self._renderer = Renderer(template, self.tokenizer)
         if positive_score is not None:
             check_number("data.positive_score", positive_score, -math.inf)
         check_choice("data.labels_as", labels_as, LABELS_AS)
-        self._positive_score = positive_score
-        self._labels_as = labels_as
-        self._group_sizes = GroupSizes(train_group_size, symmetric_train_group_size, max_class_neg)
         check_int("data.max_stored_negatives", max_stored_negatives, 0, optional=True)
-        self._max_stored_negatives = max_stored_negatives
         check_int("data.retrieval_eval_rows", retrieval_eval_rows, 0)
-        self._retrieval_eval_rows = retrieval_eval_rows
         if not isinstance(eval, Mapping | None):
             raise UserError("data.eval holds sets by name. Give this one a name, as in data.eval.NAME=PATH.")
-        self._exported_prompts: Mapping[str, str | None] = {}  # those that the model was trained with before
-        self._sets = [EvaluationSet.from_entry(str(name), entry, self.source) for name, entry in (eval or {}).items()]
+        sets = [EvaluationSet.from_entry(str(name), entry, self.source) for name, entry in (eval or {}).items()]
+        self.__retrieval = RetrievalOptions(sets, retrieval_eval_rows)
+        self.__renderer = Renderer(template, self.tokenizer)
+        self.__group_sizes = GroupSizes(train_group_size, symmetric_train_group_size, max_class_neg)
+        self.__positive_score = positive_score
+        self.__labels_as = labels_as
+        self.__max_stored_negatives = max_stored_negatives
+
+    # What objectives and evaluators need
+
+    @hook
+    def text_encoder(self) -> TextEncoder:
+        """Returns what gives new queries and passages the ids that training would give them."""
+        if not isinstance(self.collator, ContrastiveCollator):
+            raise UserError("The embedder needs +data=embed_same_task, with data/collator=in_context or contrastive.")
+        return TextEncoder(self.__renderer, self.collator)
+
+    @hook
+    def task_prompts(self) -> dict[str, str | None]:
+        """Returns the instruction of each trained task's first row, or None where that has none."""
+        prepared = pipeline_of(self).prepared
+        prompts = {}
+        for task in prepared.splits.rows["train"]:
+            first_row = next(stored.first_row for stored in prepared.store.tasks[task.name] if stored.manifest.rows)
+            prompts[task.name] = prepared.read("instruction", np.array([first_row]))[0] or None
+        return prompts
+
+    @hook
+    def retrieval_options(self) -> RetrievalOptions:
+        """Returns what a `RetrievalEvaluator` is to score."""
+        return self.__retrieval
+
+    # Preparing
+
+    @hook
+    def input_format(self) -> InputFormat:
+        return InputFormat(
+            name="EmbedSameTaskDataModule",
+            known_columns=(*self.fields, *recognition.KNOWN_COLUMNS),
+            adapt=self.__adapt,
+            adapt_settings={"positive_score": self.__positive_score, "labels_as": self.__labels_as},
+            describe_row=recognition.describe,
+            columns_across_records=("instruction",),
+        )
 
     def parse(self, row: Row) -> EmbedRecord:
-        return parse_record(as_query_pos_neg(row, self._positive_score))
+        return parse_record(as_query_pos_neg(row, self.__positive_score))
 
     def split_key(self, record: EmbedRecord) -> str:
         return " ".join(record.query.casefold().split())
 
     def encode(self, records: Sequence[EmbedRecord]) -> dict[str, Any]:
-        return encode_records(records, self._renderer, self._max_stored_negatives)
+        return encode_records(records, self.__renderer, self.__max_stored_negatives)
 
-    def val_dataloader(self, **options: Any) -> Any:
-        if self._sets and not self.steps_per_epoch("validation"):  # Lightning validates only where there is a batch
-            return placeholder_loader()
-        return super().val_dataloader(**options)
+    @hook
+    def recipe_settings(self) -> RecipeSettings:
+        options = asdict(self.__renderer.template)
+        if self.__positive_score is not None:
+            options["positive_score"] = self.__positive_score
+        if self.__max_stored_negatives is not None:
+            options["max_stored_negatives"] = self.__max_stored_negatives
+        lengths = {f"collator.{name}": getattr(self.collator, name, None) for name in LENGTH_OPTIONS}
+        encoding = {f"data.{name}": value for name, value in options.items()}
+        return RecipeSettings(encoding=encoding, template=options | lengths)
 
-    def report(self) -> dict[str, Any]:
-        report: dict[str, Any] = super().report() | {"texts_stored": len(self._store.texts)}
-        if self._max_stored_negatives is not None:
-            report["negatives_left_out"] = sum(self._sum("_negatives_left_out", split) for split in SPLITS)
-        if isinstance(self.collator, ContrastiveCollator):
-            counts = self._checks_memo("task counts", partial(count_tasks, self.collator, self._division, self._store))
-            for name, own in counts.items():
-                report["tasks"][name] |= own
-        return report
+    # Batches
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_benchmarks"}
+    @hook
+    def task_options_type(self) -> type[EmbedTaskOptions]:
+        return EmbedTaskOptions
 
-    @property
-    def _validates(self) -> bool:
-        return bool(self._sets) or super()._validates
+    @hook
+    def make_tasks(self, store: Store, options: Mapping[str, Any]) -> list[Task]:
+        facts, sizes = read_row_facts(store), self.__group_sizes
+        return [describe_task(name, facts[name], store, options[name], sizes, self.__renderer) for name in options]
 
-    @property
-    def _reads_source(self) -> bool:
-        """`ldata.evaluate` scores the evaluation sets alone, if there are any."""
-        return not (self._sets and self._only_evaluates)
+    @hook
+    def evaluation_spec(self) -> EvaluationSpec:
+        return EvaluationSpec(has_own_sets=bool(self.__retrieval.sets))
 
-    def _make_plans(self) -> dict[str, Plan]:
-        if not self._reads_source:
-            return {split: PoolPlan([], None) for split in SPLITS[1:]}
-        for split in SPLITS:
-            rows, memo = (
-                self._division.read_by(split).values(),
-                self._division.cache.depending_on(self._division.stages[split]),
-            )
-            self._known_positives[split] = KnownPositives(self._store, rows, memo)
-        return super()._make_plans()
+    @hook
+    def batch_context(self, prepared: Prepared) -> EmbedContext:
+        return EmbedContext.of(prepared)
 
-    @cached_property
-    def _texts(self) -> TextEncoder:
-        if not isinstance(self.collator, ContrastiveCollator):
-            raise UserError("The embedder needs +data=embed_same_task, with data/collator=in_context or contrastive.")
-        return TextEncoder(self._renderer, self.collator)
-
-    @cached_property
-    def _benchmarks(self) -> dict[str, dict[str, Benchmark]]:
-        """For the validation and the test split, by name."""
-        found: dict[str, dict[str, Benchmark]] = {split: {} for split in SPLITS[1:]}
-        for split in found if self._reads_source and self._retrieval_eval_rows else ():
-            trained = {} if self._division.stages[split] == "train" else self._division.rows["train"]
-            for task, ids in self._division.read_by(split).items():
-                if kind_of(task).in_batch_negatives:
-                    rows, examples = ids[: self._retrieval_eval_rows], trained.get(task, ids[:0])
-                    found[split][task.name] = from_rows(self._store, task, rows, examples, self._texts.lengths)
-        prompts = self._exported_prompts if self._only_evaluates else self._prompts()
-        for each in self._sets:
-            if each.name in found["validation"]:
-                raise UserError(f"data.eval.{each.name} has the name of a task. Give it another.")
-            found["validation"][each.name] = each.load(
-                self._texts, self.cache_dir, bool(prompts) and all(prompts.values())
-            )
-        return found
-
-    def _recipe_settings(self) -> dict[str, Any]:
-        optional = {
-            "data.positive_score": self._positive_score,
-            "data.max_stored_negatives": self._max_stored_negatives,
-        }
-        stated = {name: value for name, value in optional.items() if value is not None}
-        return {f"data.{name}": value for name, value in asdict(self._renderer.template).items()} | stated
-
-    def _template(self) -> dict[str, Any]:
-        lengths = {
-            f"collator.{name}": getattr(self.collator, name, None) for name in ("query_max_len", "passage_max_len")
-        }
-        return super()._template() | lengths
-
-    def _known_columns(self) -> Collection[str]:
-        return (*self.fields, *recognition.KNOWN_COLUMNS)
-
-    def _adapt(self, inputs: list[Input]) -> list[Input]:
-        if not self._reads_as_shipped:  # a subclass gets the rows as they are
-            return inputs
-        columns = ColumnMap(self.source.columns, self._known_columns())
-        return recognition.adapt(inputs, columns, self._positive_score, self._labels_as)
-
-    def _listing_settings(self) -> dict[str, Any]:
-        return {"positive_score": self._positive_score, "labels_as": self._labels_as}
-
-    def _costs(self, rows: Rows) -> Array | None:
-        return self.collator._costs(rows) if isinstance(self.collator, ContrastiveCollator) else None
-
-    def _view(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
-        if isinstance(self.collator, ContrastiveCollator) and EmbedBatch.__required_keys__ <= batch.keys():
-            return view_contrastive(batch, rows, self.collator)
-        return super()._view(batch, rows)
-
-    def _shape(self, row: Row) -> str:
-        return recognition.describe(row)
-
-    def _prompts(self) -> dict[str, str | None]:
-        """For each trained task, the instruction of its first row."""
-        first_rows = {
-            stored.input.task: stored.first_row for stored in reversed(self._store.inputs) if stored.manifest.rows
-        }
-        names = [task.name for task in self._division.rows["train"]]
-        return {name: self._store.read("instruction", np.array([first_rows[name]]))[0] or None for name in names}
-
-    @cached_property
-    def _row_facts(self) -> dict[str, RowFacts]:
-        return read_row_facts(self._store)
-
-    @cached_property
-    def _known_positives(self) -> dict[str, KnownPositives]:
-        """By split, once it is planned."""
-        return {}
-
-    def _task(self, name: str) -> Task:
-        shared = self._group_sizes, self._renderer, self._known_positives
-        return describe_task(name, self._row_facts[name], self._store, self._options_of(name), *shared)
-
-    @property
-    def _checks_memo(self) -> DerivedCache:
-        return self._division.cache.depending_on_options_of(self.collator).depending_on([str(task.kind) for task in self._division.tasks])
-
-    def _check_plans(self, plans: Mapping[str, Plan]) -> None:
+    @hook
+    def check_plans(self, prepared: Prepared, plans: Mapping[str, BasePlan]) -> None:
         check_company(plans)
         if isinstance(self.collator, ContrastiveCollator):
-            self._checks_memo("checks", partial(check_collator, self.collator, self._division.rows, self._store))
+            check = partial(check_collator, self.collator, prepared.splits.rows, prepared.store)
+            self.__cache_for_collator(prepared).get("checks", check)
 
-    def _run_settings(self) -> dict[str, Any]:
-        tasks = {
+    @hook
+    def checkpoint_settings(self, settings: dict[str, Any]) -> dict[str, Any]:
+        added: dict[str, Any] = {f"data.{name}": size for name, size in asdict(self.__group_sizes).items()}
+        added["data.max_stored_negatives"] = self.__max_stored_negatives
+        added["data.tasks"] = {
             task.name: {"kind": str(task.kind), "batch_size": task.batch_size, "cap": task.max_rows}
-            for task in self._division.tasks
+            for task in pipeline_of(self).prepared.tasks
         }
-        sizes = {f"data.{name}": size for name, size in asdict(self._group_sizes).items()}
-        sizes["data.max_stored_negatives"] = self._max_stored_negatives
-        return super()._run_settings() | sizes | {"data.tasks": tasks}
+        return settings | added
+
+    @hook
+    def row_costs(self, rows: Rows) -> Array | None:
+        return count_tokens(self.collator, rows) if isinstance(self.collator, ContrastiveCollator) else None
+
+    # The summary and the preview
+
+    def report(self) -> dict[str, Any]:
+        prepared = pipeline_of(self).prepared
+        report = super().report()
+        report["texts_stored"] = len(prepared.store.texts)
+        if self.__max_stored_negatives is not None:
+            report["negatives_left_out"] = sum(prepared.total("_negatives_left_out", split) for split in SPLITS)
+        if isinstance(self.collator, ContrastiveCollator):
+            count = partial(count_tasks, self.collator, prepared)
+            for name, counts in self.__cache_for_collator(prepared).get("task counts", count).items():
+                report["tasks"][name] |= counts
+        return report
+
+    @hook
+    def describe_report(self, report: Mapping[str, Any]) -> Summary:
+        lines = []
+        if report.get("negatives_left_out"):
+            lines.append(f"data.max_stored_negatives leaves out {report['negatives_left_out']:,} negatives")
+        return Summary(lines, _TASK_COLUMNS)
+
+    @hook
+    def view_batch(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
+        if isinstance(self.collator, ContrastiveCollator) and EmbedBatch.__required_keys__ <= batch.keys():
+            return view_contrastive(batch, rows, self.collator)
+        return super().view_batch(batch, rows)
+
+    def __adapt(self, inputs: list[Input]) -> list[Input]:
+        return recognition.adapt(inputs, column_map_of(self), self.__positive_score, self.__labels_as)
+
+    def __cache_for_collator(self, prepared: Prepared) -> DerivedCache:
+        kinds = [str(task.kind) for task in prepared.tasks]
+        return prepared.cache.depending_on_options_of(self.collator).depending_on(kinds)

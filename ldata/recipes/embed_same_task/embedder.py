@@ -12,7 +12,7 @@ from ldata.common.errors import UserError, warn
 from ldata.modeling.exports import read_settings, write_settings
 from ldata.modeling.pooling import write_pooling
 from ldata.recipes.embed_same_task.collator import InContextCollator
-from ldata.recipes.embed_same_task.encoder import TOKENS_WITHOUT_GRADIENT, Encoder
+from ldata.recipes.embed_same_task.encoder import Encoder
 from ldata.recipes.embed_same_task.evaluation.search import Searcher
 from ldata.recipes.embed_same_task.sentence_transformers import write_tokenizer_and_prompts
 from ldata.recipes.embed_same_task.template import Renderer, Template
@@ -63,16 +63,14 @@ class Embedder:
             warn("The model was trained with instructions, and these queries have none. Pass one of `prompts`.")
         if self._are_none(texts):
             return torch.empty(0, self._encoder.width)
-        return self._searcher.embed_all(self._texts.queries(list(texts), [prompt] * len(texts), examples))
+        return Searcher(self._encoder.embed).embed_all(
+            self._texts.queries(list(texts), [prompt] * len(texts), examples)
+        )
 
     def embed_passages(self, texts: Sequence[str]) -> Tensor:
         if self._are_none(texts):
             return torch.empty(0, self._encoder.width)
-        return self._searcher.embed_all(self._texts.passages(list(texts)))
-
-    @property
-    def _searcher(self) -> Searcher:
-        return Searcher(lambda ids: self._encoder.embed(ids, TOKENS_WITHOUT_GRADIENT))
+        return Searcher(self._encoder.embed).embed_all(self._texts.passages(list(texts)))
 
     @staticmethod
     def _are_none(texts: Sequence[str]) -> bool:
@@ -80,19 +78,18 @@ class Embedder:
             raise UserError("The texts to embed are one string. Pass a list of strings.")
         return not len(texts)
 
-    def _save(self, folder: Path) -> None:
-        """All but the model's weights."""
-        encoder, lengths = self._encoder, self._texts.lengths
-        module = write_tokenizer_and_prompts(folder, self._texts, self.prompts, normalized=encoder.normalized)
-        longest = max(lengths.query_max_len, lengths.passage_max_len)
-        write_pooling(
-            folder, encoder.pooling, encoder.width, normalized=encoder.normalized, max_length=longest, **module
-        )
-        settings = {
-            "template": asdict(self._texts.renderer.template),
-            "prompts": self.prompts,
-            **{name: getattr(lengths, name) for name in _LENGTHS if hasattr(lengths, name)},
-            "sentence_pooling_method": encoder.pooling,
-            "normalized": encoder.normalized,
-        }
-        write_settings(folder, _RECIPE, settings)
+
+def write_embedder(folder: Path, encoder: Encoder, texts: TextEncoder, prompts: dict[str, str | None]) -> None:
+    """Writes all of an export but the model's weights."""
+    lengths = texts.lengths
+    module = write_tokenizer_and_prompts(folder, texts, prompts, normalized=encoder.normalized)
+    longest = max(lengths.query_max_len, lengths.passage_max_len)
+    write_pooling(folder, encoder.pooling, encoder.width, normalized=encoder.normalized, max_length=longest, **module)
+    settings = {
+        "template": asdict(texts.renderer.template),
+        "prompts": prompts,
+        **{name: getattr(lengths, name) for name in _LENGTHS if hasattr(lengths, name)},
+        "sentence_pooling_method": encoder.pooling,
+        "normalized": encoder.normalized,
+    }
+    write_settings(folder, _RECIPE, settings)

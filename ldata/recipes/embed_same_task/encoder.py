@@ -3,8 +3,7 @@
 import inspect
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,41 +11,48 @@ from torch import Tensor
 
 from ldata.common.errors import UserError, check_choice, check_flag
 from ldata.common.ragged import Array, Ragged
+from ldata.modeling.backbone import Backbone
 from ldata.modeling.devices import to_device
-from ldata.modeling.micro_batches import Cutter, Layout
+from ldata.modeling.micro_batches import MicroBatch
 from ldata.modeling.models import load_model
 from ldata.modeling.pooling import METHODS, pool, read_pooling
-from ldata.modeling.unpadded import Unpadded, describe_attention
 from ldata.text.padding import ModelInputs
 
 TOKENS_WITHOUT_GRADIENT = 1 << 14  # in one pass
 
 
-@dataclass(frozen=True)
-class MicroBatch:
-    """On the host. Its `layout` points into `ids`."""
+class EncoderInput(NamedTuple):
+    """A micro-batch on the host, with the ids of all the batch's texts, which it points into."""
 
     ids: Tensor
-    layout: Layout
+    micro_batch: MicroBatch
 
 
 def texts_of(inputs: ModelInputs | Sequence[ModelInputs]) -> Ragged:
-    """Without their padding, on whichever side that is."""
+    """Returns the texts of padded inputs without their padding, on whichever side that is."""
     blocks = [inputs] if isinstance(inputs, dict) else inputs
     pairs = [(block["input_ids"].numpy(), block["attention_mask"].numpy() > 0) for block in blocks]
     return Ragged.stack([Ragged.from_lengths(ids[mask], mask.sum(axis=1)) for ids, mask in pairs])
 
 
-def arrange(parts: Sequence[MicroBatch], embeddings: Sequence[Tensor], sources: Array) -> Tensor:
-    """The embeddings of the texts with those indices; zeros for -1."""
-    texts, values = np.concatenate([part.layout.texts for part in parts]), torch.cat(list(embeddings))
-    places = np.full(max(texts.max(), sources.max()) + 2, len(texts))
+def arrange(parts: Sequence[EncoderInput], embeddings: Sequence[Tensor], wanted: Array) -> Tensor:
+    """Returns the embeddings of the texts with the indices `wanted`, given those of each part. For -1 they are zeros."""
+    texts = np.concatenate([part.micro_batch.texts for part in parts])
+    values = torch.cat(list(embeddings))
+    with_zeros = torch.cat([values, values.new_zeros(1, values.shape[1])])
+    places = np.full(max(texts.max(), wanted.max()) + 2, len(texts))  # the last, which -1 reads, stays at the zeros
     places[texts] = np.arange(len(texts))
-    index = to_device(torch.from_numpy(places[sources]), values.device)
-    return torch.cat([values, values.new_zeros(1, values.shape[1])]).index_select(0, index)
+    return with_zeros.index_select(0, to_device(torch.from_numpy(places[wanted]), values.device))
 
 
 class Encoder(torch.nn.Module):
+    """A Hugging Face model with its pooling.
+
+    Args:
+        pooling: By default what the model's sentence-transformers config says, or else what suits the model.
+        normalized: Whether embeddings have length 1.
+    """
+
     def __init__(
         self,
         name: str | os.PathLike[str],
@@ -71,38 +77,32 @@ class Encoder(torch.nn.Module):
             self.model.pooler.requires_grad_(False)  # no embedding uses it, and DDP would wait for its gradient
         takes_cache = is_causal and "use_cache" in inspect.signature(self.model.forward).parameters
         self._arguments = {"use_cache": False} if takes_cache else {}
-        self._unpadded = Unpadded.install(self.model, torch.arange(200, 232) % self._text_config.vocab_size)
+        # A model that also sees images has the sizes of its text part in a config of their own.
+        text_config = self.model.config.get_text_config()
+        self.width: int = text_config.hidden_size
+        self.backbone = Backbone(self.model)
+        self.backbone.try_unpadded(torch.arange(200, 232) % text_config.vocab_size)
 
-    @property
-    def width(self) -> int:
-        return self._text_config.hidden_size
-
-    @property
-    def _text_config(self) -> Any:
-        """A model that also sees images has the sizes of its text part in a config of their own."""
-        return self.model.config.get_text_config()
-
-    def describe_attention(self) -> str:
-        return describe_attention(self.model, self._unpadded)
-
-    def cut(self, texts: Ragged, most_tokens: int | None, **options: Any) -> list[MicroBatch]:
-        """Texts of length 0 are left out. See `Cutter` for the options."""
+    def cut(self, texts: Ragged, most_tokens: int | None, most_texts: int | None = None) -> list[EncoderInput]:
+        """Returns micro-batches of at most so many tokens and texts. Empty texts are left out."""
         ids = torch.from_numpy(texts.values.astype(np.int64))
-        layouts = Cutter(self._unpadded, self.model.device, most_tokens, **options)(texts.starts, texts.lengths)
-        return [MicroBatch(ids, layout) for layout in layouts]
+        batcher = self.backbone.micro_batcher(most_tokens, most_texts=most_texts)
+        return [EncoderInput(ids, micro_batch) for micro_batch in batcher(texts.starts, texts.lengths)]
 
-    def forward(self, part: MicroBatch) -> Tensor:
-        """float32 [texts, width]. Every text has the positions that it would have alone."""
-        layout, device = part.layout, self.model.device
-        inputs = {"input_ids": layout.input_of(part.ids)} | (
-            layout.inputs or {"attention_mask": layout.is_token.long()}
-        )
+    def forward(self, part: EncoderInput) -> Tensor:
+        """Returns float32 [texts, width]. Every text has the positions that it would have alone."""
+        micro_batch, device = part.micro_batch, self.model.device
+        inputs = {"input_ids": micro_batch.input_of(part.ids), **micro_batch.unpadded_inputs}
+        if micro_batch.is_padded:
+            inputs["attention_mask"] = micro_batch.is_token.long()
         hidden = self.model(**to_device(inputs, device), **self._arguments).last_hidden_state.flatten(0, 1)
-        hidden = hidden if layout.inputs else hidden.index_select(0, to_device(layout.places(), device))
-        pooled = pool(hidden, to_device(torch.from_numpy(layout.lengths), device), self.pooling)
+        if micro_batch.is_padded:
+            hidden = hidden.index_select(0, to_device(micro_batch.places(), device))
+        pooled = pool(hidden, to_device(torch.from_numpy(micro_batch.lengths), device), self.pooling)
         return torch.nn.functional.normalize(pooled, dim=-1) if self.normalized else pooled
 
     @torch.no_grad()
-    def embed(self, ids: Ragged, max_tokens: int | None) -> Tensor:
-        parts = self.cut(Ragged.from_lengths(ids.flat(), ids.lengths), max_tokens)
-        return arrange(parts, list(map(self, parts)), np.arange(len(ids)))
+    def embed(self, ids: Ragged, most_tokens: int | None = TOKENS_WITHOUT_GRADIENT) -> Tensor:
+        """Returns the embeddings of finished ids, in their order and without a gradient."""
+        parts = self.cut(Ragged.from_lengths(ids.flat(), ids.lengths), most_tokens)
+        return arrange(parts, [self(part) for part in parts], np.arange(len(ids)))

@@ -1,10 +1,13 @@
 """The texts that must never count against a query: the positives of every row with that query, and the query itself."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from ldata.common.ragged import Array, Ragged, blocks
+from ldata.common.split_names import SPLITS
+from ldata.pipeline.prepared import Prepared
 from ldata.store.derived_cache import DerivedCache
 from ldata.store.store import Store
 
@@ -19,9 +22,9 @@ def queries_as_passages(store: Store, row_ids: Array) -> Array:
 class KnownPositives:
     """For the rows of one split. It holds those of repeated queries, and reads any other row's own when asked."""
 
-    def __init__(self, store: Store, tasks: Iterable[Array], memo: DerivedCache) -> None:
+    def __init__(self, store: Store, tasks: Iterable[Array], cache: DerivedCache) -> None:
         self._store = store
-        self._repeated, *theirs = memo("known positives", lambda: self._of_repeated_queries(tasks))
+        self._repeated, *theirs = cache.get("known positives", lambda: self._of_repeated_queries(tasks))
         self._theirs = Ragged(*theirs)
 
     def among(self, row_ids: Array, own_passages: Array, all_passages: Callable[[], Array]) -> Array:
@@ -56,6 +59,21 @@ class KnownPositives:
     def _positives(self, row_ids: Array) -> Ragged:
         references = self._store.read("passages", row_ids).head(self._store.read("positives", row_ids))
         return Ragged.from_lengths(self._store.texts.identities(references.flat()), references.lengths)
+
+
+@dataclass(frozen=True)
+class EmbedContext:
+    """What the collators need beside the rows."""
+
+    known_positives: Mapping[str, KnownPositives]  # by split
+
+    @staticmethod
+    def of(prepared: Prepared) -> "EmbedContext":
+        by_split = {}
+        for split in SPLITS:
+            cache = prepared.cache.depending_on(prepared.splits.stages[split])
+            by_split[split] = KnownPositives(prepared.store, prepared.rows(split).values(), cache)
+        return EmbedContext(by_split)
 
 
 def _is_in(ids: Array, others: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -87,6 +88,44 @@ class Contrast:
     def _cut(self, embeddings: Tensor, width: int) -> Tensor:
         is_cut = width < embeddings.shape[-1]
         return normalize(embeddings[..., :width], dim=-1) if is_cut and self.normalized else embeddings[..., :width]
+
+
+@dataclass(frozen=True)
+class Embedded:
+    """One rank's batch as embeddings: B queries, each with a group of G passages, the positive first.
+
+    Attributes:
+        queries: float32 [B, width].
+        groups: Each query's own passages, with their ids and their teacher's scores.
+        rivals: The passages of all queries that share negatives, from all ranks. None in a task without in-batch
+            negatives. Their gradient flows back to the rank that they came from.
+        contrast: The shipped loss.
+    """
+
+    queries: Tensor
+    groups: Groups
+    rivals: Rivals | None
+    contrast: Contrast
+
+    @property
+    def positives(self) -> Tensor:
+        """[B, width]."""
+        return self.groups.embeddings[:, 0]
+
+    @property
+    def negatives(self) -> Tensor:
+        """[B, G - 1, width]. Only those count for which `is_negative` is true."""
+        return self.groups.embeddings[:, 1:]
+
+    @property
+    def is_negative(self) -> Tensor:
+        """bool [B, G - 1]: false for an empty slot, and unless that is turned off for a repeat or a known positive."""
+        return (self.groups.present & ~_is_known(self.groups.ids, self.groups.known))[:, 1:]
+
+    @cached_property
+    def scores(self) -> Scores:
+        """The shipped loss of each query, and whether it is solved."""
+        return self.contrast(self.queries, self.groups, self.rivals)
 
 
 def is_repeat(ids: Tensor) -> Tensor:

@@ -17,17 +17,18 @@ from tqdm import tqdm
 
 from ldata.common.errors import BadRow, UserError, check_choice, check_int, check_number, warn
 from ldata.common.files import local_folder, open_whole
+from ldata.common.hooks import hooks_of
 from ldata.common.ragged import Array, blocks
 from ldata.common.split_names import TRAIN, UNPUBLISHED
 from ldata.recipes.embed_same_task.cross_encoder import CrossEncoder
 from ldata.recipes.embed_same_task.datamodule import EmbedSameTaskDataModule
-from ldata.recipes.embed_same_task.embedder import Embedder
-from ldata.recipes.embed_same_task.evaluation.search import top_matches
+from ldata.recipes.embed_same_task.encoder import Encoder
+from ldata.recipes.embed_same_task.evaluation.search import Searcher, top_matches
 from ldata.recipes.embed_same_task.reading.joins import JoinedIds, passage_of
 from ldata.recipes.embed_same_task.records import EmbedRecord
 from ldata.sampling.splits import HashSplit
-from ldata.sources.columns import ColumnMap
 from ldata.sources.inputs import Input
+from ldata.store.input_format import column_map_of
 from ldata.store.parsing import parse_rows, sound_rows
 from ldata.store.store import split_keys
 
@@ -94,12 +95,11 @@ class Mining:
 class Miner:
     """Holds the rows of one task and split, and the embeddings of its passages. Scores are held block by block."""
 
-    def __init__(
-        self, options: Mining, data: EmbedSameTaskDataModule, embedder: Embedder, device: torch.device
-    ) -> None:
+    def __init__(self, options: Mining, data: EmbedSameTaskDataModule, encoder: Encoder, device: torch.device) -> None:
         self._options = options
         self._data = data
-        self._embedder = embedder
+        self._texts = hooks_of(data).text_encoder()
+        self._searcher = Searcher(encoder.to(device).eval().embed)
         self._device = device
         self._teacher = None if options.cross_encoder is None else CrossEncoder(options.cross_encoder, device)
         self._more_passages = list(self._read_corpus())
@@ -153,10 +153,10 @@ class Miner:
 
     def _embed_passages(self, texts: list[str], first: EmbedRecord) -> Tensor:
         log.info("Embedding %s passages", f"{len(texts):,}")
-        encoder = self._embedder._texts
+        encoder = self._texts
         is_like_query = first.type and first.type.templated_passages
         ids = encoder.queries(texts, [first.prompt] * len(texts)) if is_like_query else encoder.passages(texts)
-        return self._embedder._searcher.embed_all(ids)
+        return self._searcher.embed_all(ids)
 
     def _candidates(
         self,
@@ -168,8 +168,8 @@ class Miner:
     ) -> list[list[str]]:
         """For each row, in the order in which they are to be taken."""
         options = self._options
-        ids = self._embedder._texts.queries([row.query for row in rows], [row.prompt for row in rows])
-        queries = self._embedder._searcher.embed_all(ids).to(self._device)
+        ids = self._texts.queries([row.query for row in rows], [row.prompt for row in rows])
+        queries = self._searcher.embed_all(ids).to(self._device)
         pieces = zip(torch.arange(len(corpus)).split(_PASSAGES_AT_ONCE), corpus.split(_PASSAGES_AT_ONCE), strict=True)
         found = top_matches(queries, pieces, options.range_max + max(len(known[row.query]) for row in rows))
         candidates = []
@@ -209,7 +209,7 @@ class Miner:
 
     def _records(self, item: Input) -> Iterator[EmbedRecord]:
         source = self._data.source
-        parsed = parse_rows(item, item.all_rows(ColumnMap(source.columns, self._data._known_columns())), self._data)
+        parsed = parse_rows(item, item.all_rows(column_map_of(self._data)), self._data)
         return sound_rows(item, ((each.number, each.record) for each in parsed), source.on_bad_row)
 
     def _read_corpus(self) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Works out each task's settings from its rows, its name and the options. None of them is stored."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +11,6 @@ import numpy as np
 from ldata.common.errors import UserError, check_choice, check_flag, check_int, warn
 from ldata.common.ragged import Array
 from ldata.recipes.embed_same_task.columns import NO_TYPE
-from ldata.recipes.embed_same_task.known_positives import KnownPositives
 from ldata.recipes.embed_same_task.records import CLASS, NORMAL, ONLY_1NEG, TASK_TYPES, TaskType
 from ldata.recipes.embed_same_task.template import Renderer
 from ldata.sampling.tasks import Task, TaskOptions
@@ -30,7 +29,6 @@ class EmbedKind:
     group_size: int
     in_batch_negatives: bool
     renderer: Renderer = field(compare=False, repr=False)
-    known_positives: Mapping[str, KnownPositives] = field(compare=False, repr=False)  # by split, once it is planned
 
     def passage_ending(self, instructed: Array) -> tuple[Array, Array]:
         """The ids that close a passage, and which rows' passages have them, given which queries have an instruction."""
@@ -57,13 +55,13 @@ class EmbedTaskOptions(TaskOptions):
         return {name: value for name in ("prompt", "type") if (value := getattr(self, name)) is not None}
 
     @classmethod
-    def _check(cls, name: str, option: str, value: Any) -> None:
+    def check_option(cls, name: str, option: str, value: Any) -> None:
         if name == _NO_IN_BATCH:
             check_flag(option, value)
         elif name == "type":
             check_choice(option, value, [task_type.name for task_type in TASK_TYPES])
         elif name != "prompt":
-            super()._check(name, option, value)
+            super().check_option(name, option, value)
         elif not isinstance(value, str):
             raise UserError(f"{option} is {value!r}. Make it a string, quoted as '{option}=\"...\"'.")
 
@@ -99,7 +97,9 @@ class RowFacts(NamedTuple):
 
 
 def read_row_facts(store: Store) -> dict[str, RowFacts]:
-    found = store.cache.get("row facts", lambda: {name: _row_facts(store, inputs) for name, inputs in store.tasks.items()})
+    found = store.cache.get(
+        "row facts", lambda: {name: _row_facts(store, inputs) for name, inputs in store.tasks.items()}
+    )
     return {name: RowFacts(*facts) for name, facts in found.items()}
 
 
@@ -110,7 +110,6 @@ def describe_task(
     options: EmbedTaskOptions,
     sizes: GroupSizes,
     renderer: Renderer,
-    known_positives: Mapping[str, KnownPositives],
 ) -> Task:
     inputs, task_type = store.tasks[name], TASK_TYPES[facts.type]
     unread = [column for stored in inputs for column in stored.manifest.columns if _LIKE_NEGATIVES.search(column)]
@@ -144,7 +143,7 @@ def describe_task(
         )
     return Task(
         name=name,
-        kind=EmbedKind(task_type, group_size, in_batch, renderer, known_positives),
+        kind=EmbedKind(task_type, group_size, in_batch, renderer),
         batch_size=facts.batch_size,
         symmetric=task_type.symmetric,
         needs_company=is_lacking,

@@ -5,27 +5,33 @@ from typing import Any
 
 import numpy as np
 
+from ldata.common.hooks import hooks_of
 from ldata.common.ragged import Array
 from ldata.datamodule.views import RowView, Text
-from ldata.recipes.embed_same_task.collator import ContrastiveCollator, draw_slots
+from ldata.recipes.embed_same_task.collator import ContrastiveCollator, draw_group
 from ldata.recipes.embed_same_task.tasks import kind_of
-from ldata.sampling.rows import RowRandomness, Rows
+from ldata.sampling.rows import Rows
+
+_ADVICE_FOR_EXAMPLES = (
+    "Raise data.collator.query_max_len, or lower data.collator.example_query_max_len and example_passage_max_len."
+)
 
 
 def view_contrastive(batch: Mapping[str, Any], rows: Rows, collator: ContrastiveCollator) -> list[RowView]:
-    kind, rng = kind_of(rows.tasks[0]), RowRandomness(rows)
+    kind, rng = kind_of(rows.tasks[0]), rows.rng
     renderer, size = kind.renderer, kind.group_size
     queries = _texts(batch["query"], rows, rows["query"].flat(), collator, "query_max_len")
-    references = rows["passages"].pick(draw_slots(rows, rng, size)[0]).ravel()
+    references = draw_group(collator, rows, rng, size).references.ravel()
     passages = _texts(batch["passage"], rows, references, collator, "passage_max_len")
     ids, is_filled = (batch[key].numpy().reshape(-1, size) for key in ("passage_ids", "passage_mask"))
-    examples, views = collator._examples(rows, rng, kind), []
+    examples, views = hooks_of(collator).draw_examples(rows, rng, kind), []
     for row, (query, known) in enumerate(zip(queries, batch["known_positives"].tolist(), strict=True)):
         view, seen = RowView([query]), set()
         if examples:
             first = len(renderer.frame[0])
             query.marked = "example", slice(first, first + examples.ids.lengths[row])
             view.values = {"examples drawn": int(examples.drawn[row]), "examples used": int(examples.used[row])}
+            view.advice_for_examples = _ADVICE_FOR_EXAMPLES
         for slot in np.flatnonzero(is_filled[row]).tolist():
             text, identity = passages[row * size + slot], int(ids[row, slot])
             text.role = "negative" if slot else "positive"

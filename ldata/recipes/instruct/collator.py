@@ -1,7 +1,6 @@
 """The collators of `+data=instruct`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
@@ -10,21 +9,23 @@ import torch
 from torch import Tensor
 
 from ldata.common.errors import UserError, check_int
-from ldata.common.ragged import Array, Ragged, blocks, spans
+from ldata.common.hooks import hook
+from ldata.common.ragged import Array, Ragged, blocks
 from ldata.common.randomness import Randomness, derive_key, scramble
 from ldata.common.resume import MAY_CHANGE
-from ldata.sampling import packing
-from ldata.sampling.rows import Rows, task_of
-from ldata.sampling.tasks import Task
+from ldata.pipeline.prepared import Prepared
+from ldata.sampling.packing import Packs, pack_as_stream, pack_whole_rows
+from ldata.sampling.rows import Rows
 from ldata.text.masking import IGNORED
 from ldata.text.padding import pad
 
 _ROWS_AT_ONCE = 1 << 14
-Read = Callable[[str, Array], Any]
 
 
-@dataclass(frozen=True, kw_only=True)
-class InstructTask(Task):
+@dataclass(frozen=True)
+class InstructContext:
+    """What the collators must know of the data module's options."""
+
     max_length: int
     encoder_decoder: bool
 
@@ -55,11 +56,12 @@ class InstructBatch(TypedDict):
     row_ids: NotRequired[Tensor]
 
 
-def _task(rows: Rows) -> InstructTask:
-    return task_of(rows, InstructTask, "instruct")
+def _context(rows: Rows) -> InstructContext:
+    return rows.context(InstructContext, "instruct")
 
 
 def ids_and_labels(rows: Rows) -> tuple[Ragged, Ragged]:
+    """Returns each row's ids, and the same with -100 for every token that is not trained, as all of filler's are."""
     stored = rows["input_ids"]
     ids = stored.flat().astype(np.int64)
     is_label = rows["trained"].flat().astype(bool) & rows.is_real.repeat(stored.lengths)
@@ -69,7 +71,7 @@ def ids_and_labels(rows: Rows) -> tuple[Ragged, Ragged]:
 
 @dataclass(frozen=True)
 class PaddedCollator:
-    """A sequence for each row, padded on the right.
+    """Makes a sequence of each row, padded on the right.
 
     Args:
         pad_to_multiple_of: Rounds the length up, though not past `max_length`.
@@ -81,19 +83,21 @@ class PaddedCollator:
         check_int("data.collator.pad_to_multiple_of", self.pad_to_multiple_of)
 
     def __call__(self, rows: Rows, rng: Randomness) -> InstructBatch:
-        task = _task(rows)
+        context = _context(rows)
         ids, labels = ids_and_labels(rows)
-        if task.encoder_decoder:
-            source = ids.lengths - rows["_labels"]
-            ids, labels = ids.head(source), labels.skip(source)
-        options: Any = {"multiple_of": self.pad_to_multiple_of, "limit": task.max_length}
+        if context.encoder_decoder:  # a stored row is the input followed by the target
+            input_lengths = ids.lengths - rows["_labels"]
+            ids = ids.head(input_lengths)
+            labels = labels.skip(input_lengths)
+        options: Any = {"multiple_of": self.pad_to_multiple_of, "limit": context.max_length}
         inputs = pad(ids, rows.tokenizer.pad_id, **options)
         return InstructBatch(**inputs, labels=pad(labels, IGNORED, **options)["input_ids"])
 
 
 @dataclass(frozen=True)
 class PackCollator(ABC):
-    """
+    """The base of the collators that put several rows into one sequence.
+
     Args:
         chunk_size: The tokens in a pack; by default the data module's `max_length`.
     """
@@ -104,62 +108,60 @@ class PackCollator(ABC):
         check_int("data.collator.chunk_size", self.chunk_size, 2, optional=True)
 
     @abstractmethod
-    def _pack(self, row_ids: Array, read: Read, max_length: int, seed: int, stretch: int | None) -> packing.Packs:
-        """`stretch` keeps the rows of a pack within so many neighbours."""
-
-    def _lay_out(self, rows: Rows, values: Ragged, filler: int) -> Tensor:
-        """[packs, chunk_size], from a value for each token of each row."""
-        size = self.chunk_size or _task(rows).max_length
-        if rows.packs is None:
-            raise UserError("A packing collator needs packs. Let `plan` return what the data module's own does.")
-        lengths = np.add.reduceat(values.lengths, np.cumsum(rows.packs.rows.lengths) - rows.packs.rows.lengths)
-        packed = Ragged.from_lengths(values.flat(), lengths).skip(rows.packs.skips).head(size)
-        return pad(packed, filler, multiple_of=size)["input_ids"]
+    def make_packs(self, prepared: Prepared, row_ids: Array, size: int, seed: int, neighbours: int | None) -> Packs:
+        """Returns packs of `size` tokens for those rows. The rows of a pack must lie within so many `neighbours`."""
 
 
 @dataclass(frozen=True)
 class PackedCollator(PackCollator):
-    """Whole rows, packed by best fit. Positions restart with each row, and rows do not attend to one another."""
+    """Packs whole rows by best fit. Positions restart with each row, and rows do not attend to one another."""
 
-    def _pack(self, row_ids: Array, read: Read, max_length: int, seed: int, stretch: int | None) -> packing.Packs:
+    @hook
+    def make_packs(self, prepared: Prepared, row_ids: Array, size: int, seed: int, neighbours: int | None) -> Packs:
         parts = []
-        for block in blocks(len(row_ids), stretch or len(row_ids)):
+        for block in blocks(len(row_ids), neighbours or len(row_ids)):
             # Shuffled, or rows of equal length would share a pack with their neighbours in the file.
-            ids = row_ids[block][np.argsort(scramble(derive_key(seed, "packs"), row_ids[block]))]
-            parts.append(packing.best_fit(ids, read("_length", ids), self.chunk_size or max_length))
-        return packing.Packs.stack(parts)
+            order = np.argsort(scramble(derive_key(seed, "packs"), row_ids[block]))
+            shuffled = row_ids[block][order]
+            parts.append(pack_whole_rows(shuffled, prepared.read("_length", shuffled), size))
+        return Packs.stack(parts)
 
     def __call__(self, rows: Rows, rng: Randomness) -> InstructBatch:
-        _task(rows)
+        packs, size = _packs_and_size(rows, self.chunk_size)
         ids, labels = ids_and_labels(rows)
-        positions = Ragged.from_lengths(spans(np.zeros_like(ids.lengths), ids.lengths), ids.lengths)
         return InstructBatch(
-            input_ids=self._lay_out(rows, ids, rows.tokenizer.pad_id),
-            labels=self._lay_out(rows, labels, IGNORED),
-            position_ids=self._lay_out(rows, positions, 0),
+            input_ids=packs.lay_out(ids, rows.tokenizer.pad_id, size),
+            labels=packs.lay_out(labels, IGNORED, size),
+            position_ids=packs.position_ids(ids.lengths, size),
             use_cache=False,
         )
 
 
 @dataclass(frozen=True)
 class StreamCollator(PackCollator):
-    """All rows end to end in file order, cut every `chunk_size` tokens. Rows straddle chunks and see one another."""
+    """Joins all rows in file order, and cuts them every `chunk_size` tokens. Rows straddle chunks and see each other."""
 
-    def _pack(self, row_ids: Array, read: Read, max_length: int, seed: int, stretch: int | None) -> packing.Packs:
-        is_label = (read("trained", row_ids[block]).flat() for block in blocks(len(row_ids), _ROWS_AT_ONCE))
-        return packing.stream(row_ids, read("_length", row_ids), self.chunk_size or max_length, is_label)
+    @hook
+    def make_packs(self, prepared: Prepared, row_ids: Array, size: int, seed: int, neighbours: int | None) -> Packs:
+        is_label = (prepared.read("trained", row_ids[block]).flat() for block in blocks(len(row_ids), _ROWS_AT_ONCE))
+        return pack_as_stream(row_ids, prepared.read("_length", row_ids), size, is_label)
 
     def __call__(self, rows: Rows, rng: Randomness) -> InstructBatch:
-        _task(rows)
-        tokens, labels = ids_and_labels(rows)
-        ids = self._lay_out(rows, tokens, rows.tokenizer.pad_id)
-        assert rows.packs is not None
-        sizes = rows.packs.rows.lengths
+        packs, size = _packs_and_size(rows, self.chunk_size)
+        ids, labels = ids_and_labels(rows)
+        first_rows = np.cumsum(packs.rows.lengths) - packs.rows.lengths
         is_continued = np.zeros(len(rows), bool)
-        is_continued[np.cumsum(sizes) - sizes] = rows.packs.continues
+        is_continued[first_rows] = packs.continues
         return InstructBatch(
-            input_ids=ids,
-            labels=self._lay_out(rows, labels, IGNORED),
-            attention_mask=(torch.arange(ids.shape[1]) < torch.from_numpy(rows.packs.tokens)[:, None]).long(),
+            input_ids=packs.lay_out(ids, rows.tokenizer.pad_id, size),
+            labels=packs.lay_out(labels, IGNORED, size),
+            attention_mask=(torch.arange(size) < torch.from_numpy(packs.tokens)[:, None]).long(),
             is_continued=torch.from_numpy(is_continued),
         )
+
+
+def _packs_and_size(rows: Rows, chunk_size: int | None) -> tuple[Packs, int]:
+    max_length = _context(rows).max_length
+    if rows.packs is None:
+        raise UserError("A packing collator needs packs. Let `plan` return what the data module's own does.")
+    return rows.packs, chunk_size or max_length

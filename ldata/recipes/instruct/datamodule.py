@@ -1,30 +1,31 @@
 """The data module of `+data=instruct`."""
 
-import json
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
-from functools import cached_property
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ldata.common.errors import BadRow, UserError, check_choice, check_int, warn
 from ldata.common.files import digest_of
-from ldata.common.ragged import Array, Ragged
+from ldata.common.hooks import hook, hooks_of
+from ldata.common.ragged import Ragged
 from ldata.common.randomness import Randomness
 from ldata.common.split_names import SPLITS
-from ldata.datamodule.base import Collator, DataModule
+from ldata.datamodule.base import Collator, DataModule, pipeline_of
 from ldata.datamodule.views import RowView
-from ldata.pipeline.counts import warn_about_unknown_tokens
+from ldata.pipeline.counts import count_chunks, describe_chunks, warn_about_unknown_tokens
+from ldata.pipeline.prepared import Prepared
+from ldata.pipeline.recipe import EvaluationSpec, RecipeSettings, Summary
 from ldata.recipes.instruct.collator import (
-    InstructBatch,
-    InstructTask,
+    InstructContext,
     PackCollator,
     PackedCollator,
     PaddedCollator,
 )
-from ldata.recipes.instruct.columns import InstructRecord, Limits, encode_records, stored_prompt
+from ldata.recipes.instruct.columns import InstructRecord, Limits, encode_records
+from ldata.recipes.instruct.prompts import Prompts
 from ldata.recipes.instruct.records import (
     FIELDS,
     KNOWN_COLUMNS,
@@ -37,17 +38,16 @@ from ldata.recipes.instruct.records import (
 )
 from ldata.recipes.instruct.template import Renderer, Template
 from ldata.recipes.instruct.view import view_instructions
-from ldata.sampling.packing import PackPlan, Packs
-from ldata.sampling.plan import Plan
+from ldata.sampling.packing import Packs
+from ldata.sampling.plan import BasePlan, PackPlan, Plan
 from ldata.sampling.rows import Rows
 from ldata.sampling.samplers import SameTaskSampler
-from ldata.sampling.tasks import Task, TaskRows
+from ldata.sampling.tasks import TaskRows
 from ldata.sources import fields
 from ldata.sources.inputs import Row
 from ldata.sources.source import Locations, Source
-from ldata.store.derived_cache import DerivedCache
+from ldata.store.input_format import InputFormat
 from ldata.text.masking import IGNORED
-from ldata.text.padding import pad
 from ldata.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -55,6 +55,29 @@ if TYPE_CHECKING:
 
 _SHORTEST = 8
 _FEWEST_PACKED_TOGETHER = 1024  # rows; fewer would leave packs emptier
+
+
+@dataclass(frozen=True)
+class InstructFormat:
+    """How rows become tokens. The objective needs it to generate from a prompt, and to export the model."""
+
+    renderer: Renderer
+    limits: Limits
+    encoder_decoder: bool
+    max_new_tokens: int
+
+    @property
+    def longest_prompt(self) -> int:
+        """The most tokens in a test row's prompt. A causal model needs room for the answer behind it."""
+        max_length = self.limits.max_length
+        if self.encoder_decoder:
+            return max_length
+        return max(max_length - self.max_new_tokens, max_length // 2)
+
+
+@dataclass(frozen=True)
+class _Context(InstructContext):
+    prompts: Prompts
 
 
 class InstructDataModule(DataModule):
@@ -78,8 +101,6 @@ class InstructDataModule(DataModule):
     """
 
     fields = FIELDS
-    _generates = True
-    _from_memo = (*DataModule._from_memo, "_examples")
 
     def __init__(
         self,
@@ -110,30 +131,50 @@ class InstructDataModule(DataModule):
                 "Raise the one or lower the other."
             )
         self.max_new_tokens = max_new_tokens
-        self._renderer = Renderer(
-            Template(template, chat_template, system_prompt, special_tokens_in_text), self.tokenizer
+        options_of_template = Template(template, chat_template, system_prompt, special_tokens_in_text)
+        self.__renderer = Renderer(options_of_template, self.tokenizer)
+        self.__limits = Limits(max_length, min_document_length, max_document_length)
+        self.__encoder_decoder = encoder_decoder
+
+    @hook
+    def instruct_format(self) -> InstructFormat:
+        """Returns the template and the lengths that the options come to."""
+        return InstructFormat(self.__renderer, self.__limits, self.__is_for_encoder_decoder(), self.max_new_tokens)
+
+    # Preparing
+
+    @hook
+    def input_format(self) -> InputFormat:
+        return InputFormat(
+            name="InstructDataModule",
+            known_columns=(*KNOWN_COLUMNS, *self.fields, *self.__renderer.template.columns),
+            describe_row=self.__describe_row,
+            advice_for_dropped={"no_label": "Raise data.max_length."},
         )
-        self._limits = Limits(max_length, min_document_length, max_document_length)
-        self._stated_encoder_decoder = encoder_decoder
 
     def unpack(self, row: Row) -> Iterable[Row]:
         return instances(row)
 
     def parse(self, row: Row) -> InstructRecord:
-        row = as_mapped(row, self._renderer.template.columns)
+        renderer = self.__renderer
+        row = as_mapped(row, renderer.template.columns)
         if is_tokenized(row):
-            return self._tokenized(row)
-        parsed = parse_row(row, self._renderer.template.columns)
+            if self.__is_for_encoder_decoder():
+                raise BadRow("a tokenised row has no input for an encoder-decoder. Use a causal model.", "tokenized")
+            return _parse_tokenized(row, self.tokenizer)
+        parsed = parse_row(row, renderer.template.columns)
         if isinstance(parsed, str):
-            if self._encoder_decoder:
+            if self.__is_for_encoder_decoder():
                 raise BadRow("a plain document has no input for an encoder-decoder. Use a causal model.", "document")
-            return InstructRecord(parsed.strip(), [self._renderer.document(parsed)])
-        others = [
-            replace(parsed, turns=[*parsed.turns[:-1], Turn("assistant", text)]) for text in parsed.references[1:]
-        ]
-        renderings = [self._renderer.render(each, end_of_turn=not self._encoder_decoder) for each in (parsed, *others)]
+            return InstructRecord(parsed.strip(), [renderer.document(parsed)])
+
+        # Each further reference makes a row of its own, in which it is the last answer.
+        chats = [parsed]
+        for reference in parsed.references[1:]:
+            chats.append(replace(parsed, turns=[*parsed.turns[:-1], Turn("assistant", reference)]))
+        renderings = [renderer.render(chat, end_of_turn=not self.__is_for_encoder_decoder()) for chat in chats]
         requests = [turn.content for turn in parsed.turns if turn.role == "user"] or [parsed.turns[0].content]
-        key = f"{requests[0]} {parsed.input * (len(requests) == 1)}"
+        key = f"{requests[0]} {parsed.input}" if len(requests) == 1 else requests[0]
         identity = None if row.get("id") is None else str(row["id"])
         return InstructRecord(" ".join(key.casefold().split()), renderings, parsed.references, identity)
 
@@ -141,144 +182,129 @@ class InstructDataModule(DataModule):
         return record.key
 
     def encode(self, records: Sequence[InstructRecord]) -> dict[str, Any]:
-        return encode_records(records, self.tokenizer, self._limits, encoder_decoder=self._encoder_decoder)
+        return encode_records(records, self.tokenizer, self.__limits, encoder_decoder=self.__is_for_encoder_decoder())
+
+    @hook
+    def recipe_settings(self) -> RecipeSettings:
+        encoder_decoder = self.__is_for_encoder_decoder()
+        if encoder_decoder and isinstance(self.collator, PackCollator):
+            raise UserError("Packing needs a causal model, and this is an encoder-decoder. Use data/collator=padded.")
+        if not encoder_decoder:  # those are often run beyond their stated length
+            self.tokenizer.warn_if_too_long("data.max_length", self.__limits.max_length)
+        options = asdict(self.__renderer.template) | asdict(self.__limits) | {"encoder_decoder": encoder_decoder}
+        encoding = {f"data.{name}": value for name, value in options.items()}
+        # The tokenizer's digest covers what gives ids, and not these.
+        loaded = self.tokenizer.pretrained
+        of_template = {"chat template": loaded.chat_template, "tokens": loaded.special_tokens_map}
+        encoding["data.tokenizer's template"] = digest_of(of_template)
+        return RecipeSettings(encoding=encoding, template=options)
+
+    # Batches
+
+    @hook
+    def evaluation_spec(self) -> EvaluationSpec:
+        return EvaluationSpec(generates=True)
+
+    @hook
+    def batch_context(self, prepared: Prepared) -> InstructContext:
+        return _Context(self.__limits.max_length, self.__is_for_encoder_decoder(), Prompts.find(prepared))
 
     def plan(self, split: str, tasks: TaskRows) -> Plan:
         if split == "test":
-            return super().plan(split, {task: ids for task in tasks if len(ids := self._examples[0][task])})
-        if not isinstance(self.collator, PackCollator) or not tasks:
-            return super().plan(split, tasks)
-        return self._pack_plan(self.collator, split, tasks)
+            answered = self.__prompts().rows
+            return super().plan(split, {task: answered[task] for task in tasks if len(answered[task])})
+        if isinstance(self.collator, PackCollator) and tasks:
+            return self.__plan_packs(self.collator, split, tasks)
+        return super().plan(split, tasks)
+
+    @hook
+    def check_plans(self, prepared: Prepared, plans: Mapping[str, BasePlan]) -> None:
+        warn_about_unknown_tokens(prepared.store, self.tokenizer)
+        if unscored := [task.name for task, row_ids in self.__prompts().rows.items() if not len(row_ids)]:
+            warn(f"The test rows of {', '.join(unscored)} have no answer to generate, and are not scored.")
 
     def collate(self, rows: Rows, rng: Randomness) -> Mapping[str, Any]:
-        return self._generation_batch(rows) if rows.split == "test" else super().collate(rows, rng)
+        if rows.split != "test":
+            return super().collate(rows, rng)
+        form = hooks_of(self).instruct_format()
+        return self.__prompts().batch(rows, form.longest_prompt, "right" if form.encoder_decoder else "left")
+
+    # The summary and the preview
 
     def report(self) -> dict[str, Any]:
         """Here `rows` counts source rows. `chunks`, `tokens` and `labels` count the sequences that they become."""
-        report = super().report() | self._count_chunks()
-        report["labels"] = {split: self._sum("_labels", split) for split in SPLITS}
-        if isinstance(plan := self._plans["train"], PackPlan) and isinstance(self.collator, PackCollator):
-            size, packed = self.collator.chunk_size or self._limits.max_length, int(plan.packs.tokens.sum())
-            left_out = report["tokens"][self._division.stages["train"]] - packed
-            fill = round(packed / (len(plan.packs) * size), 4)
-            report |= {"packs": len(plan.packs), "pack_fill": fill, "tokens_in_packs_without_label": left_out}
+        pipeline = pipeline_of(self)
+        report = super().report() | count_chunks(pipeline.prepared)
+        report["labels"] = {split: pipeline.prepared.total("_labels", split) for split in SPLITS}
+        packs = pipeline.plans["train"].packs
+        if packs is not None and isinstance(self.collator, PackCollator):
+            packed_tokens = int(packs.tokens.sum())
+            report["packs"] = len(packs)
+            report["pack_fill"] = round(packed_tokens / (len(packs) * self.__pack_size(self.collator)), 4)
+            report["tokens_in_packs_without_label"] = report["tokens"]["train"] - packed_tokens
         return report
 
-    def _tokenized(self, row: Row) -> InstructRecord:
-        if self._encoder_decoder:
-            raise BadRow("a tokenised row has no input for an encoder-decoder. Use a causal model.", "tokenized")
-        ids = np.array(fields.token_ids(row, "input_ids", len(self.tokenizer.is_ordinary)), self.tokenizer.dtype)
-        masks = {"labels": IGNORED, "completion_mask": 0, "assistant_masks": 0}
-        trained = np.all([fields.flags(row, name, len(ids), off) for name, off in masks.items()], axis=0)
-        is_token = np.array(fields.flags(row, "attention_mask", len(ids)))
-        ids, trained = ids[is_token], trained[is_token]
-        prompt = ids[: int(trained.argmax()) or None] if len(ids) else ids
-        return InstructRecord(prompt.tobytes().hex(), [], tokens=(ids, trained))
+    @hook
+    def describe_report(self, report: Mapping[str, Any]) -> Summary:
+        line = f"{describe_chunks(report)}; {sum(report['labels'].values()):,} tokens are labels"
+        if "packs" in report:
+            line += f"; training has {report['packs']:,} packs, {report['pack_fill']:.1%} full"
+        return Summary([line], unit="chunks")
 
-    def _known_columns(self) -> Collection[str]:
-        return (*KNOWN_COLUMNS, *self.fields, *self._renderer.template.columns)
+    @hook
+    def view_batch(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
+        return view_instructions(batch, rows, has_target=self.__is_for_encoder_decoder() or rows.split == "test")
 
-    def _view(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
-        return view_instructions(batch, rows, has_target=self._encoder_decoder or rows.split == "test")
+    def __is_for_encoder_decoder(self) -> bool:
+        if self.__encoder_decoder is None:  # only now, since the constructor reads nothing
+            self.__encoder_decoder = self.tokenizer.belongs_to_encoder_decoder()
+        return self.__encoder_decoder
 
-    def _shape(self, row: Row) -> str:
-        return describe(as_mapped(row, self._renderer.template.columns), self._renderer.template.columns)
+    def __describe_row(self, row: Row) -> str:
+        columns = self.__renderer.template.columns
+        return describe(as_mapped(row, columns), columns)
 
-    @cached_property
-    def _encoder_decoder(self) -> bool:
-        stated = self._stated_encoder_decoder
-        return self.tokenizer.belongs_to_encoder_decoder() if stated is None else stated
+    def __prompts(self) -> Prompts:
+        return pipeline_of(self).context.prompts
 
-    @property
-    def _prompt_limit(self) -> int:
-        longest = self._limits.max_length
-        return longest if self._encoder_decoder else max(longest - self.max_new_tokens, longest // 2)
+    def __pack_size(self, collator: PackCollator) -> int:
+        return collator.chunk_size or self.__limits.max_length
 
-    def _pack_plan(self, collator: PackCollator, split: str, tasks: TaskRows) -> PackPlan:
-        keeps_apart = isinstance(self.sampler, SameTaskSampler) or self.sampler.mixes(tasks)
-        groups = [[task] for task in tasks] if keeps_apart else [list(tasks)]
-        stretch = self.sampler.block_size and max(self.sampler.block_size, _FEWEST_PACKED_TOGETHER)
+    def __plan_packs(self, collator: PackCollator, split: str, tasks: TaskRows) -> PackPlan:
+        prepared, sampler = pipeline_of(self).prepared, self.sampler
+        keeps_tasks_apart = isinstance(sampler, SameTaskSampler) or sampler.mixes(tasks)
+        groups = [[task] for task in tasks] if keeps_tasks_apart else [list(tasks)]
+        neighbours = max(sampler.block_size, _FEWEST_PACKED_TOGETHER) if sampler.block_size else None
 
         def pack() -> dict[str, Any]:
-            rows = (np.concatenate([tasks[task] for task in group]) for group in groups)
-            parts = [collator._pack(ids, self._store.read, self._limits.max_length, self.seed, stretch) for ids in rows]
+            make_packs, size = hooks_of(collator).make_packs, self.__pack_size(collator)
+            parts = []
+            for group in groups:
+                row_ids = np.concatenate([tasks[task] for task in group])
+                parts.append(make_packs(prepared, row_ids, size, self.seed, neighbours))
             packs = Packs.stack(parts)
             return {"packs": packs.as_arrays(), "numbers": np.arange(len(packs)), "counts": list(map(len, parts))}
 
         shuffled_by = self.seed if isinstance(collator, PackedCollator) else None
-        memo = self._memo_for(split, tasks).depending_on_options_of(collator).depending_on(keeps_apart, stretch, shuffled_by)
-        found = memo("packs", pack)
-        numbers = zip(groups, Ragged.from_lengths(found["numbers"], found["counts"]), strict=True)
-        order = super().plan(split, {group[0]: own for group, own in numbers})
-        of_order = memo.depending_on_options_of(self.sampler).depending_on(self.seed, [[task.weight, task.batch_size] for task in tasks])
-        return PackPlan(Packs.from_arrays(found["packs"]), order, of_order)
+        cache = prepared.cache_for(split, tasks).depending_on_options_of(collator)
+        cache = cache.depending_on(keeps_tasks_apart, neighbours, shuffled_by)
+        found = cache.get("packs", pack)
 
-    def _memo_for(self, split: str, tasks: TaskRows) -> DerivedCache:
-        """A subclass may plan other rows than the split's own, and those have no key."""
-        is_own = tasks is self._division.read_by(split)
-        return (
-            self._division.cache.depending_on(self._division.stages[split], list(map(len, tasks.values())))
-            if is_own
-            else DerivedCache(None)
-        )
+        # The sampler orders the packs as if they were rows.
+        packs_of_groups = Ragged.from_lengths(found["numbers"], found["counts"])
+        order = super().plan(split, {group[0]: packs for group, packs in zip(groups, packs_of_groups, strict=True)})
+        cache = cache.depending_on_options_of(sampler)
+        cache = cache.depending_on(self.seed, [[task.weight, task.batch_size] for task in tasks])
+        return PackPlan(Packs.from_arrays(found["packs"]), order, cache)
 
-    @cached_property
-    def _examples(self) -> tuple[dict[Task, Array], dict[str, list[int]]]:
-        """The test rows to generate from, and for some the later rows that only add references to them."""
-        tasks = self._division.read_by("test")
-        chosen, repeats = self._memo_for("test", tasks)("examples", lambda: self._find_examples(tasks))
-        return dict(zip(tasks, chosen, strict=True)), repeats
 
-    def _find_examples(self, tasks: TaskRows) -> list[Any]:
-        chosen, repeats = [], dict[str, list[int]]()
-        for ids in tasks.values():
-            ids = ids[self._store.read("_references", ids) != ""]
-            firsts: dict[int, int] = {}
-            for row, example in zip(ids.tolist(), self._store.read("_example", ids).tolist(), strict=True):
-                if example and (first := firsts.setdefault(example, row)) != row:
-                    repeats.setdefault(str(first), []).append(row)
-            chosen.append(ids)
-        later = [row for rows in repeats.values() for row in rows]
-        return [[ids[~np.isin(ids, later)] for ids in chosen], repeats]
-
-    def _generation_batch(self, rows: Rows) -> InstructBatch:
-        bos = self.tokenizer.pretrained.bos_token_id
-        prompts = [
-            stored_prompt(*stored) for stored in zip(rows["input_ids"], rows["_prompt"], rows["_places"], strict=True)
-        ]
-        cut = Ragged.from_lists(
-            [prompt.cut(self._prompt_limit, int(prompt.ids[0] == bos)).tolist() for prompt in prompts], np.int64
-        )
-        inputs = pad(cut, self.tokenizer.pad_id, side="right" if self._encoder_decoder else "left")
-        references = []
-        for row, own in zip(rows.ids.tolist(), rows["_references"], strict=True):
-            more = self._store.read("_references", np.array(self._examples[1].get(str(row), []), np.int64))
-            references.append([text for stored in (own, *more) for text in json.loads(stored)])
-        answers = self.tokenizer.encode([texts[0] for texts in references]).only(rows.is_real)
-        return InstructBatch(
-            input_ids=inputs["input_ids"],
-            attention_mask=inputs["attention_mask"],
-            labels=pad(answers, IGNORED)["input_ids"],
-            references=references,
-        )
-
-    def _recipe_settings(self) -> dict[str, Any]:
-        if self._encoder_decoder and isinstance(self.collator, PackCollator):
-            raise UserError("Packing needs a causal model, and this is an encoder-decoder. Use data/collator=padded.")
-        if not self._encoder_decoder:  # those are often run beyond their stated length
-            self.tokenizer.warn_if_too_long("data.max_length", self._limits.max_length)
-        loaded = self.tokenizer.pretrained
-        settings = asdict(self._renderer.template) | asdict(self._limits) | {"encoder_decoder": self._encoder_decoder}
-        # The tokenizer's digest covers what gives ids, and not these.
-        named = {"chat template": loaded.chat_template, "tokens": loaded.special_tokens_map}
-        return {f"data.{name}": value for name, value in settings.items()} | {
-            "data.tokenizer's template": digest_of(named)
-        }
-
-    def _task(self, name: str) -> Task:
-        return InstructTask(name=name, max_length=self._limits.max_length, encoder_decoder=self._encoder_decoder)
-
-    def _check_plans(self, plans: Mapping[str, Plan]) -> None:
-        warn_about_unknown_tokens(self._store, self.tokenizer)
-        if unscored := [task.name for task, ids in self._examples[0].items() if not len(ids)]:
-            warn(f"The test rows of {', '.join(unscored)} have no answer to generate, and are not scored.")
+def _parse_tokenized(row: Row, tokenizer: Tokenizer) -> InstructRecord:
+    """A token is trained unless one of the row's masks says otherwise. The key is all before the first such token."""
+    ids = np.array(fields.token_ids(row, "input_ids", len(tokenizer.is_ordinary)), tokenizer.dtype)
+    untrained_values = {"labels": IGNORED, "completion_mask": 0, "assistant_masks": 0}
+    trained = np.all([fields.flags(row, name, len(ids), value) for name, value in untrained_values.items()], axis=0)
+    is_token = np.array(fields.flags(row, "attention_mask", len(ids)))
+    ids, trained = ids[is_token], trained[is_token]
+    first_trained = int(trained.argmax()) if len(ids) else 0
+    prompt = ids[:first_trained] if first_trained else ids
+    return InstructRecord(prompt.tobytes().hex(), [], tokens=(ids, trained))

@@ -11,30 +11,26 @@ from typing import Any
 from torch import Tensor
 
 from ldata.common.errors import UserError, check_choice
+from ldata.common.hooks import hook, hooks_of
 from ldata.modeling.exports import write_settings
-from ldata.modeling.generation import generate
-from ldata.modeling.isolation import find_isolation
 from ldata.modeling.models import check_length
-from ldata.objectives.base import Batch
-from ldata.objectives.language_model import LanguageModelObjective
+from ldata.modeling.token_model import Batch
+from ldata.objectives.by_token import BatchSpec, TokenObjective
 from ldata.recipes.instruct.collator import PackedCollator, StreamCollator
 from ldata.recipes.instruct.datamodule import InstructDataModule
 from ldata.text.metrics import NOT_IN_THE_MEAN, SCORES, SCROLLS, average, score_example
 
 
-class InstructObjective(LanguageModelObjective):
+class InstructObjective(TokenObjective):
     """The mean cross-entropy over all answer tokens of a step; at test time, greedy generation and its scores.
 
     Args:
         name: A Hub id or folder.
+        data: The data module.
         metric: What counts as a task's `scrolls_score`: "rouge", "f1", "exact_match", or a SCROLLS dataset's name.
             "auto" goes by the task's name if that is such a dataset, and else takes ROUGE.
         **options: See `Objective`.
     """
-
-    _recipe = "instruct"
-    _wanted_collators = "padded, packed or stream"
-    _data: InstructDataModule
 
     def __init__(
         self,
@@ -49,64 +45,81 @@ class InstructObjective(LanguageModelObjective):
         if not isinstance(data, InstructDataModule):
             raise UserError("InstructObjective needs the data module of +data=instruct.")
         super().__init__(name, data, lr=lr, **options)
-        if self._is_causal == data._encoder_decoder:
-            raise UserError(
-                f"{name} is {'a causal model' if self._is_causal else 'an encoder-decoder'}, and the data was prepared "
-                f"for the other kind. Set data.encoder_decoder={str(not self._is_causal).lower()}."
-            )
         self.metric = metric
-        self._max_length, self._max_new_tokens = data._limits.max_length, data.max_new_tokens
-        self._stop_ids = data._renderer.stop_ids
-        check_length(self.model, "data.max_length", self._max_length)
+        self.__tokenizer = data.tokenizer
+        self.__format = form = hooks_of(data).instruct_format()
+        is_encoder_decoder = bool(self.model.config.is_encoder_decoder)
+        if is_encoder_decoder != form.encoder_decoder:
+            raise UserError(
+                f"{name} is {'an encoder-decoder' if is_encoder_decoder else 'a causal model'}, and the data was "
+                f"prepared for the other kind. Set data.encoder_decoder={str(is_encoder_decoder).lower()}."
+            )
+        check_length(self.model, "data.max_length", form.limits.max_length)
         if isinstance(data.collator, StreamCollator) and data.collator.chunk_size:
             check_length(self.model, "data.collator.chunk_size", data.collator.chunk_size)
-        if isinstance(data.collator, PackedCollator):
-            self._isolation = find_isolation(self.model, self._example_ids[0], self._max_length)
+        if isinstance(data.collator, PackedCollator) and not is_encoder_decoder:
+            hooks_of(self).token_model().prepare_for_packs(form.limits.max_length)
         if data.steps_per_epoch("test"):
-            prompt = data._prompt_limit * self._is_causal
-            check_length(
-                self.model, f"data.max_new_tokens plus a prompt's {prompt} tokens", prompt + data.max_new_tokens
-            )
+            prompt = 0 if is_encoder_decoder else form.longest_prompt
+            option = f"data.max_new_tokens plus a prompt's {prompt} tokens"
+            check_length(self.model, option, prompt + form.max_new_tokens)
+
+    @hook
+    def batch_spec(self) -> BatchSpec:
+        return BatchSpec(max_length=self.__format.limits.max_length, collators="padded, packed or stream")
+
+    @hook
+    def count_rows(self, batch: Batch) -> Tensor:
+        if "is_continued" in batch:  # a row that straddles chunks counts in its first
+            return ((batch["row_ids"] >= 0) & ~batch["is_continued"]).sum()
+        return super().count_rows(batch)
+
+    @hook
+    def predict_rows(self, batch: Batch, rows: list[int]) -> list[list[dict[str, Any]]]:
+        stop_ids = self.__format.renderer.stop_ids
+        prompts, mask = batch["input_ids"][rows], batch["attention_mask"][rows]
+        generated = hooks_of(self).token_model().generate(prompts, mask, self.__format.max_new_tokens, stop_ids)
+        predictions = []
+        for row, tokens, is_token in zip(rows, generated.tokens, generated.is_token, strict=True):
+            ids = tokens[is_token].tolist()
+            stopped = ids[-1] in stop_ids
+            text = self.__tokenizer.decode(ids[:-1] if stopped else ids, skip_special_tokens=True)
+            record = {"prediction": text.strip(), "references": batch["references"][row], "stopped": stopped}
+            predictions.append([record])
+        return predictions
+
+    def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        metrics = super().derived_metrics(means)
+        return metrics | self.score(self.predictions) if self.trainer.testing else metrics
 
     def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+        """Returns the test metrics: means over all rows, and with several tasks those of each too."""
         by_task = defaultdict(list)
         for record in predictions:
             by_task[record["task"]].append(score_example(record["prediction"], record["references"]))
-        metrics: dict[str, float] = {}
+        of_tasks: dict[str, float] = {}
         scores = {}
         for task, examples in by_task.items():
-            dataset = task.rpartition("/")[2] if self.metric == "auto" else self.metric
-            kind = SCROLLS.get(dataset, "rouge" if self.metric == "auto" else self.metric)
             means = average(examples)
-            scores[task] = means["scrolls_score"] = means[SCORES[kind]]
-            metrics |= {f"{task}/{name}": value for name, value in means.items() if len(by_task) > 1}
+            scores[task] = means["scrolls_score"] = means[SCORES[self.__kind_of_score(task)]]
+            if len(by_task) > 1:
+                of_tasks |= {f"{task}/{name}": value for name, value in means.items()}
         counted = [score for task, score in scores.items() if task.rpartition("/")[2] != NOT_IN_THE_MEAN]
         overall = average([example for examples in by_task.values() for example in examples])
-        return overall | {"scrolls_score": round(fmean(counted or scores.values()), 4)} | metrics
+        return overall | {"scrolls_score": round(fmean(counted or scores.values()), 4)} | of_tasks
 
     def export(self, folder: str | os.PathLike[str]) -> None:
-        data = self._data
-        used = data._renderer.template.chat_template or data.tokenizer.pretrained.chat_template
-        self._export_model(Path(folder), used if data._renderer.uses_chat else None)
-        write_settings(
-            Path(folder), self._recipe, {"template": asdict(data._renderer.template), "max_length": self._max_length}
-        )
+        renderer = self.__format.renderer
+        hooks_of(self).token_model().add_stop_tokens(renderer.stop_ids)
+        hooks_of(self).backbone().save(Path(folder))
+        chat_template = None
+        if renderer.uses_chat:
+            chat_template = renderer.template.chat_template or self.__tokenizer.pretrained.chat_template
+        self.__tokenizer.with_chat_template(chat_template).save_pretrained(folder)
+        settings = {"template": asdict(renderer.template), "max_length": self.__format.limits.max_length}
+        write_settings(Path(folder), "instruct", settings)
 
-    def _predict(self, batch: Batch, rows: list[int]) -> list[list[dict[str, Any]]]:
-        new = generate(self.model, batch["input_ids"][rows], batch["attention_mask"][rows], **self._generation_limits())
-        predictions = []
-        for row, tokens, is_token in zip(rows, new.tokens, new.is_token, strict=True):
-            ids = tokens[is_token].tolist()
-            stopped = ids[-1] in self._stop_ids
-            text = self._data.tokenizer.decode(ids[: len(ids) - stopped], skip_special_tokens=True)
-            predictions.append(
-                [{"prediction": text.strip(), "references": batch["references"][row], "stopped": stopped}]
-            )
-        return predictions
-
-    def _count_rows(self, batch: Batch) -> Tensor:
-        return (
-            ((batch["row_ids"] >= 0) & ~batch["is_continued"]).sum()
-            if "is_continued" in batch
-            else super()._count_rows(batch)
-        )
+    def __kind_of_score(self, task: str) -> str:
+        if self.metric == "auto":
+            return SCROLLS.get(task.rpartition("/")[2], "rouge")
+        return SCROLLS.get(self.metric, self.metric)

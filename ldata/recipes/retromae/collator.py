@@ -10,7 +10,7 @@ from torch import Tensor
 from ldata.common.errors import check_choice, check_number
 from ldata.common.randomness import Randomness
 from ldata.common.resume import MAY_CHANGE
-from ldata.datamodule.corpus import max_length_of, padded_texts
+from ldata.datamodule.corpus import chunking_of, padded_texts
 from ldata.recipes.retromae.visibility import Visibility
 from ldata.sampling.rows import Rows
 from ldata.text import masking
@@ -46,7 +46,8 @@ class RetroMAEBatch(TypedDict):
 
 @dataclass(frozen=True)
 class RetroMAECollator:
-    """
+    """Masks each text twice: lightly for the encoder, and heavily, anew for each position, for the decoder.
+
     Args:
         encoder_mlm_probability: The share of a text's ordinary tokens that the encoder must predict.
         decoder_mlm_probability: The share that is hidden from each position of the decoder, in whole words.
@@ -77,7 +78,7 @@ class RetroMAECollator:
             decoder_labels=torch.from_numpy(texts.labels(texts.maskable, rows.is_real)),
         )
         visibility = Visibility.draw(texts, self.decoder_mlm_probability, rng)
-        if self.compact or (self.compact is None and max_length_of(rows) > _DENSE_UP_TO):
+        if self.compact or (self.compact is None and chunking_of(rows).max_length > _DENSE_UP_TO):
             batch["decoder_mask_pool"], batch["decoder_mask_choice"] = visibility.compact()
         else:
             batch["decoder_attention_mask"] = visibility.dense()

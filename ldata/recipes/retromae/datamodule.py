@@ -6,10 +6,12 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ldata.common.errors import UserError
+from ldata.common.hooks import hook
 from ldata.common.ragged import Array
 from ldata.datamodule.base import Collator
 from ldata.datamodule.corpus import CorpusDataModule
 from ldata.datamodule.views import RowView
+from ldata.pipeline.recipe import RecipeSettings
 from ldata.recipes.retromae.collator import RetroMAECollator
 from ldata.recipes.retromae.visibility import decoder_attention_mask
 from ldata.sampling.rows import Rows
@@ -29,8 +31,6 @@ class RetroMAEDataModule(CorpusDataModule):
         **options: See `CorpusDataModule`.
     """
 
-    _length_option = "data.max_seq_length"
-
     def __init__(
         self,
         source: Source | Locations,
@@ -46,28 +46,34 @@ class RetroMAEDataModule(CorpusDataModule):
             source, tokenizer, max_length=max_seq_length, collator=collator or RetroMAECollator(), **options
         )
 
-    def _check_tokenizer(self) -> None:
-        _ = self.tokenizer.mask_id
-        if not len(self.tokenizer.frame[0]):
+    @hook
+    def length_option(self) -> str:
+        return "data.max_seq_length"
+
+    @hook
+    def recipe_settings(self) -> RecipeSettings:
+        _ = self.tokenizer.mask_id  # which refuses a tokenizer that has no mask token
+        opening, _closing = self.tokenizer.frame
+        if not len(opening):
             raise UserError(
                 f"data.tokenizer.name: {self.tokenizer} puts no special token before a text, and RetroMAE takes the "
                 "sentence vector from that position. Use a tokenizer with [CLS] or <s>."
             )
-        super()._check_tokenizer()
+        return super().recipe_settings()
 
-    def _view(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
-        views = super()._view(batch, rows)
-        for row, view in enumerate(views if batch.keys() & {"decoder_attention_mask", "decoder_mask_pool"} else ()):
+    @hook
+    def view_batch(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
+        views = super().view_batch(batch, rows)
+        if "decoder_attention_mask" not in batch and "decoder_mask_pool" not in batch:
+            return views
+        for row, view in enumerate(views):
             encoder, decoder = view.texts[:2]
-            length, own = len(encoder.ids), {key: value[row : row + 1] for key, value in batch.items() if "mask" in key}
-            decoder.ids, decoder.labels = decoder.ids[:length], batch["decoder_labels"][row, :length].numpy()
-            decoder.visible = partial(_visible, own, length)
+            length = len(encoder.ids)  # the decoder's texts have no mask that would tell their padding
+            decoder.ids = decoder.ids[:length]
+            decoder.labels = batch["decoder_labels"][row, :length].numpy()
+            masks = {key: value[row : row + 1] for key, value in batch.items() if "mask" in key}
+            decoder.visible = partial(_visible, masks, length)
         return views
-
-    def _run_settings(self) -> dict[str, Any]:
-        settings = super()._run_settings()
-        settings[self._length_option] = settings.pop("data.max_length")
-        return settings
 
 
 def _visible(batch: Mapping[str, Any], length: int) -> Array:

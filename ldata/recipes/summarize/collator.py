@@ -1,6 +1,6 @@
 """The batch of `+data=summarize`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict
 
 import msgspec
@@ -11,8 +11,7 @@ from torch import Tensor
 
 from ldata.common.ragged import Array, Ragged
 from ldata.common.randomness import Randomness
-from ldata.sampling.rows import Rows, task_of
-from ldata.sampling.tasks import Task
+from ldata.sampling.rows import Rows
 from ldata.text.masking import IGNORED
 from ldata.text.padding import pad
 
@@ -20,8 +19,9 @@ NO_TOKEN = -1
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
-    """
+class BatchShape:
+    """What the collator must know of the data module's options.
+
     Attributes:
         padding: `query_length` ids. A context takes the last of them on its left, or the first on its right.
     """
@@ -32,11 +32,6 @@ class Layout:
     pads_left: bool
     masked: bool
     all_fields: bool
-
-
-@dataclass(frozen=True, kw_only=True)
-class SummarizeTask(Task):
-    layout: Layout = field(compare=False, repr=False)
 
 
 class Context(TypedDict):
@@ -72,19 +67,19 @@ class FixedLengthCollator:
     """Of a row's references, training draws one each epoch, and evaluation takes the first."""
 
     def __call__(self, rows: Rows, rng: Randomness) -> SummarizeBatch:
-        layout = task_of(rows, SummarizeTask, "summarize").layout
+        shape = rows.context(BatchShape, "summarize")
         lengths, texts = rows["reference_lengths"], _from_json(rows["texts"])
         has_choice = rows.training and lengths.lengths.max() > 1
         chosen = rng.integers("reference", lengths.lengths) if has_choice else np.zeros(len(rows), np.int64)
         each = Ragged.from_lengths(rows["reference"].flat(), lengths.flat())
         tokens = each.take(np.cumsum(lengths.lengths) - lengths.lengths + chosen)
         reference = Reference(
-            tokens=pad(tokens, NO_TOKEN, multiple_of=layout.response_length)["input_ids"],
+            tokens=pad(tokens, NO_TOKEN, multiple_of=shape.response_length)["input_ids"],
             text=[own[index] for own, index in zip(texts, chosen.tolist(), strict=True)],
             all_texts=texts,
         )
-        batch = SummarizeBatch(context=_context(rows["context"], layout), reference=reference)
-        if layout.all_fields:
+        batch = SummarizeBatch(context=_context(rows["context"], shape), reference=reference)
+        if shape.all_fields:
             batch["extra_fields"] = _from_json(rows["extra_fields"])
         return batch
 
@@ -110,23 +105,23 @@ def join_responses(context: Context, responses: Tensor) -> dict[str, Tensor]:
     return {"input_ids": ids, "attention_mask": is_seen.gather(1, order).long(), "labels": labels}
 
 
-def _context(rows: Ragged, layout: Layout) -> Context:
-    width, lengths = layout.query_length, rows.lengths
+def _context(rows: Ragged, shape: BatchShape) -> Context:
+    width, lengths = shape.query_length, rows.lengths
     zeros, ones, rising = np.zeros(width, np.int64), np.ones(width, np.int64), np.arange(width)
 
     def laid_out(padding: Array, real: Array) -> Array:
         """Row by row, the padding that a context needs beside the first of `real`, as copies of whole windows."""
-        if layout.pads_left:
+        if shape.pads_left:
             return sliding_window_view(np.concatenate([padding, real]), width)[lengths]
         return sliding_window_view(np.concatenate([real, padding]), width)[width - lengths]
 
-    tokens = laid_out(layout.padding, zeros)
-    starts = width - lengths if layout.pads_left else np.zeros_like(lengths)
+    tokens = laid_out(shape.padding, zeros)
+    starts = width - lengths if shape.pads_left else np.zeros_like(lengths)
     rows.copy_to(tokens.ravel(), np.arange(len(rows)) * width + starts)
     context = Context(tokens=torch.from_numpy(tokens))
-    if layout.masked:
+    if shape.masked:
         mask = laid_out(zeros, ones)
-        positions = laid_out(zeros, rising) if layout.pads_left else rising * mask
+        positions = laid_out(zeros, rising) if shape.pads_left else rising * mask
         context |= {"attention_mask": torch.from_numpy(mask), "position_ids": torch.from_numpy(positions)}
     return context
 

@@ -34,7 +34,7 @@ class _Row(NamedTuple):
     references_cut: int
 
 
-class Encoder:
+class SummaryEncoder:
     def __init__(self, query: QueryOptions, response: ResponseOptions, tokenizer: Tokenizer) -> None:
         self._query = query
         self._response = response

@@ -1,39 +1,41 @@
 """The data module of `+data=summarize`."""
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import asdict
-from functools import cached_property
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ldata.common.errors import BadRow, UserError, check_choice, check_flag, check_int, warn
 from ldata.common.files import digest_of
+from ldata.common.hooks import hook, hooks_of
 from ldata.common.ragged import Array
 from ldata.common.split_names import SPLITS
-from ldata.datamodule.base import Collator, DataModule
+from ldata.datamodule.base import Collator, DataModule, pipeline_of
 from ldata.datamodule.views import RowView
-from ldata.recipes.summarize.collator import FixedLengthCollator, Layout, SummarizeBatch, SummarizeTask
-from ldata.recipes.summarize.columns import Encoder
+from ldata.pipeline.prepared import Prepared
+from ldata.pipeline.recipe import EvaluationSpec, RecipeSettings, Summary
+from ldata.recipes.summarize.collator import BatchShape, FixedLengthCollator, SummarizeBatch
+from ldata.recipes.summarize.columns import SummaryEncoder
 from ldata.recipes.summarize.news import STYLES
 from ldata.recipes.summarize.options import QueryOptions, ResponseOptions, options_from
 from ldata.recipes.summarize.records import KNOWN_COLUMNS, RowReader, SummaryRecord
+from ldata.recipes.summarize.summary_format import SummaryFormat
 from ldata.recipes.summarize.view import view_summaries
 from ldata.sampling.plan import Plan
 from ldata.sampling.rows import Rows
-from ldata.sampling.tasks import Task, TaskRows
+from ldata.sampling.tasks import TaskRows
 from ldata.sources.inputs import Row
 from ldata.sources.source import Locations, Source
-from ldata.store.store import KEY, split_keys
-from ldata.text.templates import FormatString
+from ldata.store.input_format import InputFormat
+from ldata.store.store import split_keys
 from ldata.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 _PADDING_OPTIONS = ("query.masked", "query.pad_side", "query.padding")  # applied to batches, not to what is stored
-_AFTER_AN_EXAMPLE = "\n\n=====\n\n"
 
 
 class SummarizeDataModule(DataModule):
@@ -49,8 +51,6 @@ class SummarizeDataModule(DataModule):
         **options: See `DataModule`.
     """
 
-    _generates = True
-
     def __init__(
         self,
         source: Source | Locations,
@@ -64,137 +64,143 @@ class SummarizeDataModule(DataModule):
         num_queries: int | None = None,
         **options: Any,
     ) -> None:
-        self._query = options_from(QueryOptions, "query", query)
-        self._response = options_from(ResponseOptions, "response", response)
-        self.fields = tuple(dict.fromkeys([*self._query.fields, *self._response.fields]))
+        query_options = options_from(QueryOptions, "query", query)
+        response_options = options_from(ResponseOptions, "response", response)
+        self.fields = tuple(dict.fromkeys([*query_options.fields, *response_options.fields]))
         super().__init__(source, tokenizer, collator=collator or FixedLengthCollator(), **options)
         check_choice("data.news", news, (None, *STYLES))
         check_flag("data.all_fields", all_fields)
         check_int("data.num_queries", num_queries, optional=True)
         self.all_fields = all_fields
         self.num_queries = num_queries
-        self._reads_text_files = news is not None
-        self._reader = RowReader(self._query, self._response, news)
-        self._encoder = Encoder(self._query, self._response, self.tokenizer)
+        self.__query = query_options
+        self.__reader = RowReader(query_options, response_options, news)
+        self.__encoder = SummaryEncoder(query_options, response_options, self.tokenizer)
+        self.__unread_format = SummaryFormat(query_options, response_options, news, self.__encoder, self.tokenizer)
+        self.__format: SummaryFormat | None = None
+
+    @hook
+    def summary_format(self) -> SummaryFormat:
+        """Returns the templates, lengths and padding that the options come to."""
+        if self.__format is None:  # only now, since the constructor reads nothing
+            self.__format = replace(self.__unread_format, examples=self.__read_examples())
+        return self.__format
+
+    # Preparing
+
+    @hook
+    def input_format(self) -> InputFormat:
+        return InputFormat(
+            name="SummarizeDataModule",
+            known_columns=(*KNOWN_COLUMNS, *self.fields),
+            reads_text_files=self.__reader.news is not None,
+            describe_row=self.__reader.describe,
+        )
 
     def parse(self, row: Row) -> SummaryRecord:
-        return self._reader.read(row)
+        return self.__reader.read(row)
 
     def split_key(self, record: SummaryRecord) -> str:
-        field = self._query.cut_field
-        return " ".join((record.values[field] if field else " ".join(record.values.values())).casefold().split())
+        field = self.__query.cut_field
+        text = record.values[field] if field else " ".join(record.values.values())
+        return " ".join(text.casefold().split())
 
     def encode(self, records: Sequence[SummaryRecord]) -> dict[str, Any]:
-        return self._encoder.encode(records, self._shortest_context, all_fields=self.all_fields)
+        shortest_context = hooks_of(self).summary_format().shortest_context
+        return self.__encoder.encode(records, shortest_context, all_fields=self.all_fields)
+
+    @hook
+    def recipe_settings(self) -> RecipeSettings:
+        self.__encoder.check_template_fits()
+        loaded = self.tokenizer.pretrained
+        starts_with_bos = self.tokenizer.frame[0].tolist() == [loaded.bos_token_id]
+        if starts_with_bos and not self.__query.format_str.startswith(loaded.bos_token):
+            warn(
+                f"{self.tokenizer} starts texts with {loaded.bos_token}, and contexts get none. Begin "
+                "data.query.format_str with it."
+            )
+        form = hooks_of(self).summary_format()
+        template = form.flat_options()
+        encoding = {f"data.{name}": value for name, value in template.items() if name not in _PADDING_OPTIONS}
+        encoding["data.all_fields"] = self.all_fields
+        encoding["the shortest context that can be padded"] = form.shortest_context
+        return RecipeSettings(encoding=encoding, template=template)
+
+    # Batches
+
+    @hook
+    def evaluation_spec(self) -> EvaluationSpec:
+        return EvaluationSpec(generates=True, max_test_rows=self.num_queries)
+
+    @hook
+    def batch_context(self, prepared: Prepared) -> BatchShape:
+        return hooks_of(self).summary_format().batch_shape(all_fields=self.all_fields)
 
     def plan(self, split: str, tasks: TaskRows) -> Plan:
-        if split != "train" and self._examples:
-            self._warn_about_leaks(split, tasks)
-        if split == "test" and self.num_queries is not None:
-            before = np.cumsum([0, *map(len, tasks.values())]).tolist()
-            firsts = (
-                ids[: max(self.num_queries - count, 0)] for ids, count in zip(tasks.values(), before, strict=False)
-            )
-            tasks = {task: ids for task, ids in zip(tasks, firsts, strict=True) if len(ids)}
+        if split != "train":
+            self.__warn_about_leaks(split, tasks)
         return super().plan(split, tasks)
 
-    def report(self) -> dict[str, Any]:
-        return super().report() | {
-            "context_tokens": {split: self._sum("_length", split) for split in SPLITS},
-            "contexts_cut": sum(self._sum("_lost", split, np.count_nonzero) for split in SPLITS),
-            "tokens_lost": sum(self._sum("_lost", split) for split in SPLITS),
-            "references_cut": sum(self._sum("_references_cut", split) for split in SPLITS),
+    @hook
+    def checkpoint_settings(self, settings: dict[str, Any]) -> dict[str, Any]:
+        return settings | {
+            "data.query.masked": self.__query.masked,
+            "data.query.pad_side": self.__query.pad_side,
+            "data.query.padding": digest_of(hooks_of(self).summary_format().padding.tolist())[:16],
         }
 
-    def _known_columns(self) -> Collection[str]:
-        return (*KNOWN_COLUMNS, *self.fields)
+    @hook
+    def row_costs(self, rows: Rows) -> Array | None:
+        mean_reference = rows["reference"].lengths // rows["reference_lengths"].lengths
+        if self.__query.masked:
+            return rows["_length"] + mean_reference
+        return mean_reference  # the model sees the padding, so all contexts cost the same
 
-    def _costs(self, rows: Rows) -> Array | None:
-        return rows["_length"] * self._query.masked + rows["reference"].lengths // rows["reference_lengths"].lengths
+    # The summary and the preview
 
-    def _view(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
+    def report(self) -> dict[str, Any]:
+        prepared = pipeline_of(self).prepared
+        return super().report() | {
+            "context_tokens": {split: prepared.total("_length", split) for split in SPLITS},
+            "contexts_cut": sum(prepared.count_nonzero("_lost", split) for split in SPLITS),
+            "tokens_lost": sum(prepared.total("_lost", split) for split in SPLITS),
+            "references_cut": sum(prepared.total("_references_cut", split) for split in SPLITS),
+        }
+
+    @hook
+    def describe_report(self, report: Mapping[str, Any]) -> Summary:
+        if not report["contexts_cut"] and not report["references_cut"]:
+            return Summary()
+        line = (
+            f"Cut to length: {report['contexts_cut']:,} contexts, by {report['tokens_lost']:,} tokens in all, and "
+            f"{report['references_cut']:,} references"
+        )
+        return Summary([line])
+
+    @hook
+    def view_batch(self, batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
         if SummarizeBatch.__required_keys__ <= batch.keys():
-            return view_summaries(batch, rows, stops=self._encoder.stop_id is not None)
-        return super()._view(batch, rows)
+            return view_summaries(batch, rows, stops=self.__encoder.stop_id is not None)
+        return super().view_batch(batch, rows)
 
-    def _shape(self, row: Row) -> str:
-        return self._reader.describe(row)
-
-    @cached_property
-    def _examples(self) -> list[SummaryRecord]:
-        records, option = [], "data.query.padding_examples"
-        if location := self._query.padding_examples:
-            for place, row in self.source.rows_at(location, option, self._known_columns(), self.cache_dir):
-                try:
-                    records.append(self.parse(row))
-                except BadRow as fault:
-                    raise UserError(f"{option}: {place}: {fault}") from None
+    def __read_examples(self) -> list[SummaryRecord]:
+        location, option = self.__query.padding_examples, "data.query.padding_examples"
+        if not location:
+            return []
+        records = []
+        known_columns = hooks_of(self).input_format().known_columns
+        for place, row in self.source.rows_at(location, option, known_columns, self.cache_dir):
+            try:
+                records.append(self.parse(row))
+            except BadRow as fault:
+                raise UserError(f"{option}: {place}: {fault}") from None
         return records
 
-    def _padding_text(self, mark: Callable[[str], str] = str) -> str | None:
-        if self._query.padding_examples is None:
-            return self._query.padding and mark(self._query.padding)
-        context = FormatString(self._query.format_str, mark)
-        return "".join(
-            f"{context.fill(item.values)} {item.references[0]}{_AFTER_AN_EXAMPLE}" for item in self._examples
-        )
-
-    def _warn_about_leaks(self, split: str, tasks: TaskRows) -> None:
-        keys = split_keys(map(self.split_key, self._examples))
-        if leaked := sum(int(np.isin(self._store.read(KEY, ids), keys).sum()) for ids in tasks.values()):
+    def __warn_about_leaks(self, split: str, tasks: TaskRows) -> None:
+        examples = hooks_of(self).summary_format().examples
+        if not examples:
+            return
+        keys, prepared = split_keys(map(self.split_key, examples)), pipeline_of(self).prepared
+        leaked = sum(int(np.isin(prepared.split_keys(row_ids), keys).sum()) for row_ids in tasks.values())
+        if leaked:
             warn(f"{leaked} {split} rows are in data.query.padding_examples too, and so may be shown their answer.")
-
-    @cached_property
-    def _padding(self) -> Array:
-        """Up to a context's length of ids."""
-        if self._query.masked or self._query.pad_side is None:
-            return np.full(self._query.length * bool(self._query.pad_side), self.tokenizer.pad_id)
-        if (text := self._padding_text(self.tokenizer.mark)) is None:
-            return self._encoder.space_ids()
-        ids = self.tokenizer.encode([text])[0]
-        return ids[-self._query.length :] if self._query.pad_side == "left" else ids[: self._query.length]
-
-    @property
-    def _shortest_context(self) -> int:
-        return self._query.length - len(self._padding)
-
-    def _task_settings(self) -> dict[str, Any]:
-        """With the padding's text and the stop id, so that they stand without this tokenizer and any other file."""
-        query = asdict(self._query) | {"padding": self._padding_text()}
-        del query["padding_examples"]
-        response = asdict(self._response) | {"truncate_token": self._encoder.stop_id}
-        return {"query": query, "response": response, "news": self._reader.news}
-
-    def _template(self) -> dict[str, Any]:
-        options = self._task_settings()
-        flat = {f"{group}.{name}": value for group in ("query", "response") for name, value in options[group].items()}
-        return flat | {"news": options["news"]}
-
-    def _recipe_settings(self) -> dict[str, Any]:
-        self._encoder.check_template_fits()
-        bos, opening = self.tokenizer.pretrained.bos_token, self.tokenizer.frame[0].tolist()
-        if opening == [self.tokenizer.pretrained.bos_token_id] and not self._query.format_str.startswith(bos):
-            warn(
-                f"{self.tokenizer} starts texts with {bos}, and contexts get none. Begin data.query.format_str with it."
-            )
-        stored = {name: value for name, value in self._template().items() if name not in _PADDING_OPTIONS}
-        return {f"data.{name}": value for name, value in stored.items()} | {
-            "data.all_fields": self.all_fields,
-            "the shortest context that can be padded": self._shortest_context,
-        }
-
-    def _run_settings(self) -> dict[str, Any]:
-        return super()._run_settings() | {
-            "data.query.masked": self._query.masked,
-            "data.query.pad_side": self._query.pad_side,
-            "data.query.padding": digest_of(self._padding.tolist())[:16],
-        }
-
-    def _task(self, name: str) -> Task:
-        pads_left = self._query.pad_side != "right"
-        unused = (self._shortest_context, 0) if pads_left else (0, self._shortest_context)
-        padding = np.pad(self._padding.astype(np.int64), unused)
-        lengths = (self._query.length, self._response.length)
-        return SummarizeTask(
-            name=name, layout=Layout(*lengths, padding, pads_left, self._query.masked, self.all_fields)
-        )

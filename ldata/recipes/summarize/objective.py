@@ -9,18 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ldata.common.errors import UserError, check_int, warn
+from ldata.common.hooks import hook, hooks_of
 from ldata.common.randomness import Randomness, derive_key, scramble
+from ldata.common.replicas import Replicas
+from ldata.modeling.adapters import weights_dtype
+from ldata.modeling.backbone import Backbone
+from ldata.modeling.devices import to_device
 from ldata.modeling.exports import write_settings
-from ldata.modeling.generation import Sampling, generate
-from ldata.modeling.head import Head
-from ldata.modeling.length_groups import length_groups
+from ldata.modeling.generation import Sampling
+from ldata.modeling.language_models import CausalLM
 from ldata.modeling.models import check_length, load_language_model
-from ldata.modeling.vocabulary_loss import label_log_probabilities
-from ldata.objectives.base import Batch
-from ldata.objectives.language_model import LanguageModelObjective
+from ldata.modeling.token_model import Batch
+from ldata.objectives.by_token import BatchSpec, TokenObjective
 from ldata.recipes.summarize.collator import NO_TOKEN, Context, join_responses
 from ldata.recipes.summarize.datamodule import SummarizeDataModule
 from ldata.recipes.summarize.sample_files import SampleWriter
@@ -30,11 +32,12 @@ from ldata.text.masking import IGNORED
 _NO_LOGPROB = 1.0
 
 
-class SummarizeObjective(LanguageModelObjective):
+class SummarizeObjective(TokenObjective):
     """The mean cross-entropy over all reference tokens of a step; at test time, sample files and their ROUGE.
 
     Args:
         name: A Hub id or folder.
+        data: The data module.
         temperature, top_p: How responses are drawn. With neither, generation is greedy.
         responses_per_query: Samples for each test row.
         responses_per_query_per_batch: How many of those are generated at once.
@@ -42,11 +45,6 @@ class SummarizeObjective(LanguageModelObjective):
         samples_dir: The folder or URL that a test writes sample files to.
         **options: See `Objective`.
     """
-
-    _recipe = "summarize"
-    _wanted_keys = ("context.tokens", "reference.tokens")
-    _wanted_collators = "fixed_length"
-    _data: SummarizeDataModule
 
     def __init__(
         self,
@@ -69,151 +67,189 @@ class SummarizeObjective(LanguageModelObjective):
         check_int("model.responses_per_query_per_batch", responses_per_query_per_batch)
         if responses_per_query > 1 and sampling.is_greedy:
             raise UserError("Greedy responses to a query are all the same. Set model.temperature or model.top_p.")
-        self._storage = data.source.storage("model.samples_dir", data.cache_dir)
+        self.__storage = data.source.storage("model.samples_dir", data.cache_dir)
         if samples_dir is not None:
-            self._storage.check_writable(os.fspath(samples_dir))
+            self.__storage.check_writable(os.fspath(samples_dir))
         super().__init__(name, data, lr=lr, **options)
-        self._sampling = sampling
         self.responses_per_query = responses_per_query
         self.responses_per_query_per_batch = responses_per_query_per_batch
         self.samples_dir = samples_dir
-        self._max_new_tokens = data._response.length
-        self._max_length = data._query.length + data._response.length
-        self._stop_ids = [] if data._encoder.stop_id is None else [data._encoder.stop_id]
-        self._check_model(self.model, "model.name")
-        # Behind its head, where neither checkpoints nor optimisers find it.
-        self._orig_head = None if orig_model is None else self._load_orig(orig_model)
-        self._writer: SampleWriter | None = None
+        self.__data = data
+        self.__sampling = sampling
+        self.__format = hooks_of(data).summary_format()
+        self.__stop_ids = [] if self.__format.stop_id is None else [self.__format.stop_id]
+        self.__check_model(self.model, "model.name")
+        # A `CausalLM` is no module, so neither checkpoints nor optimisers find the second model.
+        self.__orig = None if orig_model is None else self.__load_orig(orig_model)
+        self.__writer: SampleWriter | None = None
+
+    @hook
+    def batch_spec(self) -> BatchSpec:
+        return BatchSpec(
+            max_length=self.__format.query.length + self.__format.response.length,
+            required_keys=("context.tokens", "reference.tokens"),
+            collators="fixed_length",
+        )
+
+    @hook
+    def model_batch(self, batch: Batch) -> Batch:
+        return _joined(batch["context"], batch["reference"]["tokens"]) | {"row_ids": batch["row_ids"]}
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        asks_for_samples = not self._sampling.is_greedy or self._orig_head or self._data.num_queries
-        if stage == "fit" and asks_for_samples and not self._data.steps_per_epoch("test"):
+        asks_for_samples = not self.__sampling.is_greedy or self.__orig or self.__data.num_queries
+        if stage == "fit" and asks_for_samples and not self.__data.steps_per_epoch("test"):
             warn(
                 "There is no test split, so training generates nothing. Set data.split.test, or run ldata.evaluate "
                 "afterwards, which then generates from the validation rows."
             )
 
-    def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-        return score_predictions(predictions)
-
     def export(self, folder: str | os.PathLike[str]) -> None:
-        self._export_model(Path(folder), chat_template=None)
-        write_settings(Path(folder), self._recipe, {"template": self._data._template()})
+        hooks_of(self).token_model().add_stop_tokens(self.__stop_ids)
+        hooks_of(self).backbone().save(Path(folder))
+        self.__data.tokenizer.with_chat_template(None).save_pretrained(folder)
+        write_settings(Path(folder), "summarize", {"template": self.__format.flat_options()})
+
+    # The test
 
     def on_test_epoch_start(self) -> None:
         super().on_test_epoch_start()
-        self._writer = None if self.samples_dir is None else SampleWriter(self.samples_dir, self._storage)
-        if self._orig_head:
-            self._orig_head.model.to(self.device)
+        self.__writer = None if self.samples_dir is None else SampleWriter(self.samples_dir, self.__storage)
+        if self.__orig:
+            self.__orig.model.to(self.device)
+
+    @hook
+    def predict_rows(self, batch: Batch, rows: list[int]) -> list[list[dict[str, Any]]]:
+        context: Any = {key: value[rows] for key, value in batch["context"].items()}
+        row_ids = batch["row_ids"][rows].cpu().numpy()
+        arrays = self.__sample_arrays(context, batch["reference"]["tokens"][rows], row_ids)
+        predictions = []
+        for index, row in enumerate(rows):
+            sample = self.__with_texts({key: values[index] for key, values in arrays.items()})
+            sample["ref_texts"] = batch["reference"]["all_texts"][row]
+            sample["row_id"] = row_ids[index]
+            sample["stop_token"] = self.__format.stop_id
+            if "extra_fields" in batch:
+                sample["extra_fields"] = batch["extra_fields"][row]
+            if self.__writer:
+                self.__writer.add(sample)
+            hooks_of(self).metric_totals().add({"loss": reference_loss(sample)})
+            predictions.append(predictions_of(sample, self.__format.stop_id))
+        return predictions
 
     def on_test_epoch_end(self) -> None:
-        if self._writer:
-            self._writer.publish(self.global_rank, self.trainer.world_size)
+        if self.__writer:
+            replicas = Replicas.of(self)
+            self.__writer.publish(replicas.index, replicas.count)
         super().on_test_epoch_end()  # gathers from all ranks, which have thus published
-        if self._writer and self.trainer.is_global_zero:
+        if self.__writer and self.trainer.is_global_zero:
             queries = len(self.predictions) // self.responses_per_query
-            self._writer.finish_folder(queries, self._hparams_of_samples(), self._data._task_settings())
-        self._writer = None
+            self.__writer.finish_folder(queries, self.__hparams_of_samples(), self.__format.options())
+        self.__writer = None
 
-    def _predict(self, batch: Batch, rows: list[int]) -> list[list[dict[str, Any]]]:
-        context: Any = {key: value[rows] for key, value in batch["context"].items()}
-        references, row_ids = batch["reference"]["tokens"][rows], batch["row_ids"][rows].cpu().numpy()
-        responses, logprobs = self._sample(context, row_ids)
+    def derived_metrics(self, means: Mapping[str, float]) -> dict[str, float]:
+        metrics = super().derived_metrics(means)
+        return metrics | self.score(self.predictions) if self.trainer.testing else metrics
+
+    def score(self, predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+        """Returns the test metrics."""
+        return score_predictions(predictions)
+
+    def __sample_arrays(self, context: Context, references: Tensor, row_ids: np.ndarray) -> dict[str, np.ndarray]:
+        """Returns the arrays of a sample file, each with an entry for every query."""
+        responses, logprobs = self.__generate(context, row_ids)
         arrays = {
             "context_tokens": context["tokens"],
             "sample_tokens": responses,
             "logprobs": logprobs,
             "ref_tokens": references,
-            "ref_logprobs": self._logprobs(self._head, context, references),
+            "ref_logprobs": self.__logprobs(hooks_of(self).token_model(), context, references),
         }
         if "attention_mask" in context:
             arrays["context_mask"] = context["attention_mask"]
-        if self._orig_head:
-            each = [self._logprobs(self._orig_head, context, tokens) for tokens in responses.unbind(dim=1)]
-            arrays["orig_logprobs"] = torch.stack(each, dim=1)
-            arrays["orig_ref_logprobs"] = self._logprobs(self._orig_head, context, references)
-        on_host = {key: value.cpu().numpy() for key, value in arrays.items()}
+        if self.__orig:
+            of_responses = [self.__logprobs(self.__orig, context, tokens) for tokens in responses.unbind(dim=1)]
+            arrays["orig_logprobs"] = torch.stack(of_responses, dim=1)
+            arrays["orig_ref_logprobs"] = self.__logprobs(self.__orig, context, references)
+        return {key: value.cpu().numpy() for key, value in arrays.items()}
 
-        predictions = []
-        for index, row in enumerate(rows):
-            sample = self._with_texts({key: value[index] for key, value in on_host.items()})
-            sample |= {"ref_texts": batch["reference"]["all_texts"][row], "row_id": row_ids[index]}
-            sample["stop_token"] = self._data._encoder.stop_id
-            if "extra_fields" in batch:
-                sample["extra_fields"] = batch["extra_fields"][row]
-            if self._writer:
-                self._writer.add(sample)
-            self._add_to_totals({"loss": self._totals.new_tensor(reference_loss(sample)).unbind()})
-            predictions.append(predictions_of(sample, self._data._encoder.stop_id))
-        return predictions
+    def __generate(self, context: Context, row_ids: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Returns [queries, responses, length] tokens and log-probabilities. A row draws the same in any batch."""
+        # Generation needs all padding on the left, and none that every row has.
+        mask, order = context.get("attention_mask", torch.ones_like(context["tokens"])).sort(dim=1, stable=True)
+        longest = int(mask.sum(dim=1).max())
+        ids, mask = context["tokens"].gather(1, order)[:, -longest:], mask[:, -longest:]
 
-    def _sample(self, context: Context, row_ids: np.ndarray) -> tuple[Tensor, Tensor]:
-        """[queries, responses, length] tokens and log-probabilities. A row draws the same in any batch."""
-        ids = context["tokens"]
-        mask, order = context.get("attention_mask", torch.ones_like(ids)).sort(dim=1, stable=True)
-        ids, mask = (values[:, -int(mask.sum(dim=1).max()) :] for values in (ids.gather(1, order), mask))
-        rng = Randomness(scramble(derive_key(self._data.seed, "samples"), row_ids))
-        tokens, logprobs = list[Tensor](), list[Tensor]()
+        model, length = hooks_of(self).token_model(), self.__format.response.length
+        rng = Randomness(scramble(derive_key(self.__data.seed, "samples"), row_ids))
+        tokens: list[Tensor] = []
+        logprobs: list[Tensor] = []
         for first in range(0, self.responses_per_query, self.responses_per_query_per_batch):
-            numbers = range(self.responses_per_query)[first : first + self.responses_per_query_per_batch]
-            draws = np.concatenate([rng.uniform(f"response {number}", self._max_new_tokens) for number in numbers])
-            prompts = (values.repeat(len(numbers), 1) for values in (ids, mask))
-            new = generate(self.model, *prompts, **self._generation_limits(), sampling=self._sampling, draws=draws)
+            numbers = range(first, min(first + self.responses_per_query_per_batch, self.responses_per_query))
+            draws = np.concatenate([rng.uniform(f"response {number}", length) for number in numbers])
+            prompts = ids.repeat(len(numbers), 1), mask.repeat(len(numbers), 1)
+            new = model.generate(*prompts, length, self.__stop_ids, sampling=self.__sampling, draws=draws)
             tokens += new.tokens.masked_fill(~new.is_token, NO_TOKEN).chunk(len(numbers))
             logprobs += new.logprobs.masked_fill(~new.is_token, _NO_LOGPROB).chunk(len(numbers))
         return torch.stack(tokens, dim=1), torch.stack(logprobs, dim=1)
 
-    def _logprobs(self, head: Head, context: Context, responses: Tensor) -> Tensor:
-        inputs = join_responses(context, responses)
-        labels = pad(inputs["labels"][:, 1:], (0, 1), value=IGNORED)
-        everywhere = torch.zeros_like(labels, dtype=torch.float32)
-        for rows, length in length_groups(inputs["attention_mask"].sum(dim=1), self.micro_batch_tokens, self.device):
-            own, values = labels[rows, :length], everywhere[rows, :length]
-            part = {"input_ids": inputs["input_ids"][rows, :length], "use_cache": False}
-            features = head.features(part, lambda hidden, own=own: hidden[own != IGNORED])  # type: ignore[misc]
-            values[own != IGNORED] = label_log_probabilities(features, head.projection, own[own != IGNORED])
-            everywhere[rows, :length] = values
-        padding = torch.full_like(responses, _NO_LOGPROB, dtype=torch.float32)
-        return padding.masked_scatter(responses != NO_TOKEN, everywhere[labels != IGNORED])
+    def __logprobs(self, model: CausalLM, context: Context, responses: Tensor) -> Tensor:
+        """Returns the log-probability of each token of the responses, in their shape."""
+        context, responses = to_device((context, responses), torch.device("cpu"))
+        batch = model.align_labels(_joined(context, responses))
+        logprobs = model.label_logprobs(batch, self.micro_batch_tokens).cpu()[batch["labels"] != IGNORED]
+        return torch.full_like(responses, _NO_LOGPROB, dtype=torch.float32).masked_scatter(
+            responses != NO_TOKEN, logprobs
+        )
 
-    def _with_texts(self, sample: dict[str, Any]) -> dict[str, Any]:
-        def response(padded: np.ndarray) -> str:
+    def __with_texts(self, sample: dict[str, Any]) -> dict[str, Any]:
+        decode = self.__data.tokenizer.decode
+
+        def response_text(padded: np.ndarray) -> str:
             ids = padded[padded != NO_TOKEN].tolist()
-            return self._data.tokenizer.decode(ids[:-1] if ids and ids[-1] in self._stop_ids else ids)
+            return decode(ids[:-1] if ids and ids[-1] in self.__stop_ids else ids)
 
-        seen = sample["context_tokens"][sample["context_mask"] > 0 if "context_mask" in sample else ...]
-        texts = {"context": self._data.tokenizer.decode(seen.tolist()), "ref": response(sample["ref_tokens"])}
-        return texts | {"samples": list(map(response, sample["sample_tokens"]))} | sample
+        context = sample["context_tokens"]
+        if "context_mask" in sample:
+            context = context[sample["context_mask"] > 0]
+        texts = {
+            "context": decode(context.tolist()),
+            "ref": response_text(sample["ref_tokens"]),
+            "samples": [response_text(tokens) for tokens in sample["sample_tokens"]],
+        }
+        return texts | sample
 
-    def _prepared(self, batch: Batch) -> Batch:
-        inputs = join_responses(batch["context"], batch["reference"]["tokens"])
-        del inputs["attention_mask"]  # what it would hide comes last, where a causal model does not look
-        return super()._prepared(inputs | {"row_ids": batch["row_ids"]})
-
-    def _check_model(self, model: Any, option: str) -> None:
+    def __check_model(self, model: Any, option: str) -> None:
         if model.config.is_encoder_decoder:
             raise UserError(
                 f"{option}: {model.name_or_path} is an encoder-decoder, and this recipe trains causal models. Choose "
                 "one, such as distilbert/distilgpt2, or use +data=instruct."
             )
-        check_length(model, "data.query.length", self._data._query.length)
-        check_length(model, "data.query.length plus data.response.length", self._max_length)
+        query, response = self.__format.query, self.__format.response
+        check_length(model, "data.query.length", query.length)
+        check_length(model, "data.query.length plus data.response.length", query.length + response.length)
 
-    def _load_orig(self, name: str | os.PathLike[str]) -> Head:
-        model = load_language_model(name, None, self._weights_dtype, "model.orig_model").eval().requires_grad_(False)
-        self._check_model(model, "model.orig_model")
+    def __load_orig(self, name: str | os.PathLike[str]) -> CausalLM:
+        model = load_language_model(name, None, weights_dtype(self.lora), "model.orig_model")
+        self.__check_model(model, "model.orig_model")
         if model.config.vocab_size != self.model.config.vocab_size:
             raise UserError(
                 f"model.orig_model: {name} has another vocabulary than model.name. Choose one of its family."
             )
-        return Head(model, {"input_ids": self._example_ids})
+        return CausalLM(Backbone(model.eval().requires_grad_(False)), self.__data.tokenizer)
 
-    def _hparams_of_samples(self) -> dict[str, Any]:
-        names = {"model": self.model.name_or_path, "orig_model": self._orig_head and self._orig_head.model.name_or_path}
-        return names | {
+    def __hparams_of_samples(self) -> dict[str, Any]:
+        return {
+            "model": self.model.name_or_path,
+            "orig_model": self.__orig.model.name_or_path if self.__orig else None,
             "step": self.global_step,
-            "seed": self._data.seed,
+            "seed": self.__data.seed,
             "responses_per_query": self.responses_per_query,
-            **asdict(self._sampling),
+            **asdict(self.__sampling),
         }
+
+
+def _joined(context: Context, responses: Tensor) -> dict[str, Tensor]:
+    inputs = join_responses(context, responses)
+    del inputs["attention_mask"]  # what it would hide comes last, where a causal model does not look
+    return inputs

@@ -4,21 +4,22 @@ from collections.abc import Mapping
 from typing import Any
 
 from ldata.datamodule.views import RowView, Text, target
-from ldata.recipes.summarize.collator import SummarizeTask
-from ldata.sampling.rows import Rows, task_of
+from ldata.recipes.summarize.collator import BatchShape
+from ldata.sampling.rows import Rows
 
 
 def view_summaries(batch: Mapping[str, Any], rows: Rows, *, stops: bool) -> list[RowView]:
     """`stops` says whether a reference ends with a stop token."""
-    layout, views = task_of(rows, SummarizeTask, "summarize").layout, []
+    shape = rows.context(BatchShape, "summarize")
+    views = []
     uncut = rows.tokenizer.encode(batch["reference"]["text"]).lengths + stops
     for row, (length, lost) in enumerate(zip(rows["_length"].tolist(), rows["_lost"].tolist(), strict=True)):
         ids = batch["context"]["tokens"][row].numpy()
         context = Text("context", ids, len(ids), lost=lost, option="data.query.length")
-        if layout.masked:
+        if shape.masked:
             context.ids = ids[batch["context"]["attention_mask"][row].numpy() > 0]
         else:
-            context.marked = "padding", slice(len(ids) - length) if layout.pads_left else slice(length, None)
+            context.marked = "padding", slice(len(ids) - length) if shape.pads_left else slice(length, None)
         reference = target("reference", batch["reference"]["tokens"][row].numpy(), option="data.response.length")
         reference.lost = max(int(uncut[row]) - len(reference.ids), 0)
         views.append(RowView([context, reference]))

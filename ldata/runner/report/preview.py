@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from ldata.common.errors import UserError, recorded_warnings, warn
+from ldata.common.hooks import hooks_of
 from ldata.common.ragged import Array
 from ldata.common.split_names import SPLITS
-from ldata.datamodule.base import DataModule
+from ldata.datamodule.base import DataModule, pipeline_of
 from ldata.datamodule.views import RowView, Text, is_label
 from ldata.runner.report.tokens import decode
 from ldata.sampling.rows import Rows
+from ldata.store.input_format import input_format_of
 from ldata.store.store import KEY
 
 _MOST_STEPS, _MOST_TEXTS = 200, 40_000  # in the sample
@@ -27,11 +29,7 @@ class _Seen:
     step: int
     rows: Rows
     views: list[RowView]
-
-    @property
-    def tasks(self) -> list[str]:
-        store = self.rows._batch.store
-        return [store.inputs[index].input.task for index in store.input_of(self.rows.ids).tolist()]
+    tasks: list[str]  # of each row
 
 
 def build_preview(data: DataModule, *, split: str = "train", step: int | None = None, rows: int | None = None) -> dict:
@@ -42,14 +40,18 @@ def build_preview(data: DataModule, *, split: str = "train", step: int | None = 
             raise UserError(f"split={split} has no rows. Hold some out with data.split.{split}.")
         sample = list(_sample(data, split))
         shown = [step] if step is not None else _one_of_each_task(sample)
+        split_rows = pipeline_of(data).prepared.splits.rows
         figures = {
             "sample": {"split": split, "batches": len(sample), "rows": sum(len(seen.rows) for seen in sample)},
             "lengths": _lengths(sample),
             "mix": _mix(sample),
             "examples": _examples(sample),
-            "duplicates": {name: _duplicates(data, name) for name in SPLITS if data._division.rows[name]},
+            "duplicates": {name: _duplicates(data, name) for name in SPLITS if split_rows[name]},
         }
-        _warn_about(report | figures)
+        advice_for_examples = next(
+            (view.advice_for_examples for view in _views(sample) if view.advice_for_examples), ""
+        )
+        _warn_about(report | figures, input_format_of(data).advice_for_dropped, advice_for_examples)
     most = rows or (_ROWS_SHOWN if step is None else None)
     batches = [_describe(data, split, _see(data, split, each), most) for each in shown]
     return report | figures | {"warnings": list(dict.fromkeys(warnings)), "batches": batches}
@@ -57,8 +59,10 @@ def build_preview(data: DataModule, *, split: str = "train", step: int | None = 
 
 def _see(data: DataModule, split: str, step: int) -> _Seen:
     epoch, within = divmod(step, data.steps_per_epoch()) if split == "train" else (0, step)
-    batch, rows = data.batch_at(within, epoch=epoch, split=split), data._global_batch(split, epoch, within).whole
-    return _Seen(step, rows, data._view(batch, rows))
+    batch = data.batch_at(within, epoch=epoch, split=split)
+    rows, store = pipeline_of(data).rows_at(split, epoch, within), pipeline_of(data).store
+    tasks = [store.inputs[index].input.task for index in store.input_of(rows.ids).tolist()]
+    return _Seen(step, rows, hooks_of(data).view_batch(batch, rows), tasks)
 
 
 def _sample(data: DataModule, split: str) -> Iterator[_Seen]:
@@ -72,6 +76,10 @@ def _sample(data: DataModule, split: str) -> Iterator[_Seen]:
         yield seen
         if (texts := texts + sum(len(view.texts) or 1 for view in seen.views)) > _MOST_TEXTS:
             return
+
+
+def _views(sample: Sequence[_Seen]) -> Iterator[RowView]:
+    return (view for seen in sample for view in seen.views)
 
 
 def _one_of_each_task(sample: Sequence[_Seen]) -> list[int]:
@@ -134,22 +142,22 @@ def _examples(sample: Sequence[_Seen]) -> dict[str, Any]:
 
 def _duplicates(data: DataModule, split: str) -> dict[str, Any]:
     """The rows whose split key is also an earlier row's, and the places of one such pair."""
-    store, division = data._store, data._division
+    store, splits = pipeline_of(data).store, pipeline_of(data).prepared.splits
 
     def count() -> list[Any]:
-        ids = np.concatenate(list(division.rows[split].values()))
+        ids = np.concatenate(list(splits.rows[split].values()))
         ids = ids[store.starts_record()[ids]]
         keys: Array = store.read(KEY, ids)
         order = np.argsort(keys, kind="stable")
         repeats = np.flatnonzero(np.diff(keys[order]) == 0)
         return [len(repeats), ids[order[repeats[0] : repeats[0] + 2]].tolist() if len(repeats) else []]
 
-    repeats, pair = division.cache.get(["duplicates", split], count)
-    share = round(repeats / sum(division.records[split].values()), 4)
+    repeats, pair = splits.cache.get(["duplicates", split], count)
+    share = round(repeats / sum(splits.records[split].values()), 4)
     return {"rows": repeats, "share": share, "example": list(map(store.place, pair))}
 
 
-def _warn_about(preview: Mapping[str, Any]) -> None:
+def _warn_about(preview: Mapping[str, Any], advice_for_dropped: Mapping[str, str], advice_for_examples: str) -> None:
     for role, lengths in preview["lengths"].items():
         if (lengths["cut_share"] or 0) > _TOO_MANY["cut"]:
             warn(
@@ -159,21 +167,17 @@ def _warn_about(preview: Mapping[str, Any]) -> None:
     for task, examples in preview["examples"].items():
         if 0 < examples["used"] < examples["drawn"] * (1 - _TOO_MANY["left out"]):
             warn(
-                f"Only {examples['used'] / examples['drawn']:.0%} of the in-context examples of task {task} fit. Raise "
-                "data.collator.query_max_len, or lower data.collator.example_query_max_len and example_passage_max_len."
+                f"Only {examples['used'] / examples['drawn']:.0%} of the in-context examples of task {task} fit. "
+                + advice_for_examples
             )
     for item in preview["inputs"]:
         dropped = {reason: count for reason, count in item["rows_dropped"].items() if reason != "blank"}
         if sum(dropped.values()) > _TOO_MANY["dropped"] * item["rows_read"]:
             reason = max(dropped, key=dropped.__getitem__)
-            fix = (
-                "Raise data.max_length"
-                if reason == "no_label"
-                else "Mend them, or data.source.columns if it is at fault"
-            )
+            fix = advice_for_dropped.get(reason, "Mend them, or data.source.columns if it is at fault.")
             warn(
                 f"{sum(dropped.values()):,} of the {item['rows_read']:,} rows of {item['path']} are dropped, most as "
-                f"{reason}. They are listed in {preview['rejected_rows']}. {fix}."
+                f"{reason}. They are listed in {preview['rejected_rows']}. {fix}"
             )
     if (repeated := preview["duplicates"].get("train", {"share": 0}))["share"] > _TOO_MANY["repeated"]:
         warn(
@@ -190,9 +194,10 @@ def _describe(data: DataModule, split: str, seen: _Seen, most_rows: int | None) 
             entry["visible"] = matrix[:_LARGEST_MATRIX, :_LARGEST_MATRIX]
         return entry | {"tokens": decode(text, data.tokenizer)}
 
+    store = pipeline_of(data).store
     rows = [
-        data._store.origin_of(row)
-        | {"place": data._store.place(row), "values": view.values, "texts": list(map(of_text, view.texts))}
+        store.origin_of(row)
+        | {"place": store.place(row), "values": view.values, "texts": list(map(of_text, view.texts))}
         for row, view in zip(seen.rows.ids[:most_rows].tolist(), seen.views, strict=False)
     ]
-    return {"split": split, "step": seen.step, "epoch": seen.rows._batch.epoch, "size": len(seen.rows), "rows": rows}
+    return {"split": split, "step": seen.step, "epoch": seen.rows.epoch, "size": len(seen.rows), "rows": rows}

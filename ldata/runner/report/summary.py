@@ -2,62 +2,56 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from ldata.common.errors import some
+from ldata.common.hooks import hooks_of
 from ldata.common.printable import printable
 from ldata.runner.report.tables import cell, counted
 
+if TYPE_CHECKING:
+    from ldata.datamodule.base import DataModule
+
 _TASKS_SHOWN, _SHAPES_SHOWN = 30, 4
-_COLUMNS = {
-    "type": "type",
-    "share": "share",
-    "batch_size": "batch",
-    "group_size": "group",
-    "in_batch_negatives": "in-batch",
-    "examples": "examples",
-    "queries_cut": "cut queries",
-    "passages_cut": "cut passages",
-}
 
 
-def print_summary(report: Mapping[str, Any]) -> None:
+def print_summary(data: "DataModule") -> None:
+    """Prints the counts of a data module's report, with the lines and the columns that its recipe adds."""
+    report = data.report()
+    added = hooks_of(data).describe_report(report)
     # Wide enough never to squeeze the table; task names come from file names, so nothing is read as markup.
     console = Console(width=200, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    rows, dropped = report["rows"], report["rows_dropped"]
-    reasons = f" ({counted(dropped)})" if dropped else ""
-    console.print(f"{report['rows_read']:,} rows read: {counted(rows)}, {sum(dropped.values()):,} dropped{reasons}")
-    for line in _input_lines(report["inputs"]):
+    dropped = report["rows_dropped"]
+    line = f"{report['rows_read']:,} rows read: {counted(report['rows'])}, {sum(dropped.values()):,} dropped"
+    console.print(f"{line} ({counted(dropped)})" if dropped else line)
+    for line in (*_input_lines(report["inputs"]), *added.lines):
         console.print(printable(line))
-    if "chunks" in report:
-        console.print(_chunk_line(report))
-    if report.get("contexts_cut") or report.get("references_cut"):
-        console.print(
-            f"Cut to length: {report['contexts_cut']:,} contexts, by {report['tokens_lost']:,} tokens in all, and "
-            f"{report['references_cut']:,} references"
-        )
-    if report.get("negatives_left_out"):
-        console.print(f"data.max_stored_negatives leaves out {report['negatives_left_out']:,} negatives")
-    unit = "chunks" if "chunks" in report else "rows"
-    console.print(f"An epoch has {report['steps_per_epoch']:,} steps over {report['rows_per_epoch']:,} {unit}")
-
-    tasks = list(report["tasks"].items())
-    splits = [split for split in rows if rows[split]]
-    keys = [key for key in _COLUMNS if key in tasks[0][1]]
-    table = Table(box=None, pad_edge=False)
-    for heading in ("task", *splits, *(_COLUMNS[key] for key in keys)):
-        table.add_column(heading, justify="left" if heading in ("task", "type") else "right")
-    for name, task in tasks[:_TASKS_SHOWN]:
-        values = [name, *(task["rows"][split] for split in splits), *(task[key] for key in keys)]
-        table.add_row(*(Text(printable(cell(value))) for value in values))
-    console.print(table)
-    if len(tasks) > _TASKS_SHOWN:
-        console.print(f"... and {len(tasks) - _TASKS_SHOWN:,} more tasks")
+    console.print(f"An epoch has {report['steps_per_epoch']:,} steps over {report['rows_per_epoch']:,} {added.unit}")
+    console.print(_task_table(report, {"share": "share", "batch_size": "batch", **added.task_columns}))
+    if len(report["tasks"]) > _TASKS_SHOWN:
+        console.print(f"... and {len(report['tasks']) - _TASKS_SHOWN:,} more tasks")
     console.print(f"Prepared data: {report['store']}")
+
+
+def _task_table(report: Mapping[str, Any], headings: Mapping[str, str]) -> Table:
+    tasks = list(report["tasks"].items())[:_TASKS_SHOWN]
+    _, first = tasks[0]
+    words = [key for key in headings if isinstance(first.get(key), str)]
+    figures = [key for key in headings if key in first and key not in words]
+    splits = [split for split, count in report["rows"].items() if count]
+    table = Table("task", box=None, pad_edge=False)
+    for split in splits:
+        table.add_column(split, justify="right")
+    for key in (*words, *figures):
+        table.add_column(headings[key], justify="left" if key in words else "right")
+    for name, task in tasks:
+        values = [name, *(task["rows"][split] for split in splits), *(task[key] for key in (*words, *figures))]
+        table.add_row(*(Text(printable(cell(value))) for value in values))
+    return table
 
 
 def _input_lines(inputs: Sequence[Mapping[str, Any]]) -> Iterator[str]:
@@ -73,16 +67,3 @@ def _input_lines(inputs: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     for split, paths in splits.items():
         if split:
             yield f"The source gives the {split} split: {some(paths, 2)}"
-
-
-def _chunk_line(report: Mapping[str, Any]) -> str:
-    line = f"{sum(report['chunks'].values()):,} chunks of {sum(report['tokens'].values()):,} tokens in all"
-    if report.get("sentences_cut"):
-        line += f"; {report['sentences_cut']:,} end inside a sentence that is too long for one"
-    if report["rows_truncated"]:
-        line += f"; truncation took {report['tokens_lost']:,} tokens from {report['rows_truncated']:,} rows"
-    if "labels" in report:
-        line += f"; {sum(report['labels'].values()):,} tokens are labels"
-    if "packs" in report:
-        line += f"; training has {report['packs']:,} packs, {report['pack_fill']:.1%} full"
-    return line

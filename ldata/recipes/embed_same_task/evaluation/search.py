@@ -1,14 +1,14 @@
 """Embedding many texts and finding each query's nearest, with results that do not depend on the number of ranks."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ldata.common.ragged import Array, Ragged, blocks
+from ldata.common.replicas import Replicas
 
 Embed = Callable[[Ragged], Tensor]
 
@@ -21,33 +21,25 @@ class Searcher:
     """Texts go in blocks that are the same on any number of ranks, and each rank takes whole blocks."""
 
     embed: Embed
-    rank: int = 0
-    world_size: int = 1
+    replicas: Replicas = field(default_factory=Replicas)
 
     def embed_all(self, texts: Ragged) -> Tensor:
         """On every rank, and on the CPU."""
-        pieces = self._from_all_ranks([(rows, values.cpu()) for rows, values in self.own_blocks(texts)])
+        pieces = self.replicas.gather_lists([(rows, values.cpu()) for rows, values in self.own_blocks(texts)])
         rows, values = (torch.cat(parts) for parts in zip(*pieces, strict=True))
         return values[rows.argsort()]
 
     def own_blocks(self, texts: Ragged) -> Iterator[tuple[Tensor, Tensor]]:
         """The indices and the embeddings of texts of similar lengths."""
         order = np.argsort(-texts.lengths, kind="stable")
-        for block in list(blocks(len(texts), _TEXTS_AT_ONCE))[self.rank :: self.world_size]:
+        for block in list(blocks(len(texts), _TEXTS_AT_ONCE))[self.replicas.index :: self.replicas.count]:
             rows = np.sort(order[block])
             yield torch.from_numpy(rows), self.embed(texts.take(rows))
 
     def nearest(self, queries: Tensor, corpus: Ragged, count: int) -> Array:
         """[queries, up to count] indices, the nearest first. The corpus's embeddings are never all held."""
-        found = self._from_all_ranks([top_matches(queries, self.own_blocks(corpus), count)])
+        found = self.replicas.gather_lists([top_matches(queries, self.own_blocks(corpus), count)])
         return _best(found, count)[1].numpy()
-
-    def _from_all_ranks(self, own: list[Any]) -> list[Any]:
-        if self.world_size == 1:
-            return own
-        gathered: list[Any] = [None] * self.world_size
-        torch.distributed.all_gather_object(gathered, own)
-        return [item for items in gathered for item in items]
 
 
 def top_matches(queries: Tensor, corpus: Iterable[tuple[Tensor, Tensor]], count: int) -> tuple[Tensor, Tensor]:

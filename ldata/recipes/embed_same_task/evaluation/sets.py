@@ -26,8 +26,17 @@ from ldata.store.parsing import sound_rows
 
 
 @dataclass(frozen=True)
+class RetrievalOptions:
+    """The data module's `eval` and `retrieval_eval_rows`."""
+
+    sets: Sequence["EvaluationSet"]
+    held_out_rows: int
+
+
+@dataclass(frozen=True)
 class EvaluationSet:
-    """
+    """An entry of `data.eval`.
+
     Args:
         source: Built from the entry's options that are not named here, such as `path` and `columns`.
         split: The published split to score, where the source has several.
@@ -59,11 +68,11 @@ class EvaluationSet:
         options.setdefault("storage_options", like.storage_options)
         return EvaluationSet(name, Source(**options), **own)
 
-    def load(self, encoder: TextEncoder, cache_dir: Path, expects_instruction: bool) -> Benchmark:
+    def load(self, encoder: TextEncoder, cache_dir: Path) -> Benchmark:
         if self.prompt is not None and not encoder.renderer.template.use_prompts:
             raise UserError(f"data.eval.{self.name}.prompt is not used under data.use_prompts=false. Remove one.")
         try:
-            return replace(self, expects_instruction=expects_instruction)._load(encoder, cache_dir)
+            return self._load(encoder, cache_dir)
         except UserError as error:
             message = str(error).replace("data.source.", f"data.eval.{self.name}.")
             raise UserError(message.replace("data.positive_score", f"data.eval.{self.name}.positive_score")) from None

@@ -1,0 +1,76 @@
+"""A Hugging Face model with all that ldata has done to it: LoRA, recomputed layers, and unpadded attention."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ldata.common.errors import UserError
+from ldata.modeling.adapters import Adapter, LoRA
+from ldata.modeling.micro_batches import MicroBatcher, TokenCount
+from ldata.modeling.unpadded import Unpadded, describe_attention
+
+
+class Backbone:
+    """Changes a model in place, so that it stays the Hugging Face model that it was. It is no `nn.Module`.
+
+    Attributes:
+        model: The Hugging Face model.
+        unpadded: None unless `try_unpadded` has succeeded.
+        tokens: What its micro-batchers have given the model in training mode.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.unpadded: Unpadded | None = None
+        self.tokens = TokenCount()
+        self._adapter: Adapter | None = None
+
+    @property
+    def layers(self) -> list[GradientCheckpointingLayer]:
+        """The model's transformer layers, if it marks them as such."""
+        return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+    def add_lora(self, lora: LoRA, new_tokens: Sequence[int] = (), new_modules: Sequence[str] = ()) -> None:
+        """Freezes the model, but for low-rank updates, the embeddings of `new_tokens`, and the `new_modules`."""
+        self._adapter = Adapter(self.model, lora, new_tokens, new_modules)
+
+    def recompute_activations(self) -> None:
+        """Turns gradient checkpointing on."""
+        model = self.model
+        if not model.supports_gradient_checkpointing:
+            raise UserError(
+                f"model.gradient_checkpointing: {type(model).__name__} does not support it. Set it to false."
+            )
+        # Later versions of transformers warn of the older name, and earlier ones have no other.
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
+
+    def try_unpadded(self, ids: Tensor) -> None:
+        """Lets the model run texts end to end, if a test on those 30 or more different ids shows that to be exact."""
+        self.unpadded = Unpadded.install(self.model, ids)
+
+    def micro_batcher(
+        self, most_tokens: int | None, *, most_texts: int | None = None, padded: bool = False
+    ) -> MicroBatcher:
+        """Returns a `MicroBatcher` for this model. `padded` asks for padded rows even where it could do without."""
+        return MicroBatcher(
+            next(self.model.parameters()).device,
+            most_tokens,
+            most_texts,
+            unpadded=None if padded else self.unpadded,
+            count=self.tokens if self.model.training else None,
+        )
+
+    def describe_attention(self) -> str:
+        """Says for the run's summary how the model attends, and why."""
+        return describe_attention(self.model, self.unpadded)
+
+    def save(self, folder: Path) -> None:
+        """Writes a model folder. Under LoRA it has the merged weights, and the adapter alone in a subfolder."""
+        if self._adapter:
+            self._adapter.export(folder)
+        else:
+            self.model.save_pretrained(folder)

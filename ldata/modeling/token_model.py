@@ -1,0 +1,200 @@
+"""A model that predicts tokens, run on micro-batches without padding and with logits only where there is a label."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ldata.modeling.backbone import Backbone
+from ldata.modeling.devices import to_device
+from ldata.modeling.head import Head
+from ldata.modeling.micro_batches import MicroBatch, lengths_to_last
+from ldata.modeling.vocabulary_loss import buffer_bytes, label_log_probabilities, loss_and_hits, summed_loss
+from ldata.text.masking import IGNORED
+from ldata.text.tokenizer import Tokenizer
+
+Batch = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The labels of one loss in a micro-batch, both [labels].
+
+    Attributes:
+        ids: The tokens to predict.
+        places: Where each is predicted, in the model's flattened hidden states.
+    """
+
+    ids: Tensor
+    places: Tensor
+
+
+class TokenModel(ABC):
+    """The base of `CausalLM`, `Seq2SeqLM` and `MaskedLM`. It takes batches under the names of transformers.
+
+    Example:
+        batch = token_model.align_labels(batch)
+        for micro_batch in token_model.micro_batches(batch, most_tokens=4096):
+            (token_model.loss(batch, micro_batch) / token_model.count_labels(batch)).sum().backward()
+
+    Attributes:
+        prefixes: A model may have several losses. Each has its `labels` under one of these prefixes, as its metrics
+            are. The first is also the prefix of the model's inputs.
+        head: Runs the vocabulary head at the labels alone.
+        input_names: The tensors of a batch that the model gets, if they have the shape of `input_ids`.
+    """
+
+    prefixes: ClassVar[tuple[str, ...]] = ("",)
+    longest_cpu_probe: ClassVar[int] = 2048
+
+    def __init__(self, backbone: Backbone, tokenizer: Tokenizer, head: Head, input_names: Collection[str]) -> None:
+        self.backbone = backbone
+        self.model = backbone.model
+        self.tokenizer = tokenizer
+        self.head = head
+        self.input_names = input_names
+        backbone.try_unpadded(example_ids(tokenizer)[0])
+
+    # What each kind of model says about itself
+
+    @abstractmethod
+    def lengths(self, batch: Batch) -> Tensor:
+        """Returns the tokens of each row that the model must see."""
+
+    def required_keys(self, batch: Batch) -> list[str]:
+        """Returns the tensors that a batch must have."""
+        return ["input_ids", "labels"]
+
+    def align_labels(self, batch: Batch) -> Batch:
+        """Returns the batch with each label where it is predicted, and with none for filler. All below take that."""
+        if "row_ids" not in batch:
+            return batch
+        is_filler = (batch["row_ids"] < 0)[:, None]
+        aligned = dict(batch)
+        for prefix in self.prefixes:
+            labels = batch[f"{prefix}labels"]
+            if len(labels) == len(is_filler):  # packs have more rows than sequences, and their collator does this
+                aligned[f"{prefix}labels"] = labels.masked_fill(is_filler, IGNORED)
+        return aligned
+
+    def inputs(self, batch: Batch, micro_batch: MicroBatch) -> dict[str, Any]:
+        """Returns the arguments of the model's forward pass, on the host."""
+        shape = batch[f"{self.prefixes[0]}input_ids"].shape
+        inputs = dict(micro_batch.unpadded_inputs)
+        for name in self.input_names:
+            values = batch.get(self.prefixes[0] + name)
+            is_replaced = name == "attention_mask" and not micro_batch.is_padded
+            if isinstance(values, Tensor) and values.shape == shape and not is_replaced:
+                inputs[name] = micro_batch.input_of(values)
+        return inputs
+
+    def labels(self, batch: Batch, micro_batch: MicroBatch) -> list[Labels]:
+        """Returns the labels of each loss, on the host."""
+        places = micro_batch.places()
+        found = []
+        for prefix in self.prefixes:
+            ids = micro_batch.tokens_of(batch[f"{prefix}labels"])
+            is_label = ids != IGNORED
+            found.append(Labels(ids[is_label], places[is_label]))
+        return found
+
+    def select(self, hidden: Tensor, places: list[Tensor], batch: Batch, micro_batch: MicroBatch) -> Tensor:
+        """Returns the head's input for the labels of all losses in turn, given the hidden states [tokens, width]."""
+        return hidden.index_select(0, torch.cat(places))
+
+    def made_up_batch(self, ids: Tensor) -> dict[str, Tensor]:
+        """Returns a batch of those rows, which have no padding, with a label at every token."""
+        tensors = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
+        return {prefix + key: tensor for prefix in self.prefixes for key, tensor in tensors.items()}
+
+    def metric_names(self) -> list[str]:
+        """Returns the keys of `evaluate`'s result."""
+        return [prefix + name for prefix in self.prefixes for name in ("loss", "accuracy")]
+
+    # What is built on that
+
+    def count_labels(self, batch: Batch) -> Tensor:
+        """Returns [losses]: the number of labels of each."""
+        return torch.stack([(batch[f"{prefix}labels"] != IGNORED).sum() for prefix in self.prefixes])
+
+    def micro_batches(self, batch: Batch, most_tokens: int | None) -> list[MicroBatch]:
+        """Cuts a batch that is on the host. Rows without a label are left out, yet there is always a micro-batch."""
+        has_label = torch.stack([(batch[f"{prefix}labels"] != IGNORED).any(dim=1) for prefix in self.prefixes])
+        all_lengths = self.lengths(batch)
+        lengths = all_lengths.where(has_label.any(dim=0), 0)
+        lengths[0] = all_lengths[0].clamp(min=1)  # a rank without a label must join the backward pass too
+        mask = batch.get(f"{self.prefixes[0]}attention_mask")
+        is_right_padded = mask is None or torch.equal(lengths_to_last(mask > 0), (mask > 0).sum(dim=1))
+        width = batch[f"{self.prefixes[0]}input_ids"].shape[1]
+        batcher = self.backbone.micro_batcher(most_tokens, padded=not is_right_padded)
+        return batcher(np.arange(len(lengths)) * width, lengths.numpy())
+
+    def features(self, batch: Batch, micro_batch: MicroBatch) -> list[tuple[Tensor, Tensor]]:
+        """Runs the model. For each loss it returns `Head.features` at the labels, and the labels' ids."""
+        device = self.model.device
+        labels = self.labels(batch, micro_batch)
+        ids = to_device([each.ids for each in labels], device)
+        places = to_device([each.places for each in labels], device)
+
+        def select(hidden: Tensor) -> Tensor:
+            return self.select(hidden.flatten(0, 1), places, batch, micro_batch)
+
+        features = self.head.features(to_device(self.inputs(batch, micro_batch), device), select)
+        return list(zip(features.split([len(each) for each in ids]), ids, strict=True))
+
+    def loss(self, batch: Batch, micro_batch: MicroBatch, *, compiled: bool = False) -> Tensor:
+        """Returns float32 [losses]: each cross-entropy, summed over the micro-batch's labels."""
+        pairs = self.features(batch, micro_batch)
+        return torch.stack([summed_loss(features, self.head.projection, ids, compiled) for features, ids in pairs])
+
+    def evaluate(self, batch: Batch, most_tokens: int | None) -> dict[str, tuple[Tensor, Tensor]]:
+        """Returns the (sum, count) of each metric over the batch."""
+        sums = torch.zeros(len(self.prefixes), 2, dtype=torch.float32, device=self.model.device)
+        for micro_batch in self.micro_batches(batch, most_tokens):
+            pairs = self.features(batch, micro_batch)
+            sums += torch.stack([loss_and_hits(features, self.head.projection, ids) for features, ids in pairs])
+        metrics = {}
+        for prefix, (loss, hits), count in zip(self.prefixes, sums, self.count_labels(batch), strict=True):
+            metrics[f"{prefix}loss"] = loss, count
+            metrics[f"{prefix}accuracy"] = hits, count
+        return metrics
+
+    @torch.no_grad()
+    def label_logprobs(self, batch: Batch, most_tokens: int | None) -> Tensor:
+        """Returns the log-probability of each of the first loss's labels, in their shape, and 0 where there is none."""
+        labels = batch[f"{self.prefixes[0]}labels"]
+        device = self.model.device
+        logprobs = torch.zeros(labels.numel(), dtype=torch.float32, device=device)
+        # Passed off as labels, their own indices say where each of a micro-batch's labels has come from.
+        indices = torch.arange(labels.numel()).view_as(labels).masked_fill(labels == IGNORED, IGNORED)
+        numbered = {**batch, f"{self.prefixes[0]}labels": indices}
+        for micro_batch in self.micro_batches(batch, most_tokens):
+            features, ids = self.features(batch, micro_batch)[0]
+            origins = to_device(self.labels(numbered, micro_batch)[0].ids, device)
+            logprobs[origins] = label_log_probabilities(features, self.head.projection, ids)
+        return logprobs.view_as(labels)
+
+    def trial_loss(self, rows: int, length: int) -> Tensor:
+        """Returns a loss over made-up rows, which holds as much memory as a real one of that size."""
+        batch = self.made_up_batch(torch.full((rows, length), int(self.tokenizer.ordinary_ids[0])))
+        [micro_batch] = self.backbone.micro_batcher(None)(np.arange(rows) * length, np.full(rows, length))
+        # Where the features are the logits, the backward pass holds two gradients of their size beside them.
+        copies = 3 if self.head.projection is None else 1
+        pairs = self.features(batch, micro_batch) * copies
+        return torch.stack([summed_loss(features, self.head.projection, ids) for features, ids in pairs]).sum()
+
+    def loss_buffer_bytes(self) -> int:
+        """Returns what the loss holds for a moment, whatever the micro-batch's size."""
+        return 0 if self.head.projection is None else buffer_bytes(self.head.projection)
+
+
+def example_ids(tokenizer: Tokenizer) -> Tensor:
+    """Returns [1, 32] different ordinary tokens, on which a model's ways of running are compared."""
+    ids = tokenizer.ordinary_ids
+    if len(ids) >= 132:
+        return torch.from_numpy(ids[None, 100:132])  # the first ones are often unused
+    return torch.from_numpy(np.resize(ids, (1, 32)))

@@ -1,0 +1,77 @@
+"""The test split of `+data=instruct`: which rows are generated from, and their batches of prompts."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ldata.common.ragged import Array, Ragged
+from ldata.pipeline.prepared import Prepared
+from ldata.recipes.instruct.collator import InstructBatch
+from ldata.recipes.instruct.columns import stored_prompt
+from ldata.sampling.rows import Rows
+from ldata.sampling.tasks import Task
+from ldata.text.masking import IGNORED
+from ldata.text.padding import pad
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """The test rows that have an answer. Of several rows with one id, the first stands for all.
+
+    Attributes:
+        rows: For each task, the ids of the rows to generate from.
+        repeats: For some of those, by their id as a string, the later rows that only add references to them.
+    """
+
+    prepared: Prepared
+    rows: dict[Task, Array]
+    repeats: dict[str, list[int]]
+
+    @staticmethod
+    def find(prepared: Prepared) -> "Prompts":
+        tasks = prepared.rows("test")
+        chosen, repeats = prepared.cache_for("test", tasks).get("examples", lambda: _choose_rows(prepared))
+        return Prompts(prepared, dict(zip(tasks, chosen, strict=True)), repeats)
+
+    def batch(self, rows: Rows, longest: int, padding_side: str) -> InstructBatch:
+        """Returns the rows' prompts, cut to `longest` tokens, with the first of their references as `labels`."""
+        tokenizer = rows.tokenizer
+        cut = []
+        for stored in zip(rows["input_ids"], rows["_prompt"], rows["_places"], strict=True):
+            prompt = stored_prompt(*stored)
+            kept_at_start = 1 if prompt.ids[0] == tokenizer.pretrained.bos_token_id else 0
+            cut.append(prompt.cut(longest, kept_at_start).tolist())
+        inputs = pad(Ragged.from_lists(cut, np.int64), tokenizer.pad_id, side=padding_side)
+
+        references = []
+        for row_id, first in zip(rows.ids.tolist(), rows["_references"], strict=True):
+            later_rows = np.array(self.repeats.get(str(row_id), []), np.int64)
+            later = self.prepared.read("_references", later_rows)
+            references.append([text for stored in (first, *later) for text in json.loads(stored)])
+        answers = tokenizer.encode([texts[0] for texts in references]).only(rows.is_real)
+        return InstructBatch(
+            input_ids=inputs["input_ids"],
+            attention_mask=inputs["attention_mask"],
+            labels=pad(answers, IGNORED)["input_ids"],
+            references=references,
+        )
+
+
+def _choose_rows(prepared: Prepared) -> list[Any]:
+    """Returns the values of `Prompts.rows`, and `Prompts.repeats`."""
+    answered = []
+    repeats: dict[str, list[int]] = {}
+    for row_ids in prepared.rows("test").values():
+        row_ids = row_ids[prepared.read("_references", row_ids) != ""]
+        answered.append(row_ids)
+        first_rows: dict[int, int] = {}
+        for row_id, example in zip(row_ids.tolist(), prepared.read("_example", row_ids).tolist(), strict=True):
+            if not example:  # the row has no id
+                continue
+            first = first_rows.setdefault(example, row_id)
+            if first != row_id:
+                repeats.setdefault(str(first), []).append(row_id)
+    later = [row_id for row_ids in repeats.values() for row_id in row_ids]
+    return [[row_ids[~np.isin(row_ids, later)] for row_ids in answered], repeats]

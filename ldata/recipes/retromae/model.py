@@ -1,0 +1,70 @@
+"""RetroMAE's encoder and decoder as one model with two losses."""
+
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ldata.common.ragged import spans
+from ldata.modeling.backbone import Backbone
+from ldata.modeling.devices import to_device
+from ldata.modeling.masked_lm import MaskedLM
+from ldata.modeling.micro_batches import MicroBatch
+from ldata.modeling.segments import Groups
+from ldata.modeling.token_model import Batch
+from ldata.recipes.retromae.decoder import EnhancedDecoder
+from ldata.text.masking import IGNORED
+from ldata.text.tokenizer import Tokenizer
+
+
+class RetroMAEModel(MaskedLM):
+    """The encoder's head predicts both its own hidden tokens and, from the decoder's output, the whole text."""
+
+    prefixes = ("encoder_", "decoder_")
+
+    def __init__(self, backbone: Backbone, tokenizer: Tokenizer) -> None:
+        super().__init__(backbone, tokenizer)
+        self.decoder = EnhancedDecoder(self.model.config)
+
+    def required_keys(self, batch: Batch) -> list[str]:
+        visibility = "decoder_mask_choice" if "decoder_mask_pool" in batch else "decoder_attention_mask"
+        return [*super().required_keys(batch), "decoder_input_ids", "decoder_labels", visibility]
+
+    def select(self, hidden: Tensor, places: list[Tensor], batch: Batch, micro_batch: MicroBatch) -> Tensor:
+        lengths = micro_batch.lengths
+        first_tokens = to_device(micro_batch.places()[np.cumsum(lengths) - lengths], hidden.device)
+        sentence_vectors = hidden.index_select(0, first_tokens)
+        inputs = to_device(_decoder_inputs(batch, micro_batch, hidden.device), hidden.device)
+        decoded = self.decoder(self.model.base_model, sentence_vectors, **inputs)
+        encoder_places, _ = places
+        return torch.cat([hidden.index_select(0, encoder_places), decoded])
+
+    def made_up_batch(self, ids: Tensor) -> dict[str, Tensor]:
+        rows, length = ids.shape
+        sees_all = torch.ones(rows, 1, length, dtype=torch.bool).expand(-1, length, -1)
+        return super().made_up_batch(ids) | {"decoder_attention_mask": sees_all}
+
+
+def _decoder_inputs(batch: Batch, micro_batch: MicroBatch, device: torch.device) -> dict[str, Any]:
+    """Returns the arguments of `EnhancedDecoder`, on the host."""
+    lengths = micro_batch.lengths
+    groups = Groups.of(lengths, device)
+    texts = iter(micro_batch.texts.tolist())
+    visible = []
+    for count, length in groups.shapes:
+        rows = list(islice(texts, count))
+        if "decoder_mask_pool" in batch:  # expanded on the device, where only a group's matrix ever exists
+            pool, choice = batch["decoder_mask_pool"][rows], batch["decoder_mask_choice"][rows, :length]
+            visible.append({"decoder_mask_pool": pool, "decoder_mask_choice": choice})
+        else:
+            visible.append({"decoder_attention_mask": batch["decoder_attention_mask"][rows, :length, :length].bool()})
+    return {
+        "ids": micro_batch.tokens_of(batch["decoder_input_ids"]),
+        "positions": torch.from_numpy(spans(np.zeros_like(lengths), lengths)),
+        "owners": torch.from_numpy(np.arange(len(lengths)).repeat(lengths)),
+        "groups": groups,
+        "visible": visible,
+        "wanted": (micro_batch.tokens_of(batch["decoder_labels"]) != IGNORED).nonzero()[:, 0],
+    }

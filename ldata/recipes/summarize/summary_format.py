@@ -1,0 +1,86 @@
+"""What the options of `+data=summarize` come to, once the tokenizer and the padding's examples are known."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ldata.common.ragged import Array
+from ldata.recipes.summarize.collator import BatchShape
+from ldata.recipes.summarize.columns import SummaryEncoder
+from ldata.recipes.summarize.options import QueryOptions, ResponseOptions
+from ldata.recipes.summarize.records import SummaryRecord
+from ldata.text.templates import FormatString
+from ldata.text.tokenizer import Tokenizer
+
+_AFTER_AN_EXAMPLE = "\n\n=====\n\n"
+
+
+@dataclass(frozen=True, eq=False)
+class SummaryFormat:
+    """The templates, lengths and padding of contexts and references.
+
+    Attributes:
+        examples: The rows of `query.padding_examples`, which fill up short contexts.
+    """
+
+    query: QueryOptions
+    response: ResponseOptions
+    news: str | None
+    encoder: SummaryEncoder
+    tokenizer: Tokenizer
+    examples: Sequence[SummaryRecord] = ()
+
+    @property
+    def stop_id(self) -> int | None:
+        """The token that ends a response, if there is one."""
+        return self.encoder.stop_id
+
+    @cached_property
+    def padding(self) -> Array:
+        """The ids that fill up a short context. There are at most as many as a context has."""
+        length = self.query.length
+        if self.query.pad_side is None:
+            return np.full(0, self.tokenizer.pad_id)
+        if self.query.masked:
+            return np.full(length, self.tokenizer.pad_id)
+        text = self._padding_text(self.tokenizer.mark)
+        if text is None:
+            return self.encoder.space_ids()
+        ids = self.tokenizer.encode([text])[0]
+        return ids[-length:] if self.query.pad_side == "left" else ids[:length]
+
+    @property
+    def shortest_context(self) -> int:
+        """The fewest tokens that the padding can fill up to a whole context."""
+        return self.query.length - len(self.padding)
+
+    def batch_shape(self, *, all_fields: bool) -> BatchShape:
+        """Returns what the collator needs."""
+        pads_left = self.query.pad_side != "right"
+        never_used = (self.shortest_context, 0) if pads_left else (0, self.shortest_context)
+        padding = np.pad(self.padding.astype(np.int64), never_used)
+        return BatchShape(self.query.length, self.response.length, padding, pads_left, self.query.masked, all_fields)
+
+    def options(self) -> dict[str, Any]:
+        """Returns the options with the padding's text and the stop id filled in, so that they need no other file."""
+        query = asdict(self.query) | {"padding": self._padding_text()}
+        del query["padding_examples"]
+        response = asdict(self.response) | {"truncate_token": self.stop_id}
+        return {"query": query, "response": response, "news": self.news}
+
+    def flat_options(self) -> dict[str, Any]:
+        """Returns `options` under keys such as "query.length"."""
+        options = self.options()
+        flat = {f"{group}.{name}": value for group in ("query", "response") for name, value in options[group].items()}
+        return flat | {"news": self.news}
+
+    def _padding_text(self, mark: Callable[[str], str] = str) -> str | None:
+        """`mark` is applied to the user's own template, in which special tokens count as such."""
+        if self.query.padding_examples is None:
+            return self.query.padding and mark(self.query.padding)
+        context = FormatString(self.query.format_str, mark)
+        solved = (f"{context.fill(example.values)} {example.references[0]}" for example in self.examples)
+        return "".join(text + _AFTER_AN_EXAMPLE for text in solved)
