@@ -79,7 +79,7 @@ class Randomness:
     """
 
     def __init__(self, keys: Array, global_batch: "Randomness | None" = None) -> None:
-        self._keys = keys
+        self.row_keys = keys
         self._global_batch = global_batch
 
     @property
@@ -88,7 +88,7 @@ class Randomness:
         return self if self._global_batch is None else self._global_batch
 
     def take(self, positions: Array) -> "Randomness":
-        return Randomness(self._keys[positions], self.global_batch)
+        return Randomness(self.row_keys[positions], self.global_batch)
 
     def bits(self, purpose: str, count: int) -> Array:
         """[rows, count] random uint64. A larger `count` extends the same values."""
@@ -116,4 +116,4 @@ class Randomness:
         return (np.random.Generator(np.random.PCG64(int(stream))) for stream in self._streams(purpose))
 
     def _streams(self, purpose: str) -> Array:
-        return scramble(derive_key(purpose), self._keys)
+        return scramble(derive_key(purpose), self.row_keys)

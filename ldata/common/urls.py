@@ -20,10 +20,10 @@ class Url:
 
     @staticmethod
     def parse(location: str) -> "Url | None":
-        return Url._of(match) if (match := _WHOLE.fullmatch(location)) else None
+        return Url.from_match(match) if (match := _WHOLE.fullmatch(location)) else None
 
     @staticmethod
-    def _of(match: re.Match[str]) -> "Url":
+    def from_match(match: re.Match[str]) -> "Url":
         scheme, user, place, query = (match[name] or "" for name in ("scheme", "user", "place", "query"))
         scheme = scheme.lower()
         if scheme in _NAMES_A_CONTAINER and user and ":" not in user:
@@ -43,7 +43,7 @@ class Url:
 
 def redact(text: str) -> str:
     """For a message, in which each URL ends at a space or a quote."""
-    return _IN_TEXT.sub(lambda match: Url._of(match).redacted, text) if "://" in text else text
+    return _IN_TEXT.sub(lambda match: Url.from_match(match).redacted, text) if "://" in text else text
 
 
 def redact_location(location: str) -> str:

@@ -73,7 +73,7 @@ def _unrepeatable(compute: Callable[[], Any]) -> str | None:
         return f"gives another {place} the second time, so it keeps state or uses a generator or clock of its own"
 
     def salted(value: Any) -> int:
-        is_for_a_dict = sys._getframe(1).f_code.co_name == "__hash__"
+        is_for_a_dict = sys._getframe(1).f_code.co_name == "__hash__"  # noqa: SLF001
         return original(value if is_for_a_dict or isinstance(value, int | float) else (value, "salt"))
 
     with mock.patch("builtins.hash", salted):

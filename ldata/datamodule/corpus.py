@@ -21,7 +21,7 @@ from ldata.sampling.rows import Rows
 from ldata.sampling.splits import HashSplit, Split
 from ldata.sampling.tasks import Task
 from ldata.sources import fields
-from ldata.sources.columns import choose, unknown_shape
+from ldata.sources.columns import choose_column, unknown_shape
 from ldata.sources.inputs import Row
 from ldata.sources.source import Locations, Source
 from ldata.store.input_format import InputFormat
@@ -113,7 +113,7 @@ class CorpusDataModule(DataModule):
         )
 
     def parse(self, row: Row) -> str:
-        if column := choose(row, "text", *_TEXTS):
+        if column := choose_column(row, "text", *_TEXTS):
             return fields.joined(row, column)
         if "input_ids" in row:
             return _decoded(row, self.tokenizer)
@@ -189,7 +189,7 @@ class CorpusDataModule(DataModule):
 
 
 def _describe_row(row: Row) -> str:
-    return f"documents in {choose(row, 'text', *_TEXTS) or 'input_ids'}"
+    return f"documents in {choose_column(row, 'text', *_TEXTS) or 'input_ids'}"
 
 
 def _decoded(row: Row, tokenizer: Tokenizer) -> str:

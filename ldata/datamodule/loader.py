@@ -116,7 +116,7 @@ class Loader(DataLoader):
         # A generator, so nothing happens before the first batch is asked for. Lightning can call `iter` before it
         # restores its counters (through `estimated_stepping_batches`), and workers would prefetch from step 0.
         asked = time.perf_counter()
-        self._before_first_batch()
+        self.before_first_batch()
         with signals_held_back():
             batches = super().__iter__()
         for batch in batches:
@@ -126,7 +126,7 @@ class Loader(DataLoader):
         if isinstance(self.sampler, OwnLoopSteps):
             self.sampler.epoch += 1
 
-    def _before_first_batch(self) -> None:
+    def before_first_batch(self) -> None:
         if self.dataset.replicas is None:
             trainer = self.dataset.module.trainer
             found = Replicas.of_ranks() if trainer is None else Replicas.of_trainer(trainer)
@@ -144,8 +144,8 @@ class TrainerLoader(Loader):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
 
-    def _before_first_batch(self) -> None:
-        super()._before_first_batch()
+    def before_first_batch(self) -> None:
+        super().before_first_batch()
         steps = self.sampler
         is_resuming = isinstance(steps, TrainerSteps) and steps.processed and steps.trainer.ckpt_path is not None
         # Lightning files a data module's state under its class name, and says nothing when it finds none.

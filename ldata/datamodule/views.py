@@ -13,7 +13,7 @@ from ldata.text.masking import IGNORED
 
 
 @dataclass
-class Text:
+class TextView:
     """
     Attributes:
         role: Texts of one role are counted together.
@@ -52,7 +52,7 @@ class RowView:
         advice_for_examples: A sentence that says how to make more of the row's in-context examples fit.
     """
 
-    texts: list[Text] = field(default_factory=list)
+    texts: list[TextView] = field(default_factory=list)
     values: dict[str, Any] = field(default_factory=dict)
     advice_for_examples: str = ""
 
@@ -71,7 +71,7 @@ def view_any(batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
         has_classes = not any(((ids.numpy() == each) & (labels != IGNORED)).any() for each in inputs)
         for index, own in enumerate(ids.numpy()):
             seen = slice(None) if mask is None else mask[index] > 0
-            text = Text(prefix.rstrip("._") or "input", own[seen], len(own), has_classes=has_classes)
+            text = TextView(prefix.rstrip("._") or "input", own[seen], len(own), has_classes=has_classes)
             text.labels = None if labels is None else labels[index][seen]
             views[index // (len(ids) // len(rows))].texts.append(text)
     for key, value in leaves.items():
@@ -83,12 +83,12 @@ def view_any(batch: Mapping[str, Any], rows: Rows) -> list[RowView]:
     return views
 
 
-def target(role: str, padded: Array, **more: Any) -> Text:
+def target_view(role: str, padded: Array, **more: Any) -> TextView:
     """A text that is all labels, from a row whose padding is negative."""
-    return Text(role, padded[padded >= 0], len(padded), padded[padded >= 0], **more)
+    return TextView(role, padded[padded >= 0], len(padded), padded[padded >= 0], **more)
 
 
-def is_label(text: Text) -> Array:
+def is_label(text: TextView) -> Array:
     return np.zeros(len(text.ids), bool) if text.labels is None else text.labels != IGNORED
 
 

@@ -1,1 +1,6 @@
 """Loading Hugging Face models, and running them in micro-batches without padding."""
+
+import lazy_loader
+
+# The public names are listed in __init__.pyi, and imported on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

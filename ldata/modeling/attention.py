@@ -39,12 +39,12 @@ def take_over_attention(model: Any) -> bool:
     """Gives the model ldata's attention function if it takes one, and returns whether it does."""
     config = model.config.get_text_config()
     # SDPA cannot cap scores, so transformers runs such models eagerly, or in older versions leaves the cap out.
-    is_eager_for_its_cap = config._attn_implementation == "eager" and getattr(config, "attn_logit_softcapping", None)
-    if config._attn_implementation not in ("sdpa", _NAME) and not is_eager_for_its_cap:
+    is_eager_for_its_cap = config._attn_implementation == "eager" and getattr(config, "attn_logit_softcapping", None)  # noqa: SLF001
+    if config._attn_implementation not in ("sdpa", _NAME) and not is_eager_for_its_cap:  # noqa: SLF001
         return False
-    if config.is_encoder_decoder or not model._supports_attention_backend:
+    if config.is_encoder_decoder or not model._supports_attention_backend:  # noqa: SLF001
         return False
-    config._attn_implementation = _NAME
+    config._attn_implementation = _NAME  # noqa: SLF001
     return True
 
 

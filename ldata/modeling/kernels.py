@@ -57,7 +57,7 @@ def flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options
     left, right = options.window
     if options.dropout:
         # `varlen_attn` has no dropout. This is the operator behind it, which SDPA calls for jagged tensors too.
-        attended = torch.ops.aten._flash_attention_forward(
+        attended = torch.ops.aten._flash_attention_forward(  # noqa: SLF001
             *arguments, options.dropout, False, False, scale=scale, window_size_left=left, window_size_right=right
         )[0]
     else:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ldata.common.errors import UserError
 from ldata.common.files import write_json
 
-METHODS = ("cls", "mean", "last_token")
+POOLING_METHODS = ("cls", "mean", "last_token")
 _FLAGS = {"cls": "pooling_mode_cls_token", "mean": "pooling_mode_mean_tokens", "last_token": "pooling_mode_lasttoken"}
 _MODE_NAMES = {"cls": "cls", "mean": "mean", "lasttoken": "last_token"}
 
@@ -39,7 +39,7 @@ def read_pooling(model_name: str) -> str | None:
     if len(modes) != 1 or modes[0] not in known or extras:
         raise UserError(
             f"{model_name} makes its embedding with {', '.join([*modes, *extras])}, which ldata does not reproduce. "
-            f"To train its transformer all the same, set model.sentence_pooling_method to one of: {', '.join(METHODS)}."
+            f"To train its transformer all the same, set model.sentence_pooling_method to one of: {', '.join(POOLING_METHODS)}."
         )
     return known[modes[0]]
 

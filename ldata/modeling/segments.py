@@ -42,8 +42,8 @@ class Segments:
         self._masks: dict[Any, Any] = {}
 
     @cached_property
-    def groups(self) -> "Groups":
-        return to_device(Groups.of(self.lengths, self.device), self.device)
+    def groups(self) -> "LengthGroups":
+        return to_device(LengthGroups.of(self.lengths, self.device), self.device)
 
     def mask(self, make: Callable[..., Any], *arguments: Any) -> Any:
         """Returns `make(self, *arguments)`, which is computed for the first layer that asks."""
@@ -71,7 +71,7 @@ class Segments:
 
 
 @dataclass
-class Groups:
+class LengthGroups:
     """Texts of similar lengths as padded batches, for the kernels that take no sequence of several texts.
 
     Attributes:
@@ -86,16 +86,16 @@ class Groups:
     masks: list[Tensor | None]
 
     @staticmethod
-    def of(lengths: Array, device: torch.device) -> "Groups":
+    def of(lengths: Array, device: torch.device) -> "LengthGroups":
         """Groups falling lengths as suits the device. The tensors are on the host."""
         groups = similar_lengths(lengths, None, _PADDING_WORTH_A_GROUP.get(device.type, _ON_A_GPU))
         shapes = [(stop - start, int(lengths[start])) for start, stop in groups]
         widths = np.repeat([length for _, length in shapes], [count for count, _ in shapes])
         if (widths == lengths).all():
-            return Groups(shapes, None, None, [None] * len(shapes))
+            return LengthGroups(shapes, None, None, [None] * len(shapes))
         padded = spans(np.cumsum(lengths) - lengths, widths).clip(max=lengths.sum() - 1)
         masks = (np.arange(lengths[start]) < lengths[start:stop, None, None, None] for start, stop in groups)
-        return Groups(
+        return LengthGroups(
             shapes,
             torch.from_numpy(padded),
             torch.from_numpy(spans(np.cumsum(widths) - widths, lengths)),

@@ -206,7 +206,7 @@ class Objective(LightningModule, ABC):
         if self.lora:
             backbone.add_lora(self.lora, new_tokens, new_modules)
             # Now, before a trainer changes their precision.
-            samples = [weight.flatten()[-16:].tolist() for weight in self.__frozen_weights().values()]
+            samples = [weight.flatten()[-16:].tolist() for weight in frozen_weights(self).values()]
             self.__frozen_digest = digest_of(samples)[:16]
         if self.gradient_checkpointing:
             backbone.recompute_activations()
@@ -340,7 +340,7 @@ class Objective(LightningModule, ABC):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         record = resume.record(self.run_settings())
         checkpoint[resume.OBJECTIVE_KEY] = record | {"rows_seen": self.__rows_seen.for_checkpoint()}
-        for name in self.__frozen_weights():
+        for name in frozen_weights(self):
             del checkpoint["state_dict"][name]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -349,14 +349,7 @@ class Objective(LightningModule, ABC):
             record = checkpoint[resume.OBJECTIVE_KEY]
             resume.check_same(record, self.run_settings())
             self.__rows_seen = RowsSeen(record.get("rows_seen"))
-        checkpoint["state_dict"] = self.__frozen_weights() | checkpoint["state_dict"]
-
-    def __frozen_weights(self) -> dict[str, Tensor]:
-        """Returns the weights that checkpoints leave out under LoRA, since `model.name` has them."""
-        if not self.lora:
-            return {}
-        weights = self.named_parameters(remove_duplicate=False)
-        return {name: weight.data for name, weight in weights if not weight.requires_grad}
+        checkpoint["state_dict"] = frozen_weights(self) | checkpoint["state_dict"]
 
     def __trial_loss(self) -> Tensor:
         precision = self.trainer.precision_plugin
@@ -380,3 +373,11 @@ class Objective(LightningModule, ABC):
         scheduler: Any = self.lr_schedulers()
         for group, factor in zip(scheduler.optimizer.param_groups, scheduler.lr_lambdas, strict=True):
             group["lr"] = self.lr * factor(scheduler.last_epoch)
+
+
+def frozen_weights(objective: Objective) -> dict[str, Tensor]:
+    """Returns the weights that checkpoints leave out under LoRA, since `model.name` has them."""
+    if not objective.lora:
+        return {}
+    weights = objective.named_parameters(remove_duplicate=False)
+    return {name: weight.data for name, weight in weights if not weight.requires_grad}

@@ -114,7 +114,7 @@ class AdamW(Optimizer):
         fused = all(weight.device.type in ("cpu", "cuda") for group in groups for weight in group["params"])
         optimizer = torch.optim.AdamW(groups, lr, (float(self.beta1), float(self.beta2)), self.eps, fused=fused or None)
         # Lightning refuses to clip for an optimiser that would unscale gradients itself, even under bf16.
-        optimizer._step_supports_amp_scaling = False
+        optimizer._step_supports_amp_scaling = False  # noqa: SLF001
         return optimizer
 
 

@@ -12,7 +12,7 @@ from ldata.common.ragged import spans
 from ldata.common.split_names import SPLITS
 from ldata.pipeline.prepared import Prepared
 from ldata.sampling.plan import BasePlan
-from ldata.sources.columns import plain_name
+from ldata.sources.columns import plain_column_name
 from ldata.store.store import Store
 from ldata.text.tokenizer import Tokenizer
 
@@ -103,7 +103,9 @@ def warn_about_inputs(store: Store) -> None:
     ]:
         warn(f"These files differ only in their endings, and each is read: {some(twins)}. Leave out any copy.")
     unsplit = (stored for stored in store.inputs if not stored.input.split)
-    named = ((stored, name) for stored in unsplit for name in stored.manifest.columns if plain_name(name) == "split")
+    named = (
+        (stored, name) for stored in unsplit for name in stored.manifest.columns if plain_column_name(name) == "split"
+    )
     for stored, name in islice(named, 1):
         warn(f"{stored.input.origin} has a column {name!r}. To go by it, set data.source.split_column=split.")
     firsts = {

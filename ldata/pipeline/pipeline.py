@@ -42,7 +42,9 @@ class Pipeline:
         has_checked_state: Whether a checkpoint's record has been compared with this data.
     """
 
-    def __init__(self, recipe: Recipe, task_options: Mapping[str, TaskOptions], *, only_evaluates: bool = False):
+    def __init__(
+        self, recipe: Recipe, task_options: Mapping[str, TaskOptions], *, only_evaluates: bool = False
+    ) -> None:
         self.recipe = recipe
         self.task_options = task_options
         self.only_evaluates = only_evaluates

@@ -12,8 +12,10 @@ from pytorch_lightning.callbacks import Checkpoint
 
 from ldata.common import ranks, resume
 from ldata.common.errors import UserError, check_int, first_line, warn
-from ldata.datamodule.base import DataModule
-from ldata.objectives.base import Objective
+from ldata.common.hooks import hook, hooks_of
+from ldata.datamodule.base import DataModule, pipeline_of
+from ldata.datamodule.lightning_internals import can_stop_early, is_accumulating, is_validation_due
+from ldata.objectives.base import Objective, frozen_weights
 from ldata.runner.saving import is_whole, save_whole
 
 log = logging.getLogger(__name__)
@@ -47,7 +49,7 @@ class LastCheckpoint(Checkpoint):
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         if self._is_due(trainer) and is_between_steps(trainer):
-            self._save(trainer)
+            hooks_of(self).save_now(trainer)
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._owes_validation = trainer.state.fn == "fit"
@@ -56,10 +58,10 @@ class LastCheckpoint(Checkpoint):
         self._owes_validation = False
         is_within_epoch = trainer.state.fn == "fit" and not trainer.sanity_checking and not trainer.is_last_batch
         if is_within_epoch and self._is_due(trainer):
-            self._save(trainer)
+            hooks_of(self).save_now(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save(trainer)
+        hooks_of(self).save_now(trainer)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._owes_validation and "loops" in checkpoint:
@@ -70,21 +72,27 @@ class LastCheckpoint(Checkpoint):
 
     def _is_due(self, trainer: Trainer) -> bool:
         step, every = trainer.global_step, self._every_n_steps
-        is_stopping = step == trainer.max_steps or (trainer.should_stop and trainer.fit_loop._can_stop_early)
-        return (is_stopping or bool(every and step % every == 0)) and not trainer.fit_loop._should_accumulate()
+        is_stopping = step == trainer.max_steps or (trainer.should_stop and can_stop_early(trainer))
+        return (is_stopping or bool(every and step % every == 0)) and not is_accumulating(trainer)
 
-    def _save(self, trainer: Trainer) -> None:
+    @hook
+    def save_now(self, trainer: Trainer) -> None:
+        """Saves the current step, unless that is done. Every rank must call it."""
         if self._saved_step != trainer.global_step:
             save_whole(trainer, self._path, weights_only=False, keep_as=self._path.with_name(_PREVIOUS))
             self._saved_step = trainer.global_step
 
+    @hook
+    def checkpoint_path(self) -> Path:
+        """Returns the file that it keeps current."""
+        return self._path
+
 
 def is_between_steps(trainer: Trainer) -> bool:
     """At a batch's end: whether the next optimiser step comes next, rather than a validation or the epoch's end."""
-    loop: Any = trainer.fit_loop
-    validates = getattr(getattr(trainer, "datamodule", None), "_validates", True)
-    is_validation_due = validates and loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
-    return not (trainer.is_last_batch or is_validation_due or loop._should_accumulate())
+    data = getattr(trainer, "datamodule", None)
+    validates = pipeline_of(data).validates if isinstance(data, DataModule) else True
+    return not (trainer.is_last_batch or (validates and is_validation_due(trainer)) or is_accumulating(trainer))
 
 
 def find_resume(setting: Any, output_dir: Path, *, is_verified: bool = False) -> Path | None:
@@ -124,18 +132,21 @@ def check_resume(path: Path, data: DataModule, objective: Objective) -> None:
 
 def check_data_of_run(output_dir: Path, data: DataModule) -> None:
     """Refuses data that would not give the batches of that run, if it has left a checkpoint to tell."""
-    for path in kept_checkpoints(output_dir)[:1]:
-        saved = _read("output_dir", path).get(type(data).__qualname__)
-        if changes := resume.changes(saved, data._run_settings()) if saved else "  another recipe":
-            raise UserError(
-                f"The run in {output_dir} had other data or settings, and so other batches:\n{changes}\nRestore them, "
-                "or preview with +data=NAME and without output_dir."
-            )
+    checkpoints = kept_checkpoints(output_dir)
+    if not checkpoints:
+        return
+    saved = _read("output_dir", checkpoints[0]).get(type(data).__qualname__)
+    changes = resume.changes(saved, pipeline_of(data).fingerprint()) if saved else "  another recipe"
+    if changes:
+        raise UserError(
+            f"The run in {output_dir} had other data or settings, and so other batches:\n{changes}\nRestore them, "
+            "or preview with +data=NAME and without output_dir."
+        )
 
 
 def load_weights(path: Path, objective: Objective) -> None:
     try:
-        objective.load_state_dict(objective._frozen() | _read("init_from", path)["state_dict"])
+        objective.load_state_dict(frozen_weights(objective) | _read("init_from", path)["state_dict"])
     except RuntimeError as error:
         raise UserError(
             f"init_from: the weights in {path} do not fit the model ({str(error).splitlines()[-1].strip()[:200]}). "

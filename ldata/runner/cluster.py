@@ -16,6 +16,7 @@ from pytorch_lightning.plugins.environments import LightningEnvironment
 
 from ldata.common.errors import UserError, warn
 from ldata.common.launch import Launch
+from ldata.datamodule.lightning_internals import process_group_settings
 
 _PARENT = "LDATA_FIRST_RANK"
 
@@ -62,13 +63,14 @@ def _start_process_group_afresh(strategy: Any) -> None:
     """torchrun's key-value store outlives a restart, so ranks would find the addresses of their dead predecessors."""
     device = strategy.root_device
     strategy.accelerator.setup_device(device)
-    store, rank, size = next(dist.rendezvous("env://", timeout=strategy._timeout))
+    backend, timeout = process_group_settings(strategy)
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))  # type: ignore[arg-type]
     dist.init_process_group(
-        strategy._get_process_group_backend(),
+        backend,
         store=dist.PrefixStore(_agree_on_new_name(store, rank, size), store),
         rank=rank,
         world_size=size,
-        timeout=strategy._timeout,
+        timeout=timeout,
         device_id=None if device.type == "cpu" else device,
     )
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())

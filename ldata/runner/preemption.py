@@ -8,6 +8,8 @@ from typing import Any
 from pytorch_lightning import Callback, LightningModule, Trainer
 
 from ldata.common import ranks
+from ldata.common.hooks import hooks_of
+from ldata.datamodule.lightning_internals import is_accumulating, turn_off_signal_handling
 from ldata.datamodule.workers import STOP_SIGNALS
 from ldata.runner.checkpoints import LastCheckpoint, is_between_steps
 
@@ -32,9 +34,7 @@ class Preemption(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._has_ended_an_epoch = False
-        connector: Any = trainer._signal_connector
-        loop: Any = trainer.fit_loop.epoch_loop
-        connector.register_signal_handlers = loop._broadcast_sigterm_tensor = _nothing
+        turn_off_signal_handling(trainer)
         if threading.current_thread() is threading.main_thread():
             self._replaced = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
 
@@ -51,7 +51,7 @@ class Preemption(Callback):
             self._stop_if_asked(trainer)
 
     def on_validation_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        if not trainer.sanity_checking and not (trainer.state.fn == "fit" and trainer.fit_loop._should_accumulate()):
+        if not trainer.sanity_checking and not (trainer.state.fn == "fit" and is_accumulating(trainer)):
             self._stop_if_asked(trainer)
 
     def on_test_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
@@ -70,11 +70,14 @@ class Preemption(Callback):
     def _stop_if_asked(self, trainer: Trainer) -> None:
         if not (number := ranks.highest(self._received)):
             return
-        savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, LastCheckpoint)]
-        for saver in savers if trainer.state.fn == "fit" else ():
-            saver._save(trainer)
+        savers = [hooks_of(each) for each in trainer.checkpoint_callbacks if isinstance(each, LastCheckpoint)]
+        if trainer.state.fn == "fit":
+            for saver in savers:
+                saver.save_now(trainer)
         if trainer.is_global_zero:
-            outcome = f"It is saved in {savers[0]._path}." if savers else "Checkpoints are off, so nothing is saved."
+            outcome = "Checkpoints are off, so nothing is saved."
+            if savers:
+                outcome = f"It is saved in {savers[0].checkpoint_path()}."
             log.warning(
                 "%s stopped the run after step %d. %s", signal.Signals(number).name, trainer.global_step, outcome
             )
@@ -84,7 +87,3 @@ class Preemption(Callback):
         environment = getattr(trainer.strategy, "cluster_environment", None)
         is_child = not trainer.is_global_zero and type(environment).__name__ == "LightningEnvironment"
         raise Stopped(0 if is_child else 128 + number)
-
-
-def _nothing() -> None:
-    pass

@@ -225,7 +225,7 @@ class _RowRandomness(Randomness):
         return self._rows.global_batch.rng
 
     @cached_property
-    def _keys(self) -> Array:  # type: ignore[override]
+    def row_keys(self) -> Array:  # type: ignore[override]
         rows = self._rows
         if rows.training:
             return scramble(derive_key(self._seed, rows.split, rows.epoch, rows.step), rows.positions)

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
 
 import numpy as np
 
@@ -32,8 +31,6 @@ class Sampler(ABC):
         blocks_at_once: The blocks whose rows are shuffled together.
     """
 
-    _shuffles: ClassVar[bool] = True
-
     batch_size: int = 32
     drop_last: bool = False
     eval_batch_size: int | None = field(default=None, metadata=MAY_CHANGE)
@@ -50,7 +47,7 @@ class Sampler(ABC):
         check_number("data.sampler.mix_temperature", self.mix_temperature, 0.01)
         check_int("data.sampler.block_size", self.block_size, optional=True)
         check_int("data.sampler.blocks_at_once", self.blocks_at_once)
-        if self.block_size and not self._shuffles:
+        if self.block_size and not hooks_of(self).shuffles():
             raise UserError("data.sampler.block_size shuffles, and data/sampler=sequential does not. Remove one.")
         if not self.block_size and self.blocks_at_once != Sampler.blocks_at_once:
             raise UserError("data.sampler.blocks_at_once needs blocks. Set data.sampler.block_size.")
@@ -60,11 +57,11 @@ class Sampler(ABC):
         if not shares:
             raise UserError("Every task has the weight 0. Raise one in data.tasks.")
         pools = [
-            self._training_pool(group, tasks, shares)
+            self.__training_pool(group, tasks, shares)
             for group in hooks_of(self).group_tasks({task: tasks[task] for task in shares})
         ]
         blocks = Blocks(self.block_size, self.blocks_at_once) if self.block_size else None
-        return PoolPlan(pools, seed if self._shuffles else None, blocks)
+        return PoolPlan(pools, seed if hooks_of(self).shuffles() else None, blocks)
 
     def mixes(self, tasks: TaskRows) -> bool:
         return self.mix_temperature != 1 or any(task.weight != 1 for task in tasks)
@@ -75,20 +72,27 @@ class Sampler(ABC):
 
     def plan_evaluation(self, tasks: TaskRows, split: str = "validation") -> Plan:
         """Every row once, in file order."""
-        return PoolPlan([self._pool(group, tasks, split) for group in _file_order(tasks)], seed=None)
+        return PoolPlan([self.__pool(group, tasks, split) for group in _file_order(tasks)], seed=None)
 
-    def _batch_size(self, task: Task) -> int:
+    @hook
+    def shuffles(self) -> bool:
+        """Returns whether each epoch has an order of its own."""
+        return True
+
+    @hook
+    def batch_size_of(self, task: Task) -> int:
+        """Returns the rows in a global training batch of that task."""
         return task.batch_size or self.batch_size
 
-    def _pool(self, group: Sequence[Task], tasks: TaskRows, split: str = "train") -> Pool:
-        size = min(map(self._batch_size, group))
+    def __pool(self, group: Sequence[Task], tasks: TaskRows, split: str = "train") -> Pool:
+        size = min(map(hooks_of(self).batch_size_of, group))
         rows = Chain([tasks[task] for task in group])
         if split != "train":
             return Pool(tuple(group), rows, (split == "test" and self.test_batch_size) or self.eval_batch_size or size)
         return Pool(tuple(group), rows, size, self.drop_last, tuple(len(tasks[task]) for task in group))
 
-    def _training_pool(self, group: Sequence[Task], tasks: TaskRows, shares: Mapping[Task, int]) -> Pool:
-        pool = self._pool(group, tasks)
+    def __training_pool(self, group: Sequence[Task], tasks: TaskRows, shares: Mapping[Task, int]) -> Pool:
+        pool = self.__pool(group, tasks)
         sizes, own = np.array(pool.task_sizes), np.array([shares[task] for task in group])
         if (sizes != own).any():
             pool = replace(pool, streams=Streams(tuple(task.name for task in group), sizes, own))
@@ -104,7 +108,9 @@ class Sampler(ABC):
 class SequentialSampler(Sampler):
     """File order, the same in every epoch."""
 
-    _shuffles = False
+    @hook
+    def shuffles(self) -> bool:
+        return False
 
     @hook
     def group_tasks(self, tasks: TaskRows) -> list[list[Task]]:
@@ -153,23 +159,27 @@ class SameTaskSampler(Sampler):
     def group_tasks(self, tasks: TaskRows) -> list[list[Task]]:
         groups = []
         small: dict[Hashable, list[Task]] = defaultdict(list)
-        for task, rows in tasks.items():
-            if len(rows) < self.small_threshold:
+        for task, row_ids in tasks.items():
+            if len(row_ids) < self.small_threshold:
                 small[task.kind].append(task)
             else:
                 groups.append([task])
-        for merged in (self._pool(group, tasks) for group in small.values()):
-            if len(merged.row_ids) >= self.drop_threshold:
-                groups.append(list(merged.tasks))
+        for merged in small.values():
+            rows = sum(len(tasks[task]) for task in merged)
+            if rows >= self.drop_threshold:
+                groups.append(merged)
             else:
                 warn(
-                    f"Task {merged.name} is never trained on: its {len(merged.row_ids)} rows are fewer than "
-                    f"data.sampler.drop_threshold={self.drop_threshold}."
+                    f"Task {'+'.join(task.name for task in merged)} is never trained on: its {rows} rows are fewer "
+                    f"than data.sampler.drop_threshold={self.drop_threshold}."
                 )
         return groups
 
-    def _batch_size(self, task: Task) -> int:
-        return task.batch_size or (task.symmetric and self.symmetric_batch_size) or self.batch_size
+    @hook
+    def batch_size_of(self, task: Task) -> int:
+        if task.symmetric and self.symmetric_batch_size and not task.batch_size:
+            return self.symmetric_batch_size
+        return super().batch_size_of(task)
 
 
 def _file_order(tasks: TaskRows) -> list[list[Task]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ldata.common.errors import UserError, check_flag, check_int, check_number, warn
+from ldata.common.hooks import hook, hooks_of
 from ldata.common.ragged import Array, blocks
 from ldata.common.randomness import derive_key, scramble, to_unit
 from ldata.common.split_names import SPLITS, TEST, TRAIN, UNPUBLISHED, VALIDATION
@@ -62,17 +63,19 @@ class _DrawnSplit(Split):
     def assign(self, keys: Array, published: Array) -> Array:
         fixed = published > TRAIN if self.from_train else published >= TRAIN
         splits = published.copy()
-        splits[~fixed] = self._draw(keys[~fixed] if fixed.any() else keys)
+        splits[~fixed] = hooks_of(self).draw_splits(keys[~fixed] if fixed.any() else keys)
         # A free row whose key is in a published split follows it there, or the draw itself would leak.
         for split in (TRAIN, VALIDATION, TEST) if fixed.any() else ():
             splits[(published == UNPUBLISHED) & np.isin(keys, keys[fixed & (published == split)])] = split
         return splits
 
     @abstractmethod
-    def _draw(self, keys: Array) -> Array: ...
+    def draw_splits(self, keys: Array) -> Array:
+        """Returns the index of the split that each key is drawn into."""
 
-    def _hashes(self, keys: Array) -> Array:
-        return scramble(derive_key(self.seed, "split"), keys)
+
+def _hashes(seed: int, keys: Array) -> Array:
+    return scramble(derive_key(seed, "split"), keys)
 
 
 @dataclass(frozen=True)
@@ -88,11 +91,12 @@ class HashSplit(_DrawnSplit):
         check_number("data.split.test", self.test, 0, 1)
         check_number("data.split.validation plus data.split.test", self.validation + self.test, 0, 1)
 
-    def _draw(self, keys: Array) -> Array:
+    @hook
+    def draw_splits(self, keys: Array) -> Array:
         splits = np.empty(len(keys), np.int8)
         for block in blocks(len(keys)):
             # From opposite ends, so that changing one share leaves the other split alone.
-            place = to_unit(self._hashes(keys[block]))
+            place = to_unit(_hashes(self.seed, keys[block]))
             splits[block] = np.select([place < self.validation, place >= 1 - self.test], [VALIDATION, TEST], TRAIN)
         return splits
 
@@ -109,8 +113,9 @@ class CountSplit(_DrawnSplit):
         check_int("data.split.validation", self.validation, 0)
         check_int("data.split.test", self.test, 0)
 
-    def _draw(self, keys: Array) -> Array:
-        hashes = self._hashes(keys)
+    @hook
+    def draw_splits(self, keys: Array) -> Array:
+        hashes = _hashes(self.seed, keys)
         if self.validation + self.test > len(hashes):
             hint = "lower them" if len(hashes) else "set data.split.from_train=true, or use data/split=given"
             raise UserError(

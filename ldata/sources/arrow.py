@@ -32,15 +32,15 @@ class _ArrowRows(Input):
         return True
 
     @abstractmethod
-    def _batches(self, part: Part) -> Iterator[Any]: ...
+    def record_batches(self, part: Part) -> Iterator[Any]: ...
 
     @abstractmethod
-    def _schema(self) -> pa.Schema: ...
+    def read_schema(self) -> pa.Schema: ...
 
     def rows(self, part: Part, advance: Advance) -> NumberedRows:
         first, expanded, size = part.first, 0, self.size
-        with self._opening():
-            for whole in self._batches(part):
+        with self.opening():
+            for whole in self.record_batches(part):
                 for start in range(0, whole.num_rows, _ROWS_AT_ONCE):
                     batch = whole.slice(start, _ROWS_AT_ONCE)
                     for index in range(batch.num_rows) if batch.nbytes > self.reading.max_record_bytes else ():
@@ -52,12 +52,12 @@ class _ArrowRows(Input):
                     first += batch.num_rows
 
     def class_names(self, column: str) -> Sequence[str]:
-        with self._opening():
-            described = json.loads((self._schema().metadata or {}).get(b"huggingface", "{}"))
+        with self.opening():
+            described = json.loads((self.read_schema().metadata or {}).get(b"huggingface", "{}"))
         return described.get("info", {}).get("features", {}).get(column, {}).get("names", ())
 
     @contextmanager
-    def _opening(self) -> Iterator[None]:
+    def opening(self) -> Iterator[None]:
         try:
             yield
         except (pa.ArrowException, OSError, UnicodeError, KeyError) as error:
@@ -73,7 +73,7 @@ class ParquetInput(_ArrowRows):
     form = container = "Parquet"
 
     def parts(self, digest: str) -> Iterator[Part]:
-        with self._opening(), self._open() as file:
+        with self.opening(), self._open() as file:
             groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
         start, first, size = 0, 1, 0
         for stop, group in enumerate(groups, 1):
@@ -82,12 +82,12 @@ class ParquetInput(_ArrowRows):
                 start, first, size = stop, first + sum(each.num_rows for each in groups[start:stop]), 0
         yield Part(digest_of([digest, start, len(groups)]), size, start, len(groups), first)
 
-    def _batches(self, part: Part) -> Iterator[Any]:
+    def record_batches(self, part: Part) -> Iterator[Any]:
         with self._open() as file:
             for group in range(part.start, part.stop):
                 yield from file.iter_batches(_ROWS_AT_ONCE, [group], use_threads=False)
 
-    def _schema(self) -> pa.Schema:
+    def read_schema(self) -> pa.Schema:
         with self._open() as file:
             return file.schema_arrow
 
@@ -103,12 +103,12 @@ class ArrowInput(_ArrowRows):
 
     form = container = "Arrow"
 
-    def _batches(self, part: Part) -> Iterator[Any]:
+    def record_batches(self, part: Part) -> Iterator[Any]:
         with self._open() as reader:
             is_stream = isinstance(reader, pa.RecordBatchReader)
             yield from reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
 
-    def _schema(self) -> pa.Schema:
+    def read_schema(self) -> pa.Schema:
         with self._open() as reader:
             return reader.schema
 
@@ -147,13 +147,13 @@ class DatasetInput(_ArrowRows):
             stop = min(start + each, count)
             yield Part(digest_of([digest, start, stop]), (stop - start) * row_size, start, stop, start + 1)
 
-    def _batches(self, part: Part) -> Iterator[Any]:
+    def record_batches(self, part: Part) -> Iterator[Any]:
         # As Arrow, so that image and audio columns that no recipe reads are not decoded.
         tables = self.dataset.with_format("arrow")
         for start in range(part.start, part.stop, _ROWS_AT_ONCE):
             yield tables[start : min(start + _ROWS_AT_ONCE, part.stop)]
 
-    def _schema(self) -> pa.Schema:
+    def read_schema(self) -> pa.Schema:
         return self.dataset.features.arrow_schema
 
 

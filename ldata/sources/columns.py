@@ -24,7 +24,7 @@ _NAMED_COLUMNS = 1000  # beyond that, keys are data rather than column names
 
 
 @lru_cache(4096)
-def plain_name(name: object) -> str:
+def plain_column_name(name: object) -> str:
     """Equal for names that differ only in letter case and spacing."""
     return _SEPARATORS.sub("_", str(name).strip("\ufeff").strip().lower())
 
@@ -33,7 +33,7 @@ class _MappedRow(dict[str, Any]):
     mapped: dict[str, str]
 
 
-def mapped_in(row: Row) -> Mapping[str, str]:
+def mapped_fields(row: Row) -> Mapping[str, str]:
     """The fields of a row that the user's column map has filled, each with its column."""
     return getattr(row, "mapped", {})
 
@@ -51,7 +51,7 @@ class ColumnMap:
 
     def __init__(self, mapped: Mapping[str, str | None], known: Collection[str]) -> None:
         self.mapped = mapped
-        self._known = {plain_name(name): name for name in known}
+        self._known = {plain_column_name(name): name for name in known}
         self._aliases: dict[tuple[str, ...], dict[str, str]] = {}
         self.seen: set[str] = set()
 
@@ -74,7 +74,7 @@ class ColumnMap:
     def _find_aliases(self, names: tuple[str, ...]) -> dict[str, str]:
         aliases: dict[str, str] = {}
         for column in names:
-            name = self._known.get(plain_name(column))
+            name = self._known.get(plain_column_name(column))
             if (
                 name is not None
                 and name not in names
@@ -93,11 +93,11 @@ def check_mapped_columns(mapped: Mapping[str, str | None], found: Collection[str
     for name, column in mapped.items():
         if column is not None and column not in found:
             raise UserError(
-                f"data.source.columns.{name}: no row has a column {column!r}. Choose from: {listed(sorted(found))}."
+                f"data.source.columns.{name}: no row has a column {column!r}. Choose from: {list_columns(sorted(found))}."
             )
 
 
-def choose(row: Row, field: str, *tiers: Sequence[str]) -> str | None:
+def choose_column(row: Row, field: str, *tiers: Sequence[str]) -> str | None:
     """The column that holds a field, from the first tier that has any. A blank there is no reason to look further."""
     for tier in tiers:
         if found := [name for name in tier if name in row]:
@@ -110,8 +110,8 @@ def choose(row: Row, field: str, *tiers: Sequence[str]) -> str | None:
 
 def ambiguous(field: str, columns: Sequence[str]) -> BadRow:
     return BadRow(
-        f"the columns {listed(columns)} could each be the field {field!r}. Choose one, as in "
-        f"{override(field, columns[0])}.",
+        f"the columns {list_columns(columns)} could each be the field {field!r}. Choose one, as in "
+        f"{column_override(field, columns[0])}.",
         "ambiguous_columns",
     )
 
@@ -119,27 +119,30 @@ def ambiguous(field: str, columns: Sequence[str]) -> BadRow:
 def unknown_shape(row: Row, needs: str, fields: Mapping[str, str | None]) -> BadRow:
     """`fields` are those that a row needs, each with its column if one was found."""
     spare = [name for name, value in row.items() if _is_text(value) and name not in fields.values()]
-    spare.sort(key=lambda name: bool(_NO_TEXT.search(plain_name(name))))
+    spare.sort(key=lambda name: bool(_NO_TEXT.search(plain_column_name(name))))
     guesses = {field: "" for field, column in fields.items() if column is None}
     for by_name in (True, False):
         for field in (field for field, guess in guesses.items() if not guess):
-            fitting = (name for name in spare if not by_name or re.search(_HINTS[field], plain_name(name)))
+            fitting = (name for name in spare if not by_name or re.search(_HINTS[field], plain_column_name(name)))
             guesses[field] = next((name for name in fitting if name not in guesses.values()), "")
-    first, overrides = next(iter(guesses)), [override(field, guess or "COLUMN") for field, guess in guesses.items()]
+    first, overrides = (
+        next(iter(guesses)),
+        [column_override(field, guess or "COLUMN") for field, guess in guesses.items()],
+    )
     return BadRow(
-        f"field {first!r} is missing, and the columns {listed(list(row))} are no known shape. A row needs {needs}. "
+        f"field {first!r} is missing, and the columns {list_columns(list(row))} are no known shape. A row needs {needs}. "
         f"Name yours, as in {' '.join(overrides)}." + _NO_HEADER * any(map(_LIKE_DATA.search, map(str, row))),
         f"missing_{first}",
     )
 
 
-def override(field: str, column: str) -> str:
+def column_override(field: str, column: str) -> str:
     """As a shell and Hydra take it."""
     is_plain = re.fullmatch(r"[A-Za-z_][\w.-]*", str(column), re.ASCII)
     return f"data.source.columns.{field}={column}" if is_plain else f"'data.source.columns.{field}=\"{column}\"'"
 
 
-def listed(columns: Sequence[str], most: int = 30) -> str:
+def list_columns(columns: Sequence[str], most: int = 30) -> str:
     short = reprlib.Repr()
     short.maxlist, short.maxstring = most, 50
     return short.repr(list(columns))
@@ -175,4 +178,4 @@ def _child(value: Any, name: str) -> Any:
         return _MISSING
     if name in value:
         return value[name]
-    return next((value[key] for key in value if plain_name(key) == plain_name(name)), _MISSING)
+    return next((value[key] for key in value if plain_column_name(key) == plain_column_name(name)), _MISSING)

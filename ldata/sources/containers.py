@@ -10,7 +10,7 @@ from typing import Any
 from ldata.common.errors import UserError
 from ldata.sources import hf_datasets
 from ldata.sources.arrow import ArrowInput, DatasetInput, ParquetInput
-from ldata.sources.columns import plain_name
+from ldata.sources.columns import plain_column_name
 from ldata.sources.inputs import Input
 from ldata.sources.json_documents import WRAPPERS, JsonDocumentInput, SquadInput, SquadParagraphsInput
 from ldata.sources.json_rows import parse_json
@@ -157,7 +157,7 @@ class Opener:
         value = _parsed(head)
         if isinstance(value, dict):
             holds_rows = any(isinstance(value.get(key), list) for key in WRAPPERS)
-            return bool(self.known) and not holds_rows and self.known.isdisjoint(map(plain_name, value))
+            return bool(self.known) and not holds_rows and self.known.isdisjoint(map(plain_column_name, value))
         return isinstance(value, list) and bool(value) and not any(isinstance(item, dict | list) for item in value)
 
     def _whole_files(self, name: PurePosixPath, files: Sequence[File]) -> Input:

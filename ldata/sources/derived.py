@@ -55,12 +55,12 @@ class DerivedInput(Input):
         return self.inner.class_names(column)
 
     def digest(self, memo_dir: Path) -> str:
-        return digest_of([self.form, self._settings(), *(item.digest(memo_dir) for item in (self.inner, *self.others))])
+        return digest_of([self.form, self.settings(), *(item.digest(memo_dir) for item in (self.inner, *self.others))])
 
-    def _first_rows(self) -> NumberedRows:
-        return self.inner._first_rows()
+    def first_rows(self) -> NumberedRows:
+        return self.inner.first_rows()
 
-    def _settings(self) -> Any:
+    def settings(self) -> Any:
         """JSON values that its rows depend on."""
 
 
@@ -93,7 +93,7 @@ class SplitOfInput(DerivedInput):
             if self.stated_split == "train":
                 yield number, row
 
-    def _settings(self) -> Any:
+    def settings(self) -> Any:
         return [self.column, self.stated_split]
 
 
@@ -112,5 +112,5 @@ class WithFields(DerivedInput):
         rows = self.inner.mapped_rows(replace(part, digest=part.digest.partition("-")[2]), advance, columns)
         return ((number, row | dict(self.values) if isinstance(row, dict) else row) for number, row in rows)
 
-    def _settings(self) -> Any:
+    def settings(self) -> Any:
         return self.values

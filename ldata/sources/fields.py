@@ -10,6 +10,25 @@ from typing import Any
 
 from ldata.common.errors import BadRow
 
+__all__ = [
+    "as_list",
+    "as_number",
+    "as_text",
+    "flags",
+    "is_absent",
+    "joined",
+    "optional_count",
+    "optional_numbers",
+    "optional_text",
+    "optional_texts",
+    "string",
+    "structured",
+    "text",
+    "texts",
+    "token_ids",
+    "wrong_type",
+]
+
 Row = dict[str, Any]
 
 _FLOAT32_MAX = 3.4e38

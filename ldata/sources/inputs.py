@@ -115,7 +115,7 @@ class Input(ABC):
 
     def first_row(self, columns: ColumnMap) -> Row:
         """The first sound one, at little cost; empty if there is none near the start."""
-        rows = islice(converted(self._first_rows(), columns.apply), _ROWS_PEEKED)
+        rows = islice(converted(self.first_rows(), columns.apply), _ROWS_PEEKED)
         return next((row for _, row in rows if isinstance(row, dict)), {})
 
     def class_names(self, column: str) -> Sequence[str]:
@@ -123,7 +123,7 @@ class Input(ABC):
         return ()
 
     def digest(self, memo_dir: Path) -> str:
-        return digest_of([*self._how_it_is_read(), *(file_digest([file], memo_dir) for file in self.files)])
+        return digest_of([*self.how_it_is_read(), *(file_digest([file], memo_dir) for file in self.files)])
 
     def locate(self, number: int) -> tuple[str, int]:
         """The file of a row, and its number there."""
@@ -136,10 +136,10 @@ class Input(ABC):
     def changed_error(self) -> UserError:
         return UserError(f"{self.origin} changed while it was being read. Run again once it is complete.")
 
-    def _first_rows(self) -> NumberedRows:
+    def first_rows(self) -> NumberedRows:
         return self.all_rows()
 
-    def _how_it_is_read(self) -> list[Any]:
+    def how_it_is_read(self) -> list[Any]:
         return [self.form, *sorted(self.reading.stated().items())]
 
 

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 import msgspec
 
 from ldata.common.errors import BadRow, UserError
-from ldata.sources.columns import plain_name
+from ldata.sources.columns import plain_column_name
 from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row
 from ldata.sources.json_rows import as_row
 from ldata.sources.reading import Reading, not_utf8
@@ -41,7 +41,7 @@ class JsonDocumentInput(Input):
             reader = _Reader(file, advance, self.reading, self.known)
             try:
                 for item in reader.items():
-                    for row in self._rows_of(item):
+                    for row in self.rows_of(item):
                         yield number, row
                         number += 1
             # Not rows to skip: nothing says where the next one starts.
@@ -55,7 +55,7 @@ class JsonDocumentInput(Input):
                 fault = f"{getattr(error, 'msg', error)}, on line {reader.line(getattr(error, 'pos', None))}"
                 raise UserError(f"{self.place(number)}: the file is not valid JSON ({fault}). Repair it.") from None
 
-    def _rows_of(self, item: Row | BadRow) -> list[Row | BadRow]:
+    def rows_of(self, item: Row | BadRow) -> list[Row | BadRow]:
         return [item]
 
 
@@ -66,7 +66,7 @@ class SquadInput(JsonDocumentInput):
     unit = form = "question"
     container = "SQuAD's JSON"
 
-    def _rows_of(self, item: Row | BadRow) -> list[Row | BadRow]:
+    def rows_of(self, item: Row | BadRow) -> list[Row | BadRow]:
         if isinstance(item, BadRow):
             return [item]
         try:
@@ -87,7 +87,7 @@ class SquadParagraphsInput(JsonDocumentInput):
     unit = form = "paragraph"
     container = "SQuAD's JSON"
 
-    def _rows_of(self, item: Row | BadRow) -> list[Row | BadRow]:
+    def rows_of(self, item: Row | BadRow) -> list[Row | BadRow]:
         paragraphs = item.get("paragraphs") if isinstance(item, dict) else None
         is_sound = isinstance(paragraphs, list) and all(isinstance(each, dict) for each in paragraphs)
         return paragraphs if is_sound else [item]  # type: ignore[return-value]
@@ -164,7 +164,7 @@ class _Reader:
         return None if holds_rows else members
 
     def _is_row(self, members: Row) -> bool:
-        return len(self._known.intersection(map(plain_name, members)) - _ABOUT_A_FILE) > 0
+        return len(self._known.intersection(map(plain_column_name, members)) - _ABOUT_A_FILE) > 0
 
     def _row(self, value: Any) -> Row | BadRow:
         row = as_row(value, self._reading)

@@ -45,28 +45,28 @@ class _LinesInput(Input):
                 for number, line in enumerate(lines, first):
                     self.reading.check_size(len(line), self.place(number))
             advance(stop - start)
-            if (rows := self._decode_all(lines)) is not None:
+            if (rows := self.decode_all(lines)) is not None:
                 yield from enumerate(rows, first)
             else:
                 decoded = enumerate(map(self._decode_alone, lines), first)
                 yield from ((number, row) for number, row in decoded if row is not None)
             start, first = stop, first + len(lines)
 
-    def _decode_all(self, lines: list[bytes]) -> Sequence[Row] | None:
+    def decode_all(self, lines: list[bytes]) -> Sequence[Row] | None:
         """A faster way, for a run in which each line is a sound row."""
         return None
 
     @abstractmethod
-    def _decode(self, line: bytes) -> Row | BadRow | None:
+    def decode(self, line: bytes) -> Row | BadRow | None:
         """None for a line that is no row."""
 
     def _decode_alone(self, line: bytes) -> Row | BadRow | None:
         try:
-            return self._decode(line.removeprefix(BOM_UTF8))
+            return self.decode(line.removeprefix(BOM_UTF8))
         except UnicodeError:
             return not_utf8()
 
-    def _first_rows(self) -> NumberedRows:
+    def first_rows(self) -> NumberedRows:
         return (row for part in self._parts(_RUN_BYTES, carry=True) for row in self.rows(part, unreported))
 
     def _parts(self, size: int, *, carry: bool) -> Iterator[Part]:
@@ -84,7 +84,7 @@ class _LinesInput(Input):
                 start, first = stop, first + _count_lines(block)
 
     def _part_digest(self, block: bytes, first: int) -> str:
-        return digest_of([*self._how_it_is_read(), xxhash.xxh3_128_hexdigest(block), first])
+        return digest_of([*self.how_it_is_read(), xxhash.xxh3_128_hexdigest(block), first])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,14 +92,14 @@ class JsonLinesInput(_LinesInput):
     form = "line"
     container = "JSON Lines"
 
-    def _decode_all(self, lines: list[bytes]) -> Sequence[Row] | None:
+    def decode_all(self, lines: list[bytes]) -> Sequence[Row] | None:
         try:
             rows = list(map(_OBJECTS.decode, lines))
         except (ValueError, RecursionError):
             return None
         return None if is_too_deep(rows, self.reading) else rows
 
-    def _decode(self, line: bytes) -> Row | BadRow | None:
+    def decode(self, line: bytes) -> Row | BadRow | None:
         if not (line := line.strip()):
             return None
         try:
@@ -119,7 +119,7 @@ class TextLinesInput(_LinesInput):
     form = "text line"
     container = "text by line"
 
-    def _decode(self, line: bytes) -> Row:
+    def decode(self, line: bytes) -> Row:
         return {"text": line.rstrip(b"\r").decode()}
 
 

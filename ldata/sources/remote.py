@@ -153,7 +153,7 @@ class Remote:
     def _root(self) -> str:
         if self._is_http:
             return f"{self.url}?{self.url.query}".replace(" ", "%20") if self.url.query else str(self.url)
-        return self.filesystem._strip_protocol(str(self.url)).rstrip("/")
+        return self.filesystem._strip_protocol(str(self.url)).rstrip("/")  # noqa: SLF001
 
     def _find(self, depth: int | None) -> list["RemoteObject"]:
         root, limit = self._root, depth or (_DEEPEST_INDEX if self._is_http else None)

@@ -9,9 +9,10 @@ from typing import Any
 
 from ldata.common.errors import BadRow, UserError, check_choice, check_flag, check_int, some
 from ldata.common.files import cache_folder
+from ldata.common.hooks import hook, hooks_of
 from ldata.common.split_names import SPLITS
 from ldata.sources import hf_datasets
-from ldata.sources.columns import ColumnMap, plain_name
+from ldata.sources.columns import ColumnMap, plain_column_name
 from ldata.sources.containers import FORMATS, SUFFIXES, Opener
 from ldata.sources.derived import SplitOfInput
 from ldata.sources.inputs import Input, Row, RowsInput
@@ -97,13 +98,15 @@ class Source(Reading):
         mapped = (
             name for column in self.columns.values() if column for name in (column, re.split(r"[.\[]", column)[0])
         )
-        names = frozenset(map(plain_name, (*known, *mapped)))
+        names = frozenset(map(plain_column_name, (*known, *mapped)))
         opener = Opener(self.storage(option, cache_dir), Reading(**self.stated()), self.format, names, text_files)
         by_split = self._by_split()
         listing = Listing(splits_are_stated=bool(by_split[0][0] or self.split_column))
         for split, value in by_split:
             found = _in_memory(value, split, opener) or [
-                item for location in _locations(value) for item in self._find(location, opener, listing.skipped)
+                item
+                for location in _locations(value)
+                for item in hooks_of(self).inputs_at(location, opener, listing.skipped)
             ]
             listing.inputs += [replace(item, stated_split=split) for item in found]
         _refuse_repeats(listing.inputs)
@@ -133,7 +136,9 @@ class Source(Reading):
         stated: Any = self.path if isinstance(self.path, Mapping) and not hf_datasets.given_splits(self.path) else {}
         return [(_stated_split(word), value) for word, value in stated.items()] or [(None, self.path)]
 
-    def _find(self, location: str, opener: Opener, skipped: list[str]) -> list[Input]:
+    @hook
+    def inputs_at(self, location: str, opener: Opener, skipped: list[str]) -> list[Input]:
+        """Returns the inputs at one path, glob, URL or Hub id, and adds the files that it passes over to `skipped`."""
         if (files := opener.storage.find(location)) is None:
             if self.format is None and _is_hub_id(location):
                 return list(opener.datasets(location, location, hf_datasets.open_hub(location, None, None)))
@@ -201,7 +206,8 @@ class HubSource(Source):
     revision: str | None = None
     splits: Sequence[str] | str | None = None
 
-    def _find(self, location: str, opener: Opener, skipped: list[str]) -> list[Input]:
+    @hook
+    def inputs_at(self, location: str, opener: Opener, skipped: list[str]) -> list[Input]:
         # `load_dataset` would take local text files too, but it guesses types and so alters text such as "007".
         path = Path(location)
         if path.is_file() or (

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from ldata.common.errors import BadRow, UnwantedRow, UserError
-from ldata.sources.columns import listed, plain_name
+from ldata.sources.columns import list_columns, plain_column_name
 from ldata.sources.fields import Cell
 from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row, unreported
 from ldata.sources.reading import not_utf8
@@ -60,11 +60,11 @@ class TableInput(Input):
     def rows(self, part: Part, advance: Advance) -> NumberedRows:
         return self._rows(self._is_quoted(None), advance)
 
-    def _first_rows(self) -> NumberedRows:
+    def first_rows(self) -> NumberedRows:
         return self._rows(self._is_quoted(_ROWS_SEEN), unreported)
 
-    def _how_it_is_read(self) -> list[Any]:
-        return [*super()._how_it_is_read(), self._layout]
+    def how_it_is_read(self) -> list[Any]:
+        return [*super().how_it_is_read(), self._layout]
 
     def _rows(self, is_quoted: bool, advance: Advance) -> NumberedRows:
         for first, last, cells in self._body(is_quoted, advance):
@@ -84,11 +84,11 @@ class TableInput(Input):
             return not_utf8()
         if not self._fits(cells):
             return BadRow(
-                f"it has {len(cells)} cells for the columns {listed(names)}. Quote a cell that holds the delimiter or "
+                f"it has {len(cells)} cells for the columns {list_columns(names)}. Quote a cell that holds the delimiter or "
                 "a line break; or set data.source.delimiter, or for a table without a header data.source.column_names.",
                 "wrong_width",
             )
-        if plain_name(cells[0][:99].lstrip("\ufeff")) == plain_name(names[0]) and self._is_header(cells):
+        if plain_column_name(cells[0][:99].lstrip("\ufeff")) == plain_column_name(names[0]) and self._is_header(cells):
             return UnwantedRow("it repeats the header.", "repeated_header")
         if self._layout.has_crlf and "\r\n" in joined:
             cells = [cell.replace("\r\n", "\n") for cell in cells]
@@ -96,7 +96,9 @@ class TableInput(Input):
 
     def _is_header(self, cells: list[str]) -> bool:
         # With one column, a row may well be that word.
-        return len(cells) > 1 and list(map(plain_name, cells)) == list(map(plain_name, self._layout.names))
+        return len(cells) > 1 and list(map(plain_column_name, cells)) == list(
+            map(plain_column_name, self._layout.names)
+        )
 
     def _fits(self, cells: list[str]) -> bool:
         width = len(self._layout.names)
@@ -181,7 +183,7 @@ class TableInput(Input):
         if not is_whole_text("".join(layout.names)):
             raise UserError(f"{self.place(layout.header_line)}: {not_utf8()}")
         for name, count in Counter(layout.names).items():
-            if count > 1 and plain_name(name) in self.known:
+            if count > 1 and plain_column_name(name) in self.known:
                 raise UserError(f"{self.place(layout.header_line)}: two columns are called {name!r}. Rename one.")
         return layout
 
@@ -214,7 +216,7 @@ class TableInput(Input):
         return next((index for index in range(first) if known[index] and not _is_padded(top[index])), first)
 
     def _count_known(self, cells: Iterable[str]) -> int:
-        return sum(len(cell) < 99 and plain_name(cell) in self.known for cell in cells)
+        return sum(len(cell) < 99 and plain_column_name(cell) in self.known for cell in cells)
 
 
 def _share_of_width(records: list[Any], width: int) -> float:

@@ -54,7 +54,7 @@ class WholeFilesInput(Input):
 
     def digest(self, memo_dir: Path) -> str:
         return digest_of(
-            [*self._how_it_is_read(), [path.name for path in self.files], file_digest(self.files, memo_dir)]
+            [*self.how_it_is_read(), [path.name for path in self.files], file_digest(self.files, memo_dir)]
         )
 
     @property

@@ -74,7 +74,7 @@ class _Worker:
     current: "_Worker"
 
     def __init__(self, work: Callable[[Any, Advance], Any], progress: Any, stop: Any) -> None:
-        self._work = work
+        self.work = work
         self._progress = progress
         self._stop = stop
         self._unreported = 0
@@ -91,22 +91,22 @@ class _Worker:
     @classmethod
     def run(cls, job: Any) -> Any:
         try:
-            result = cls.current._work(job, cls.current._advance)
+            result = cls.current.work(job, cls.current.advance)
         except Exception as error:
             try:
                 pickle.loads(pickle.dumps(error))
             except Exception:  # on its way to the parent, it would break the pool as a killed process does
                 raise RuntimeError("".join(traceback.format_exception_only(error))) from error
             raise
-        cls.current._report()
+        cls.current.report()
         return result
 
-    def _advance(self, count: int) -> None:
+    def advance(self, count: int) -> None:
         self._unreported += count
         if self._unreported >= _REPORTED_BYTES:
-            self._report()
+            self.report()
 
-    def _report(self) -> None:
+    def report(self) -> None:
         if self._stop.value:
             raise InterruptedError
         with self._progress.get_lock():

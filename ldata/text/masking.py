@@ -16,6 +16,8 @@ from ldata.common.randomness import Randomness
 from ldata.text.padding import fill, real_tokens
 from ldata.text.tokenizer import Tokenizer
 
+__all__ = ["add_a_word_where_none_fits", "choose_spans", "choose_tokens", "choose_words", "corrupt", "draw_pools"]
+
 IGNORED = -100
 _NEVER = np.uint32(2**32 - 1)  # the key of what cannot be masked
 _MASKED, _MASKED_OR_REPLACED = 0.8, 0.9

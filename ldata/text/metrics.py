@@ -11,8 +11,8 @@ from statistics import fmean
 from ldata.text.chunks import sentence_ends
 from ldata.text.words import UNSPACED
 
-SCORES = {"rouge": "rouge/geometric_mean", "f1": "f1", "exact_match": "exact_match"}
-SCROLLS = {
+SCROLLS_SCORES = {"rouge": "rouge/geometric_mean", "f1": "f1", "exact_match": "exact_match"}
+SCROLLS_DATASETS = {
     "gov_report": "rouge",
     "summ_screen_fd": "rouge",
     "qmsum": "rouge",
@@ -22,7 +22,7 @@ SCROLLS = {
     "quality_hard": "exact_match",
     "contract_nli": "exact_match",
 }
-NOT_IN_THE_MEAN = "quality_hard"
+NOT_IN_SCROLLS_MEAN = "quality_hard"
 
 _ROUGE_TYPES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 # Latin text gives the tokens of rouge-score itself, which knows no other script.
@@ -53,7 +53,7 @@ def score_example(prediction: str, references: Sequence[str]) -> dict[str, float
     }
 
 
-def average(examples: Sequence[dict[str, float]]) -> dict[str, float]:
+def average_scores(examples: Sequence[dict[str, float]]) -> dict[str, float]:
     means = {name: fmean(example[name] for example in examples) for name in examples[0]}
     means["rouge/geometric_mean"] = (means["rouge/rouge1"] * means["rouge/rouge2"] * means["rouge/rougeL"]) ** (1 / 3)
     return {name: round(value, 4) for name, value in means.items()} | {"num_predicted": len(examples)}

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rouge_score.rouge_scorer import RougeScorer
 
-from ldata.text.metrics import average, score_example
+from ldata.text.metrics import average_scores, score_example
 
 LATIN = st.lists(st.sampled_from(["the", "Red", "café", "it's", "3.5", "x_y", "—", " ", " ", ", ", "ﬁ", "½"])).map(
     "".join
@@ -16,7 +16,7 @@ def test_a_worked_example():
         ("rain today", ["rain", "heavy rain tomorrow"]),
         ("blue", ["a green car"]),
     ]
-    assert average([score_example(*pair) for pair in pairs]) == {
+    assert average_scores([score_example(*pair) for pair in pairs]) == {
         **dict.fromkeys(["rouge/rouge1", "rouge/rougeL", "rouge/rougeLsum", "f1"], 55.5556),
         **dict.fromkeys(["rouge/rouge2", "exact_match"], 33.3333),
         "rouge/geometric_mean": 46.8574,

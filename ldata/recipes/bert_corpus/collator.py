@@ -8,15 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ldata.common.errors import check_flag, check_int, check_number
-from ldata.common.hooks import hook, hooks_of
-from ldata.common.ragged import Array
-from ldata.common.randomness import Randomness
-from ldata.common.resume import MAY_CHANGE
-from ldata.datamodule.corpus import padded_texts
-from ldata.sampling.rows import Rows
-from ldata.text import masking
-from ldata.text.masking import PaddedTexts
+from ldata import Randomness, Rows, hook, hooks_of
+from ldata.common import MAY_CHANGE, Array, check_flag, check_int, check_number
+from ldata.datamodule import padded_texts
+from ldata.text import PaddedTexts, masking
 
 
 class MaskedLMBatch(TypedDict):

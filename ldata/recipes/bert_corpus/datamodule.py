@@ -3,13 +3,10 @@
 import os
 from typing import TYPE_CHECKING, Any
 
-from ldata.common.hooks import hook
-from ldata.datamodule.base import Collator
-from ldata.datamodule.corpus import CorpusDataModule
-from ldata.pipeline.recipe import RecipeSettings
+from ldata import CorpusDataModule, RecipeSettings, Source, Tokenizer, hook
+from ldata.datamodule import Collator
 from ldata.recipes.bert_corpus.collator import MaskingCollator, NgramMaskCollator
-from ldata.sources.source import Locations, Source
-from ldata.text.tokenizer import Tokenizer
+from ldata.sources import Locations
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

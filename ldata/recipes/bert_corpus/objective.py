@@ -4,13 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ldata.common.hooks import hook, hooks_of
-from ldata.datamodule.corpus import CorpusDataModule
-from ldata.modeling.backbone import Backbone
-from ldata.modeling.exports import write_settings
-from ldata.modeling.masked_lm import MaskedLM
-from ldata.objectives.by_token import BatchSpec, TokenObjective
-from ldata.objectives.masked_lm import load_for_corpus
+from ldata import BatchSpec, CorpusDataModule, TokenObjective, hook, hooks_of
+from ldata.modeling import Backbone, MaskedLM, write_settings
+from ldata.objectives import load_for_corpus
 
 
 class MaskedLMObjective(TokenObjective):

@@ -5,15 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from ldata.common.errors import UserError, warn
-from ldata.common.ragged import Array
-from ldata.pipeline.prepared import Prepared
+from ldata import BasePlan, Prepared, Task, UserError
+from ldata.common import Array, warn
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator, InContextCollator
 from ldata.recipes.embed_same_task.records import CLUSTERING
 from ldata.recipes.embed_same_task.tasks import kind_of
-from ldata.sampling.plan import BasePlan
-from ldata.sampling.tasks import Task, TaskRows
-from ldata.store.store import Store
+from ldata.sampling import TaskRows
+from ldata.store import Store
 
 _ROWS_AT_ONCE = 1 << 15
 

@@ -6,16 +6,12 @@ from typing import NamedTuple, NotRequired, TypedDict
 import numpy as np
 import torch
 
-from ldata.common.errors import UserError, check_choice, check_flag, check_int, check_number
-from ldata.common.hooks import hook, hooks_of
-from ldata.common.ragged import Array, Ragged
-from ldata.common.randomness import Randomness
-from ldata.common.resume import MAY_CHANGE
+from ldata import Ragged, Randomness, Rows, UserError, hook, hooks_of, pad
+from ldata.common import MAY_CHANGE, Array, check_choice, check_flag, check_int, check_number
 from ldata.recipes.embed_same_task.known_positives import EmbedContext
 from ldata.recipes.embed_same_task.tasks import EmbedKind, kind_of
 from ldata.recipes.embed_same_task.template import Renderer, cut
-from ldata.sampling.rows import Rows
-from ldata.text.padding import ModelInputs, pad
+from ldata.text import ModelInputs
 
 LENGTH_OPTIONS = ("query_max_len", "passage_max_len")
 _SLICES = 3

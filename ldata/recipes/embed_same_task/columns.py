@@ -22,10 +22,10 @@ from typing import Any
 
 import numpy as np
 
-from ldata.common.ragged import Ragged
+from ldata import Ragged, SharedTexts
 from ldata.recipes.embed_same_task.records import CLUSTERING, TASK_TYPES, EmbedRecord
 from ldata.recipes.embed_same_task.template import Renderer
-from ldata.store.texts import SharedTexts, identities_of
+from ldata.store import identities_of
 
 NO_TYPE = -1
 _SHUFFLED_ABOVE_CHARACTERS = 100

@@ -5,9 +5,8 @@ from itertools import islice
 
 import torch
 
-from ldata.common.errors import UserError
-from ldata.modeling.models import load_classifier
-from ldata.text.tokenizer import Tokenizer
+from ldata import Tokenizer, UserError
+from ldata.modeling import load_classifier
 
 _PAIRS_AT_ONCE, _LONGEST = 32, 512
 

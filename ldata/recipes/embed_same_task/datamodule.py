@@ -9,14 +9,26 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ldata.common.errors import UserError, check_choice, check_int, check_number
-from ldata.common.hooks import hook
-from ldata.common.ragged import Array
-from ldata.common.split_names import SPLITS
-from ldata.datamodule.base import Collator, DataModule, pipeline_of
-from ldata.datamodule.views import RowView
-from ldata.pipeline.prepared import Prepared
-from ldata.pipeline.recipe import EvaluationSpec, RecipeSettings, Summary
+from ldata import (
+    BasePlan,
+    DataModule,
+    EvaluationSpec,
+    InputFormat,
+    Prepared,
+    RecipeSettings,
+    Rows,
+    SameTaskSampler,
+    Sampler,
+    Source,
+    Summary,
+    Task,
+    Tokenizer,
+    UserError,
+    hook,
+    pipeline_of,
+)
+from ldata.common import SPLITS, Array, check_choice, check_int, check_number
+from ldata.datamodule import Collator, RowView
 from ldata.recipes.embed_same_task.checks import check_collator, check_company, count_tasks
 from ldata.recipes.embed_same_task.collator import (
     LENGTH_OPTIONS,
@@ -41,16 +53,8 @@ from ldata.recipes.embed_same_task.tasks import (
 from ldata.recipes.embed_same_task.template import Renderer, Template
 from ldata.recipes.embed_same_task.texts import TextEncoder
 from ldata.recipes.embed_same_task.view import view_contrastive
-from ldata.sampling.plan import BasePlan
-from ldata.sampling.rows import Rows
-from ldata.sampling.samplers import SameTaskSampler, Sampler
-from ldata.sampling.tasks import Task
-from ldata.sources.inputs import Input, Row
-from ldata.sources.source import Locations, Source
-from ldata.store.derived_cache import DerivedCache
-from ldata.store.input_format import InputFormat, column_map_of
-from ldata.store.store import Store
-from ldata.text.tokenizer import Tokenizer
+from ldata.sources import Input, Locations, Row
+from ldata.store import DerivedCache, Store, column_map_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

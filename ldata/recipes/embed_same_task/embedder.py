@@ -8,16 +8,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ldata.common.errors import UserError, warn
-from ldata.modeling.exports import read_settings, write_settings
-from ldata.modeling.pooling import write_pooling
+from ldata import Tokenizer, UserError
+from ldata.common import warn
+from ldata.modeling import read_settings, write_pooling, write_settings
 from ldata.recipes.embed_same_task.collator import InContextCollator
 from ldata.recipes.embed_same_task.encoder import Encoder
 from ldata.recipes.embed_same_task.evaluation.search import Searcher
 from ldata.recipes.embed_same_task.sentence_transformers import write_tokenizer_and_prompts
 from ldata.recipes.embed_same_task.template import Renderer, Template
 from ldata.recipes.embed_same_task.texts import TextEncoder
-from ldata.text.tokenizer import Tokenizer
 
 _RECIPE = "embed_same_task"
 _LENGTHS = (

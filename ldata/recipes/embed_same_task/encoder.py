@@ -9,14 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ldata.common.errors import UserError, check_choice, check_flag
-from ldata.common.ragged import Array, Ragged
-from ldata.modeling.backbone import Backbone
-from ldata.modeling.devices import to_device
-from ldata.modeling.micro_batches import MicroBatch
-from ldata.modeling.models import load_model
-from ldata.modeling.pooling import METHODS, pool, read_pooling
-from ldata.text.padding import ModelInputs
+from ldata import Ragged, UserError
+from ldata.common import Array, check_choice, check_flag
+from ldata.modeling import POOLING_METHODS, Backbone, MicroBatch, load_model, pool, read_pooling, to_device
+from ldata.text import ModelInputs
 
 TOKENS_WITHOUT_GRADIENT = 1 << 14  # in one pass
 
@@ -62,7 +58,7 @@ class Encoder(torch.nn.Module):
         dtype: str = "float32",
     ) -> None:
         super().__init__()
-        check_choice("model.sentence_pooling_method", pooling, (*METHODS, None))
+        check_choice("model.sentence_pooling_method", pooling, (*POOLING_METHODS, None))
         check_flag("model.normalized", normalized)
         self.model = load_model(name, dropout, dtype)
         is_causal = any(getattr(module, "is_causal", False) is True for module in self.model.modules())

@@ -5,11 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ldata.common.ragged import Array, Ragged, blocks
-from ldata.common.split_names import SPLITS
-from ldata.pipeline.prepared import Prepared
-from ldata.store.derived_cache import DerivedCache
-from ldata.store.store import Store
+from ldata import Prepared, Ragged
+from ldata.common import SPLITS, Array, blocks
+from ldata.store import DerivedCache, Store
 
 
 def queries_as_passages(store: Store, row_ids: Array) -> Array:

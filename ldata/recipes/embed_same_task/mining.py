@@ -15,22 +15,27 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from ldata.common.errors import BadRow, UserError, check_choice, check_int, check_number, warn
-from ldata.common.files import local_folder, open_whole
-from ldata.common.hooks import hooks_of
-from ldata.common.ragged import Array, blocks
-from ldata.common.split_names import TRAIN, UNPUBLISHED
+from ldata import BadRow, HashSplit, UserError, hooks_of
+from ldata.common import (
+    TRAIN,
+    UNPUBLISHED,
+    Array,
+    blocks,
+    check_choice,
+    check_int,
+    check_number,
+    local_folder,
+    open_whole,
+    warn,
+)
 from ldata.recipes.embed_same_task.cross_encoder import CrossEncoder
 from ldata.recipes.embed_same_task.datamodule import EmbedSameTaskDataModule
 from ldata.recipes.embed_same_task.encoder import Encoder
 from ldata.recipes.embed_same_task.evaluation.search import Searcher, top_matches
 from ldata.recipes.embed_same_task.reading.joins import JoinedIds, passage_of
 from ldata.recipes.embed_same_task.records import EmbedRecord
-from ldata.sampling.splits import HashSplit
-from ldata.sources.inputs import Input
-from ldata.store.input_format import column_map_of
-from ldata.store.parsing import parse_rows, sound_rows
-from ldata.store.store import split_keys
+from ldata.sources import Input
+from ldata.store import column_map_of, parse_rows, sound_rows, split_keys
 
 log = logging.getLogger(__name__)
 

@@ -12,19 +12,17 @@ import torch
 from pytorch_lightning import Trainer
 from torch import Tensor
 
-from ldata.common.errors import UserError, check_choice, check_flag, check_number, warn
-from ldata.common.hooks import hook, hooks_of
-from ldata.common.ragged import Array, Ragged
-from ldata.common.replicas import Replicas
-from ldata.datamodule.base import pipeline_of
-from ldata.modeling.adapters import weights_dtype
-from ldata.modeling.devices import to_device
-from ldata.modeling.exports import settings_if_export
-from ldata.modeling.grad_cache import cached_terms
-from ldata.modeling.models import check_length, fit_vocabulary
-from ldata.modeling.token_model import Batch
-from ldata.objectives.base import Objective
-from ldata.objectives.sizing import MemorySpec
+from ldata import MemorySpec, Objective, Ragged, Replicas, UserError, hook, hooks_of, pipeline_of
+from ldata.common import Array, check_choice, check_flag, check_number, warn
+from ldata.modeling import (
+    Batch,
+    cached_terms,
+    check_length,
+    fit_vocabulary,
+    settings_if_export,
+    to_device,
+    weights_dtype,
+)
 from ldata.recipes.embed_same_task.checks import check_company
 from ldata.recipes.embed_same_task.collator import LENGTH_OPTIONS, ContrastiveCollator
 from ldata.recipes.embed_same_task.datamodule import EmbedSameTaskDataModule

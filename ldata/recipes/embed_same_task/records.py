@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from ldata.common.errors import BadRow
-from ldata.sources import fields
-from ldata.sources.inputs import Row
+from ldata import BadRow
+from ldata.sources import Row, fields
 
 
 @dataclass(frozen=True)

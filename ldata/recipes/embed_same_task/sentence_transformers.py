@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenizers.processors import TemplateProcessing
 
-from ldata.common.files import write_json
+from ldata.common import write_json
 from ldata.recipes.embed_same_task.template import Renderer
 from ldata.recipes.embed_same_task.texts import TextEncoder
 

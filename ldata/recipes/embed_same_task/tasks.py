@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ldata.common.errors import UserError, check_choice, check_flag, check_int, warn
-from ldata.common.ragged import Array
+from ldata import Task, UserError
+from ldata.common import Array, check_choice, check_flag, check_int, warn
 from ldata.recipes.embed_same_task.columns import NO_TYPE
 from ldata.recipes.embed_same_task.records import CLASS, NORMAL, ONLY_1NEG, TASK_TYPES, TaskType
 from ldata.recipes.embed_same_task.template import Renderer
-from ldata.sampling.tasks import Task, TaskOptions
-from ldata.sources.inputs import Input
-from ldata.store.store import Store, StoredInput
+from ldata.sampling import TaskOptions
+from ldata.sources import Input
+from ldata.store import Store, StoredInput
 
 _NO_IN_BATCH = "no_in_batch_neg"
 _LIKE_NEGATIVES = re.compile("negative|hard_neg|^negs$", re.IGNORECASE)

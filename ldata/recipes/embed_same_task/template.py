@@ -5,9 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ldata.common.errors import UserError, check_flag
-from ldata.common.ragged import Array, Ragged
-from ldata.text.tokenizer import Tokenizer
+from ldata import Ragged, Tokenizer, UserError
+from ldata.common import Array, check_flag
 
 _MARKERS = ("<instruct>", "<query>", "<response>")
 _WITH_MARKERS = ("<instruct>{}\n<query>{}", "\n<response>")

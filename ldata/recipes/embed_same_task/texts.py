@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ldata.common.errors import UserError, warn
-from ldata.common.ragged import Ragged, blocks
+from ldata import Ragged, UserError
+from ldata.common import blocks, warn
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator
 from ldata.recipes.embed_same_task.template import Renderer, TextFormat
 

@@ -5,12 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ldata.common.hooks import hooks_of
-from ldata.common.ragged import Array
-from ldata.datamodule.views import RowView, Text
+from ldata import Rows, hooks_of
+from ldata.common import Array
+from ldata.datamodule import RowView, TextView
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator, draw_group
 from ldata.recipes.embed_same_task.tasks import kind_of
-from ldata.sampling.rows import Rows
 
 _ADVICE_FOR_EXAMPLES = (
     "Raise data.collator.query_max_len, or lower data.collator.example_query_max_len and example_passage_max_len."
@@ -45,7 +44,7 @@ def view_contrastive(batch: Mapping[str, Any], rows: Rows, collator: Contrastive
     return views
 
 
-def _texts(inputs: Any, rows: Rows, references: Array, collator: ContrastiveCollator, option: str) -> list[Text]:
+def _texts(inputs: Any, rows: Rows, references: Array, collator: ContrastiveCollator, option: str) -> list[TextView]:
     room = kind_of(rows.tasks[0]).renderer.room(getattr(collator, option))
     lost = np.maximum(rows.texts.lengths(references) - room, 0).tolist()
     padded = (
@@ -54,6 +53,6 @@ def _texts(inputs: Any, rows: Rows, references: Array, collator: ContrastiveColl
         for pair in zip(block["input_ids"].numpy(), block["attention_mask"].numpy(), strict=True)
     )
     return [
-        Text("query", ids[mask > 0], len(ids), lost=own, option=f"data.collator.{option}")
+        TextView("query", ids[mask > 0], len(ids), lost=own, option=f"data.collator.{option}")
         for (ids, mask), own in zip(padded, lost, strict=True)
     ]

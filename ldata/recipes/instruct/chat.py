@@ -10,9 +10,9 @@ from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
-from ldata.common.errors import BadRow, UserError, first_line
+from ldata import BadRow, Tokenizer, UserError
+from ldata.common import first_line
 from ldata.recipes.instruct.records import Conversation, Turn
-from ldata.text.tokenizer import Tokenizer
 
 Span = tuple[int, int]
 Message = dict[str, Any]

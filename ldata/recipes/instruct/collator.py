@@ -8,16 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ldata.common.errors import UserError, check_int
-from ldata.common.hooks import hook
-from ldata.common.ragged import Array, Ragged, blocks
-from ldata.common.randomness import Randomness, derive_key, scramble
-from ldata.common.resume import MAY_CHANGE
-from ldata.pipeline.prepared import Prepared
-from ldata.sampling.packing import Packs, pack_as_stream, pack_whole_rows
-from ldata.sampling.rows import Rows
-from ldata.text.masking import IGNORED
-from ldata.text.padding import pad
+from ldata import Packs, Prepared, Ragged, Randomness, Rows, UserError, hook, pack_as_stream, pack_whole_rows, pad
+from ldata.common import MAY_CHANGE, Array, blocks, check_int, derive_key, scramble
+from ldata.text import IGNORED
 
 _ROWS_AT_ONCE = 1 << 14
 

@@ -21,11 +21,11 @@ import numpy as np
 import xxhash
 from tokenizers import Encoding
 
-from ldata.common.ragged import Array, Ragged
+from ldata import Ragged, Tokenizer
+from ldata.common import Array
 from ldata.recipes.instruct.chat import Span
 from ldata.recipes.instruct.template import Rendered
-from ldata.store.encode import DROP_REASONS, RECORD_INDEX
-from ldata.text.tokenizer import Tokenizer
+from ldata.store import DROP_REASONS, RECORD_INDEX
 
 
 @dataclass(frozen=True)

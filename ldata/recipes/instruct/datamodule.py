@@ -7,17 +7,32 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ldata.common.errors import BadRow, UserError, check_choice, check_int, warn
-from ldata.common.files import digest_of
-from ldata.common.hooks import hook, hooks_of
-from ldata.common.ragged import Ragged
-from ldata.common.randomness import Randomness
-from ldata.common.split_names import SPLITS
-from ldata.datamodule.base import Collator, DataModule, pipeline_of
-from ldata.datamodule.views import RowView
-from ldata.pipeline.counts import count_chunks, describe_chunks, warn_about_unknown_tokens
-from ldata.pipeline.prepared import Prepared
-from ldata.pipeline.recipe import EvaluationSpec, RecipeSettings, Summary
+from ldata import (
+    BadRow,
+    BasePlan,
+    DataModule,
+    EvaluationSpec,
+    InputFormat,
+    PackPlan,
+    Packs,
+    Plan,
+    Prepared,
+    Ragged,
+    Randomness,
+    RecipeSettings,
+    Rows,
+    SameTaskSampler,
+    Source,
+    Summary,
+    Tokenizer,
+    UserError,
+    hook,
+    hooks_of,
+    pipeline_of,
+)
+from ldata.common import SPLITS, check_choice, check_int, digest_of, warn
+from ldata.datamodule import Collator, RowView
+from ldata.pipeline import count_chunks, describe_chunks, warn_about_unknown_tokens
 from ldata.recipes.instruct.collator import (
     InstructContext,
     PackCollator,
@@ -38,17 +53,9 @@ from ldata.recipes.instruct.records import (
 )
 from ldata.recipes.instruct.template import Renderer, Template
 from ldata.recipes.instruct.view import view_instructions
-from ldata.sampling.packing import Packs
-from ldata.sampling.plan import BasePlan, PackPlan, Plan
-from ldata.sampling.rows import Rows
-from ldata.sampling.samplers import SameTaskSampler
-from ldata.sampling.tasks import TaskRows
-from ldata.sources import fields
-from ldata.sources.inputs import Row
-from ldata.sources.source import Locations, Source
-from ldata.store.input_format import InputFormat
-from ldata.text.masking import IGNORED
-from ldata.text.tokenizer import Tokenizer
+from ldata.sampling import TaskRows
+from ldata.sources import Locations, Row, fields
+from ldata.text import IGNORED
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

@@ -10,15 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
-from ldata.common.errors import UserError, check_choice
-from ldata.common.hooks import hook, hooks_of
-from ldata.modeling.exports import write_settings
-from ldata.modeling.models import check_length
-from ldata.modeling.token_model import Batch
-from ldata.objectives.by_token import BatchSpec, TokenObjective
+from ldata import BatchSpec, TokenObjective, UserError, hook, hooks_of
+from ldata.common import check_choice
+from ldata.modeling import Batch, check_length, write_settings
 from ldata.recipes.instruct.collator import PackedCollator, StreamCollator
 from ldata.recipes.instruct.datamodule import InstructDataModule
-from ldata.text.metrics import NOT_IN_THE_MEAN, SCORES, SCROLLS, average, score_example
+from ldata.text import NOT_IN_SCROLLS_MEAN, SCROLLS_DATASETS, SCROLLS_SCORES, average_scores, score_example
 
 
 class InstructObjective(TokenObjective):
@@ -41,7 +38,7 @@ class InstructObjective(TokenObjective):
         lr: float = 2e-5,
         **options: Any,
     ) -> None:
-        check_choice("model.metric", metric, ("auto", *SCORES, *SCROLLS))
+        check_choice("model.metric", metric, ("auto", *SCROLLS_SCORES, *SCROLLS_DATASETS))
         if not isinstance(data, InstructDataModule):
             raise UserError("InstructObjective needs the data module of +data=instruct.")
         super().__init__(name, data, lr=lr, **options)
@@ -100,12 +97,12 @@ class InstructObjective(TokenObjective):
         of_tasks: dict[str, float] = {}
         scores = {}
         for task, examples in by_task.items():
-            means = average(examples)
-            scores[task] = means["scrolls_score"] = means[SCORES[self.__kind_of_score(task)]]
+            means = average_scores(examples)
+            scores[task] = means["scrolls_score"] = means[SCROLLS_SCORES[self.__kind_of_score(task)]]
             if len(by_task) > 1:
                 of_tasks |= {f"{task}/{name}": value for name, value in means.items()}
-        counted = [score for task, score in scores.items() if task.rpartition("/")[2] != NOT_IN_THE_MEAN]
-        overall = average([example for examples in by_task.values() for example in examples])
+        counted = [score for task, score in scores.items() if task.rpartition("/")[2] != NOT_IN_SCROLLS_MEAN]
+        overall = average_scores([example for examples in by_task.values() for example in examples])
         return overall | {"scrolls_score": round(fmean(counted or scores.values()), 4)} | of_tasks
 
     def export(self, folder: str | os.PathLike[str]) -> None:
@@ -121,5 +118,5 @@ class InstructObjective(TokenObjective):
 
     def __kind_of_score(self, task: str) -> str:
         if self.metric == "auto":
-            return SCROLLS.get(task.rpartition("/")[2], "rouge")
-        return SCROLLS.get(self.metric, self.metric)
+            return SCROLLS_DATASETS.get(task.rpartition("/")[2], "rouge")
+        return SCROLLS_DATASETS.get(self.metric, self.metric)

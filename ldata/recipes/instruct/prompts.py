@@ -6,14 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ldata.common.ragged import Array, Ragged
-from ldata.pipeline.prepared import Prepared
+from ldata import Prepared, Ragged, Rows, Task, pad
+from ldata.common import Array
 from ldata.recipes.instruct.collator import InstructBatch
 from ldata.recipes.instruct.columns import stored_prompt
-from ldata.sampling.rows import Rows
-from ldata.sampling.tasks import Task
-from ldata.text.masking import IGNORED
-from ldata.text.padding import pad
+from ldata.text import IGNORED
 
 
 @dataclass(frozen=True)

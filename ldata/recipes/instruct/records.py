@@ -6,10 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ldata.common.errors import BadRow, UnwantedRow
-from ldata.sources import fields
-from ldata.sources.columns import mapped_in, plain_name, unknown_shape
-from ldata.sources.inputs import Row
+from ldata import BadRow, UnwantedRow
+from ldata.sources import (
+    Row,
+    fields,
+    mapped_fields,
+    plain_column_name,
+    unknown_shape,
+)
 
 _CHATS = ("messages", "conversations")
 _ANSWERS = ("output", "outputs", "completion", "answer", "response", "summary", "targets", "answers")
@@ -85,13 +89,15 @@ def instances(row: Row) -> Sequence[Row]:
 
 def as_mapped(row: Row, columns: Sequence[str]) -> Row:
     """Without the columns that would go before a mapped field, nor its own, which would join the input once more."""
-    if not (mapped := mapped_in(row)):
+    if not (mapped := mapped_fields(row)):
         return row
-    hidden = {plain_name(column) for column in mapped.values()}
+    hidden = {plain_column_name(column) for column in mapped.values()}
     for group in (_CHATS, _QUESTIONS, _ANSWERS):
         if named := [index for index, name in enumerate(group) if name in mapped]:
             hidden |= {*group[: named[0]], *_CHATS}
-    return {name: row[name] for name in row if name in mapped or name in columns or plain_name(name) not in hidden}
+    return {
+        name: row[name] for name in row if name in mapped or name in columns or plain_column_name(name) not in hidden
+    }
 
 
 def is_tokenized(row: Row) -> bool:

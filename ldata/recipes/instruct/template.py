@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ldata.common.errors import BadRow, UserError, check_flag
+from ldata import BadRow, Tokenizer, UserError
+from ldata.common import check_flag
 from ldata.recipes.instruct.chat import ChatTemplate, Span, tools_as_text
 from ldata.recipes.instruct.records import Conversation, Turn
-from ldata.text.templates import FormatString, format_fields, typed_newlines
-from ldata.text.tokenizer import Tokenizer
+from ldata.text import FormatString, format_fields, typed_newlines
 
 _NAMED = ("auto", "alpaca", "chat")
 _TURN_FIELDS = {"instruction", "input", "system"}

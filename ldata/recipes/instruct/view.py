@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ldata.datamodule.views import RowView, Text, target, view_any
-from ldata.sampling.packing import Packs
-from ldata.sampling.rows import Rows
+from ldata import Packs, Rows
+from ldata.datamodule import RowView, TextView, target_view, view_any
 
 
 def view_instructions(batch: Mapping[str, Any], rows: Rows, *, has_target: bool) -> list[RowView]:
@@ -20,7 +19,7 @@ def view_instructions(batch: Mapping[str, Any], rows: Rows, *, has_target: bool)
         for text in view.texts[:1]:
             text.lost, text.option = lost, "data.max_length"
         if has_target and "labels" in batch:
-            view.texts.append(target("answer", batch["labels"][row].numpy()))
+            view.texts.append(target_view("answer", batch["labels"][row].numpy()))
     return views
 
 
@@ -30,4 +29,4 @@ def _unpacked(batch: Mapping[str, Any], packs: Packs, lengths: np.ndarray) -> It
         ends = np.minimum(np.cumsum(own) - packs.skips[pack], packs.tokens[pack]).tolist()
         for start, stop in zip([0, *ends], ends, strict=False):
             width = (len(ids) if stop == ends[-1] else stop) - start
-            yield RowView([Text("input", ids[start:stop], width, labels[start:stop])], {"pack": pack})
+            yield RowView([TextView("input", ids[start:stop], width, labels[start:stop])], {"pack": pack})

@@ -7,12 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ldata.common.errors import check_choice, check_number
-from ldata.common.randomness import Randomness
-from ldata.common.resume import MAY_CHANGE
-from ldata.datamodule.corpus import chunking_of, padded_texts
+from ldata import Randomness, Rows
+from ldata.common import MAY_CHANGE, check_choice, check_number
+from ldata.datamodule import chunking_of, padded_texts
 from ldata.recipes.retromae.visibility import Visibility
-from ldata.sampling.rows import Rows
 from ldata.text import masking
 
 _MASKINGS = {"token": masking.choose_tokens, "whole_word": masking.choose_words, "ngram": masking.choose_spans}

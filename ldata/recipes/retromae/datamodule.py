@@ -5,18 +5,12 @@ from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ldata.common.errors import UserError
-from ldata.common.hooks import hook
-from ldata.common.ragged import Array
-from ldata.datamodule.base import Collator
-from ldata.datamodule.corpus import CorpusDataModule
-from ldata.datamodule.views import RowView
-from ldata.pipeline.recipe import RecipeSettings
+from ldata import CorpusDataModule, RecipeSettings, Rows, Source, Tokenizer, UserError, hook
+from ldata.common import Array
+from ldata.datamodule import Collator, RowView
 from ldata.recipes.retromae.collator import RetroMAECollator
 from ldata.recipes.retromae.visibility import decoder_attention_mask
-from ldata.sampling.rows import Rows
-from ldata.sources.source import Locations, Source
-from ldata.text.tokenizer import Tokenizer
+from ldata.sources import Locations
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

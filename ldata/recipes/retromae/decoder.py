@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ldata.modeling.models import first_position
-from ldata.modeling.segments import Groups
+from ldata.modeling import LengthGroups, first_position
 from ldata.recipes.retromae.visibility import decoder_attention_mask
 
 
@@ -53,7 +52,7 @@ class EnhancedDecoder(nn.Module):
         ids: Tensor,
         positions: Tensor,
         owners: Tensor,
-        groups: Groups,
+        groups: LengthGroups,
         visible: Sequence[Mapping[str, Tensor]],
         wanted: Tensor,
     ) -> Tensor:

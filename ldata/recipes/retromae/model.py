@@ -7,16 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ldata.common.ragged import spans
-from ldata.modeling.backbone import Backbone
-from ldata.modeling.devices import to_device
-from ldata.modeling.masked_lm import MaskedLM
-from ldata.modeling.micro_batches import MicroBatch
-from ldata.modeling.segments import Groups
-from ldata.modeling.token_model import Batch
+from ldata import Tokenizer
+from ldata.common import spans
+from ldata.modeling import Backbone, Batch, LengthGroups, MaskedLM, MicroBatch, to_device
 from ldata.recipes.retromae.decoder import EnhancedDecoder
-from ldata.text.masking import IGNORED
-from ldata.text.tokenizer import Tokenizer
+from ldata.text import IGNORED
 
 
 class RetroMAEModel(MaskedLM):
@@ -50,7 +45,7 @@ class RetroMAEModel(MaskedLM):
 def _decoder_inputs(batch: Batch, micro_batch: MicroBatch, device: torch.device) -> dict[str, Any]:
     """Returns the arguments of `EnhancedDecoder`, on the host."""
     lengths = micro_batch.lengths
-    groups = Groups.of(lengths, device)
+    groups = LengthGroups.of(lengths, device)
     texts = iter(micro_batch.texts.tolist())
     visible = []
     for count, length in groups.shapes:

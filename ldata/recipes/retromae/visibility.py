@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ldata.common.ragged import Array
-from ldata.common.randomness import Randomness
-from ldata.text.masking import PaddedTexts, draw_pools
+from ldata import Randomness
+from ldata.common import Array
+from ldata.text import PaddedTexts, masking
 
 POOL_SIZE = 128
 
@@ -32,7 +32,9 @@ class Visibility:
     @staticmethod
     def draw(texts: PaddedTexts, rate: float, rng: Randomness) -> "Visibility":
         sizes = np.minimum(texts.is_token.sum(axis=1), POOL_SIZE)
-        pool = draw_pools(texts, rate, sizes, rng.generators("decoder pool"), POOL_SIZE + 1)  # the last is padding's
+        pool = masking.draw_pools(
+            texts, rate, sizes, rng.generators("decoder pool"), POOL_SIZE + 1
+        )  # the last is padding's
         np.less(pool, texts.is_token[:, None], out=pool)  # a token, and not hidden
         pool[np.arange(POOL_SIZE + 1) >= sizes[:, None]] = False
         pool[:, POOL_SIZE, 0] = True

@@ -9,11 +9,9 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from ldata.common.ragged import Array, Ragged
-from ldata.common.randomness import Randomness
-from ldata.sampling.rows import Rows
-from ldata.text.masking import IGNORED
-from ldata.text.padding import pad
+from ldata import Ragged, Randomness, Rows, pad
+from ldata.common import Array
+from ldata.text import IGNORED
 
 NO_TOKEN = -1
 

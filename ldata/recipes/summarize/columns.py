@@ -17,14 +17,13 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from ldata.common.errors import BadRow, UnwantedRow, UserError
-from ldata.common.ragged import Array, Ragged
+from ldata import BadRow, Ragged, Tokenizer, UnwantedRow, UserError
+from ldata.common import Array
 from ldata.recipes.summarize.cutting import Cutter
 from ldata.recipes.summarize.options import END_OF_TEXT, REFERENCE, QueryOptions, ResponseOptions
 from ldata.recipes.summarize.records import SummaryRecord
-from ldata.store.encode import DROP_REASONS, RECORD_INDEX
-from ldata.text.templates import FormatString
-from ldata.text.tokenizer import Tokenizer
+from ldata.store import DROP_REASONS, RECORD_INDEX
+from ldata.text import FormatString
 
 
 class _Row(NamedTuple):

@@ -8,8 +8,8 @@ cuts are tried in that order, but only those near the place where the field's to
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
 
-from ldata.common.ragged import Array
-from ldata.text.tokenizer import Tokenizer
+from ldata import Tokenizer
+from ldata.common import Array
 
 _SLACK = 6  # tokens; more than a cut and the template's words beside it can merge away
 _LEAD = 12  # tokens before the tried cuts, so that the start of what is tokenised does not affect their end

@@ -7,15 +7,25 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ldata.common.errors import BadRow, UserError, check_choice, check_flag, check_int, warn
-from ldata.common.files import digest_of
-from ldata.common.hooks import hook, hooks_of
-from ldata.common.ragged import Array
-from ldata.common.split_names import SPLITS
-from ldata.datamodule.base import Collator, DataModule, pipeline_of
-from ldata.datamodule.views import RowView
-from ldata.pipeline.prepared import Prepared
-from ldata.pipeline.recipe import EvaluationSpec, RecipeSettings, Summary
+from ldata import (
+    BadRow,
+    DataModule,
+    EvaluationSpec,
+    InputFormat,
+    Plan,
+    Prepared,
+    RecipeSettings,
+    Rows,
+    Source,
+    Summary,
+    Tokenizer,
+    UserError,
+    hook,
+    hooks_of,
+    pipeline_of,
+)
+from ldata.common import SPLITS, Array, check_choice, check_flag, check_int, digest_of, warn
+from ldata.datamodule import Collator, RowView
 from ldata.recipes.summarize.collator import BatchShape, FixedLengthCollator, SummarizeBatch
 from ldata.recipes.summarize.columns import SummaryEncoder
 from ldata.recipes.summarize.news import STYLES
@@ -23,14 +33,9 @@ from ldata.recipes.summarize.options import QueryOptions, ResponseOptions, optio
 from ldata.recipes.summarize.records import KNOWN_COLUMNS, RowReader, SummaryRecord
 from ldata.recipes.summarize.summary_format import SummaryFormat
 from ldata.recipes.summarize.view import view_summaries
-from ldata.sampling.plan import Plan
-from ldata.sampling.rows import Rows
-from ldata.sampling.tasks import TaskRows
-from ldata.sources.inputs import Row
-from ldata.sources.source import Locations, Source
-from ldata.store.input_format import InputFormat
-from ldata.store.store import split_keys
-from ldata.text.tokenizer import Tokenizer
+from ldata.sampling import TaskRows
+from ldata.sources import Locations, Row
+from ldata.store import split_keys
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

@@ -10,24 +10,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ldata.common.errors import UserError, check_int, warn
-from ldata.common.hooks import hook, hooks_of
-from ldata.common.randomness import Randomness, derive_key, scramble
-from ldata.common.replicas import Replicas
-from ldata.modeling.adapters import weights_dtype
-from ldata.modeling.backbone import Backbone
-from ldata.modeling.devices import to_device
-from ldata.modeling.exports import write_settings
-from ldata.modeling.generation import Sampling
-from ldata.modeling.language_models import CausalLM
-from ldata.modeling.models import check_length, load_language_model
-from ldata.modeling.token_model import Batch
-from ldata.objectives.by_token import BatchSpec, TokenObjective
+from ldata import BatchSpec, Randomness, Replicas, TokenObjective, UserError, hook, hooks_of
+from ldata.common import check_int, derive_key, scramble, warn
+from ldata.modeling import (
+    Backbone,
+    Batch,
+    CausalLM,
+    Sampling,
+    check_length,
+    load_language_model,
+    to_device,
+    weights_dtype,
+    write_settings,
+)
 from ldata.recipes.summarize.collator import NO_TOKEN, Context, join_responses
 from ldata.recipes.summarize.datamodule import SummarizeDataModule
 from ldata.recipes.summarize.sample_files import SampleWriter
 from ldata.recipes.summarize.scores import predictions_of, reference_loss, score_predictions
-from ldata.text.masking import IGNORED
+from ldata.text import IGNORED
 
 _NO_LOGPROB = 1.0
 

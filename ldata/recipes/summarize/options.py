@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
-from ldata.common.errors import UserError, check_choice, check_flag, check_int, check_number
-from ldata.text.templates import format_fields, typed_newlines
+from ldata import UserError
+from ldata.common import check_choice, check_flag, check_int, check_number
+from ldata.text import format_fields, typed_newlines
 
 DOCUMENT, REFERENCE = "document", "reference"
 END_OF_TEXT = "eos"

@@ -4,12 +4,18 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from ldata.common.errors import BadRow
+from ldata import BadRow
 from ldata.recipes.summarize import news
 from ldata.recipes.summarize.options import DOCUMENT, REFERENCE, QueryOptions, ResponseOptions
-from ldata.sources import fields
-from ldata.sources.columns import choose, listed, mapped_in, plain_name, unknown_shape
-from ldata.sources.inputs import Row
+from ldata.sources import (
+    Row,
+    choose_column,
+    fields,
+    list_columns,
+    mapped_fields,
+    plain_column_name,
+    unknown_shape,
+)
 
 _DOCUMENTS = (
     (DOCUMENT,),
@@ -49,8 +55,8 @@ class RowReader:
         if columns.get(DOCUMENT) == "prompt" and columns[REFERENCE] == "completion":  # formatted already
             values[DOCUMENT] = values[DOCUMENT].rstrip().removesuffix(_CUE).rstrip()
             references = [text.strip() for text in references]
-        spellings = (columns[REFERENCE], plain_name(mapped_in(row).get(REFERENCE)))
-        extra = {name: value for name, value in row.items() if plain_name(name) not in spellings}
+        spellings = (columns[REFERENCE], plain_column_name(mapped_fields(row).get(REFERENCE)))
+        extra = {name: value for name, value in row.items() if plain_column_name(name) not in spellings}
         return SummaryRecord(values, references, extra)
 
     def describe(self, row: Row) -> str:
@@ -67,13 +73,13 @@ class RowReader:
         """The column that holds each field."""
         named = {name: name for name in (*self.query.fields, *self.response.fields)}
         free = {name: value for name, value in row.items() if name not in named or name in (DOCUMENT, REFERENCE)}
-        found = {DOCUMENT: choose(free, DOCUMENT, *_DOCUMENTS)} if DOCUMENT in named else {}
-        found[REFERENCE] = choose(free, REFERENCE, *zip(_REFERENCES, strict=True))
+        found = {DOCUMENT: choose_column(free, DOCUMENT, *_DOCUMENTS)} if DOCUMENT in named else {}
+        found[REFERENCE] = choose_column(free, REFERENCE, *zip(_REFERENCES, strict=True))
         for name in named:
             if name not in found and name not in row:
                 option = "query.format_str" if name in self.query.fields else "response.ref_format_str"
                 raise BadRow(
-                    f"data.{option} names {{{name}}}, and the row has only {listed(list(row))}. Change the template, "
+                    f"data.{option} names {{{name}}}, and the row has only {list_columns(list(row))}. Change the template, "
                     f"or name the column that holds it with data.source.columns.{name}=COLUMN.",
                     f"missing_{name}",
                 )

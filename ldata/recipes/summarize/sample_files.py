@@ -11,11 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ldata.common.errors import UserError, check_format, check_int, first_line, warn
-from ldata.common.files import cache_folder
-from ldata.common.replicas import replica_of
-from ldata.common.urls import redact_location
-from ldata.sources.storage import Storage
+from ldata import Replicas, UserError
+from ldata.common import cache_folder, check_format, check_int, first_line, redact_location, warn
+from ldata.sources import Storage
 
 SAMPLES_FORMAT = 1
 HPARAMS, TASK_HPARAMS = "hparams.json", "task_hparams.json"
@@ -40,9 +38,9 @@ def read_samples(
         rank, world_size: By default the process group's, or else one process.
         n_shards: This many consecutive ranks hold one model, and get the same records.
     """
-    replica, replicas = replica_of(rank, world_size, n_shards)
+    replicas = Replicas.of_ranks(rank, world_size, n_shards)
     samples = SampleFolder(folder, Storage("The sample folder", cache_folder(cache_dir), storage_options or {}))
-    return (record for _, record in samples.records(replica, replicas))
+    return (record for _, record in samples.records(replicas.index, replicas.count))
 
 
 def write_samples(

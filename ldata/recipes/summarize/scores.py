@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ldata.common.errors import UserError, first_line, warn
+from ldata import UserError
+from ldata.common import first_line, warn
 from ldata.recipes.summarize.collator import NO_TOKEN
 from ldata.recipes.summarize.sample_files import SampleFolder
-from ldata.text.metrics import average, perplexity, score_example
+from ldata.text import average_scores, perplexity, score_example
 
 _REWARD = "predicted_reward"
 
@@ -35,7 +36,7 @@ def reference_loss(sample: Mapping[str, Any]) -> tuple[float, int]:
 
 
 def score_predictions(predictions: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-    means = average([score_example(record["prediction"], record["references"]) for record in predictions])
+    means = average_scores([score_example(record["prediction"], record["references"]) for record in predictions])
     return {name: value for name, value in means.items() if name.startswith("rouge/")} | {
         "length": fmean(record["tokens"] for record in predictions),
         "stopped": fmean(record["stopped"] for record in predictions),

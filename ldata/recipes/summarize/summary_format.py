@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from ldata.common.ragged import Array
+from ldata import Tokenizer
+from ldata.common import Array
 from ldata.recipes.summarize.collator import BatchShape
 from ldata.recipes.summarize.columns import SummaryEncoder
 from ldata.recipes.summarize.options import QueryOptions, ResponseOptions
 from ldata.recipes.summarize.records import SummaryRecord
-from ldata.text.templates import FormatString
-from ldata.text.tokenizer import Tokenizer
+from ldata.text import FormatString
 
 _AFTER_AN_EXAMPLE = "\n\n=====\n\n"
 

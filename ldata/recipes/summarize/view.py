@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ldata.datamodule.views import RowView, Text, target
+from ldata import Rows
+from ldata.datamodule import RowView, TextView, target_view
 from ldata.recipes.summarize.collator import BatchShape
-from ldata.sampling.rows import Rows
 
 
 def view_summaries(batch: Mapping[str, Any], rows: Rows, *, stops: bool) -> list[RowView]:
@@ -15,12 +15,12 @@ def view_summaries(batch: Mapping[str, Any], rows: Rows, *, stops: bool) -> list
     uncut = rows.tokenizer.encode(batch["reference"]["text"]).lengths + stops
     for row, (length, lost) in enumerate(zip(rows["_length"].tolist(), rows["_lost"].tolist(), strict=True)):
         ids = batch["context"]["tokens"][row].numpy()
-        context = Text("context", ids, len(ids), lost=lost, option="data.query.length")
+        context = TextView("context", ids, len(ids), lost=lost, option="data.query.length")
         if shape.masked:
             context.ids = ids[batch["context"]["attention_mask"][row].numpy() > 0]
         else:
             context.marked = "padding", slice(len(ids) - length) if shape.pads_left else slice(length, None)
-        reference = target("reference", batch["reference"]["tokens"][row].numpy(), option="data.response.length")
+        reference = target_view("reference", batch["reference"]["tokens"][row].numpy(), option="data.response.length")
         reference.lost = max(int(uncut[row]) - len(reference.ids), 0)
         views.append(RowView([context, reference]))
     return views

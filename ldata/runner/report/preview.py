@@ -12,7 +12,7 @@ from ldata.common.hooks import hooks_of
 from ldata.common.ragged import Array
 from ldata.common.split_names import SPLITS
 from ldata.datamodule.base import DataModule, pipeline_of
-from ldata.datamodule.views import RowView, Text, is_label
+from ldata.datamodule.views import RowView, TextView, is_label
 from ldata.runner.report.tokens import decode
 from ldata.sampling.rows import Rows
 from ldata.store.input_format import input_format_of
@@ -97,7 +97,7 @@ def _lengths(sample: Sequence[_Seen]) -> dict[str, Any]:
     return {role: _of_role(texts) for role, texts in by_role.items()}
 
 
-def _of_role(texts: Sequence[Text]) -> dict[str, Any]:
+def _of_role(texts: Sequence[TextView]) -> dict[str, Any]:
     lengths, seen = np.array([text.own_length for text in texts]), sum(len(text.ids) for text in texts)
     filler = sum(len(text.ids[text.marked[1]]) for text in texts if text.marked and text.marked[0] == "padding")
     cut = [text for text in texts if text.lost]
@@ -187,7 +187,7 @@ def _warn_about(preview: Mapping[str, Any], advice_for_dropped: Mapping[str, str
 
 
 def _describe(data: DataModule, split: str, seen: _Seen, most_rows: int | None) -> dict[str, Any]:
-    def of_text(text: Text) -> dict[str, Any]:
+    def of_text(text: TextView) -> dict[str, Any]:
         entry = {"role": text.role, "note": text.note, "length": len(text.ids), "tokens_lost": text.lost}
         if text.visible:
             entry["visible_share"] = round(float((matrix := text.visible()).mean()), 4)

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
 
-from ldata.datamodule.views import Text, is_label
+from ldata.datamodule.views import TextView, is_label
 from ldata.text.tokenizer import Tokenizer
 
 _MOST_BYTES = 4  # of a character, each of which may be a token
 
 
-def decode(text: Text, tokenizer: Tokenizer) -> list[dict[str, Any]]:
+def decode(text: TextView, tokenizer: Tokenizer) -> list[dict[str, Any]]:
     """A piece's `mark` is "masked" (with its `label`), "label", "example", "padding", "special" or None."""
     ids, labelled, pieces = text.ids.tolist(), is_label(text), []
     true_ids = ids if text.labels is None else text.labels.clip(min=0) * labelled + text.ids * ~labelled

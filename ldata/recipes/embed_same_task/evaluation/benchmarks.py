@@ -8,14 +8,14 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from ldata.common.ragged import Array, Ragged
-from ldata.modeling.ranking import DEEPEST_RANK, RANKING_METRICS, score_rankings, spearman
+from ldata import Ragged, Task
+from ldata.common import Array
+from ldata.modeling import DEEPEST_RANK, RANKING_METRICS, score_rankings, spearman
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator
 from ldata.recipes.embed_same_task.evaluation.search import Searcher
 from ldata.recipes.embed_same_task.known_positives import queries_as_passages
 from ldata.recipes.embed_same_task.tasks import kind_of
-from ldata.sampling.tasks import Task
-from ldata.store.store import Store
+from ldata.store import Store
 
 PLAIN, WITH_EXAMPLES = "", "with_examples/"
 

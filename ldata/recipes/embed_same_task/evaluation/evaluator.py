@@ -10,19 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ldata.common.errors import UserError, check_choice
-from ldata.common.hooks import hooks_of
-from ldata.common.ragged import Ragged
-from ldata.common.replicas import Replicas
-from ldata.common.split_names import HELD_OUT_SPLITS
-from ldata.datamodule.base import pipeline_of
-from ldata.modeling.devices import to_device
-from ldata.modeling.models import evaluating
+from ldata import Ragged, Replicas, UserError, hooks_of, pad, pipeline_of
+from ldata.common import HELD_OUT_SPLITS, check_choice
+from ldata.modeling import evaluating, to_device
 from ldata.recipes.embed_same_task.datamodule import EmbedSameTaskDataModule
 from ldata.recipes.embed_same_task.evaluation.benchmarks import Benchmark, from_rows
 from ldata.recipes.embed_same_task.evaluation.search import Embed, Searcher
 from ldata.recipes.embed_same_task.tasks import kind_of
-from ldata.text.padding import ModelInputs, pad
+from ldata.text import ModelInputs
 
 
 class RetrievalEvaluator:

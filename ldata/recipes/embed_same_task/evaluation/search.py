@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ldata.common.ragged import Array, Ragged, blocks
-from ldata.common.replicas import Replicas
+from ldata import Ragged, Replicas
+from ldata.common import Array, blocks
 
 Embed = Callable[[Ragged], Tensor]
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ldata.common.errors import UserError, check_choice, warn
-from ldata.common.split_names import SPLITS
+from ldata import Source, UserError
+from ldata.common import SPLITS, check_choice, warn
 from ldata.recipes.embed_same_task.evaluation.benchmarks import PLAIN, WITH_EXAMPLES, Benchmark, Retrieval, Similarity
 from ldata.recipes.embed_same_task.reading import recognition
 from ldata.recipes.embed_same_task.reading.joins import JoinedIds
@@ -18,11 +18,8 @@ from ldata.recipes.embed_same_task.reading.scored_pairs import ScoredPairs
 from ldata.recipes.embed_same_task.reading.shapes import as_query_pos_neg
 from ldata.recipes.embed_same_task.records import CLASS, CLUSTERING, EmbedRecord, parse_record
 from ldata.recipes.embed_same_task.texts import TextEncoder
-from ldata.sources.columns import ColumnMap
-from ldata.sources.inputs import Input, Row, converted
-from ldata.sources.names import split_named
-from ldata.sources.source import Source
-from ldata.store.parsing import sound_rows
+from ldata.sources import ColumnMap, Input, Row, converted, split_named
+from ldata.store import sound_rows
 
 
 @dataclass(frozen=True)

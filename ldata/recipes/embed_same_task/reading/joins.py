@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from ldata.common.errors import BadRow, UnwantedRow, UserError
+from ldata import BadRow, UnwantedRow, UserError
 from ldata.recipes.embed_same_task.reading.shapes import (
     are_ids,
     is_negative,
@@ -17,10 +17,20 @@ from ldata.recipes.embed_same_task.reading.shapes import (
     titled,
     verdict,
 )
-from ldata.sources import fields
-from ldata.sources.columns import ColumnMap, choose, override
-from ldata.sources.derived import DerivedInput
-from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row, converted, unreported
+from ldata.sources import (
+    Advance,
+    ColumnMap,
+    DerivedInput,
+    Input,
+    NumberedRows,
+    Part,
+    Row,
+    choose_column,
+    column_override,
+    converted,
+    fields,
+    unreported,
+)
 
 JOINED = "__joined__"  # in a row whose texts were looked up
 
@@ -152,7 +162,7 @@ class JoinedIds(DerivedInput):
         column, relevance = _first(row, _JUDGED_IDS) or "doc_id", next(iter(score_columns(row)), None)
         if relevance is None and (name := possible_score(row, (*_QUERY_IDS, column))):
             raise BadRow(
-                f"its {name!r} may be a grade. Set {override('score', name)}, or data.source.columns.{name}=null.",
+                f"its {name!r} may be a grade. Set {column_override('score', name)}, or data.source.columns.{name}=null.",
                 "ambiguous_columns",
             )
         ids = _id_list(fields.as_list(row.get(column)), column)
@@ -169,12 +179,12 @@ class JoinedIds(DerivedInput):
         grades = {each: score if score > 0 else 1.0 for each, score in pairs if score >= least}
         return _Ids(query, list(grades), neg, row, list(grades.values()))
 
-    def _settings(self) -> Any:
+    def settings(self) -> Any:
         return [self.corpora, self.positive_score]
 
 
 def passage_of(row: Row) -> str:
-    if (column := choose(row, "text", *zip(_OWN_TEXTS, strict=True))) is None:
+    if (column := choose_column(row, "text", *zip(_OWN_TEXTS, strict=True))) is None:
         raise BadRow(f"it has none of the columns {', '.join(_OWN_TEXTS)}. Call its text so.", "missing_text")
     return titled({"title": row.get("title"), "text": row[column]})
 

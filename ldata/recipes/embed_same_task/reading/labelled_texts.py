@@ -7,12 +7,22 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from ldata.common.errors import BadRow, UnwantedRow, UserError
+from ldata import BadRow, UnwantedRow, UserError
 from ldata.recipes.embed_same_task.records import CLASS, CLUSTERING
-from ldata.sources import fields
-from ldata.sources.columns import ColumnMap, choose, mapped_in
-from ldata.sources.derived import DerivedInput
-from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row, converted, unreported
+from ldata.sources import (
+    Advance,
+    ColumnMap,
+    DerivedInput,
+    Input,
+    NumberedRows,
+    Part,
+    Row,
+    choose_column,
+    converted,
+    fields,
+    mapped_fields,
+    unreported,
+)
 
 LABELS_AS = ("auto", "classification", "clustering")
 LABELLED = "__labelled__"  # in a row that was made from a text and a label: their columns
@@ -24,7 +34,9 @@ _POSITIVES, _NEGATIVES = 8, 24  # stored for a clustering row; each epoch draws 
 
 
 def label_columns(row: Row) -> tuple[str | None, str | None]:
-    return choose(row, "text", *TEXTS), "label" if "label" in mapped_in(row) else choose(row, "label", *LABELS)
+    return choose_column(row, "text", *TEXTS), "label" if "label" in mapped_fields(row) else choose_column(
+        row, "label", *LABELS
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +83,7 @@ class LabelledTexts(DerivedInput):
                     _clustered(row if are_names else row | {"category": None}, row["category"], own, texts, rng),
                 )
 
-    def _settings(self) -> Any:
+    def settings(self) -> Any:
         return self.labels_as
 
 
@@ -98,7 +110,7 @@ def _with_class(row: Row, class_names: Callable[[str], Sequence[str]]) -> Row:
     text, label = label_columns(row)
     text, label = text or "text", label or "label"
     value = row.get(label)
-    if isinstance(value, int) and (names := class_names(mapped_in(row).get(label, label))):
+    if isinstance(value, int) and (names := class_names(mapped_fields(row).get(label, label))):
         if not 0 <= value < len(names):
             raise UnwantedRow("it has no label.", "unlabelled")
         value = names[value]

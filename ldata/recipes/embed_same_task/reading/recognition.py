@@ -3,14 +3,20 @@
 from collections.abc import Sequence
 from itertools import chain
 
-from ldata.common.errors import BadRow, warn
+from ldata import BadRow
+from ldata.common import warn
 from ldata.recipes.embed_same_task.reading import joins, shapes
 from ldata.recipes.embed_same_task.reading.labelled_texts import LABELLED, LABELS, TEXTS, LabelledTexts, label_columns
 from ldata.recipes.embed_same_task.reading.scored_pairs import ScoredPairs
 from ldata.recipes.embed_same_task.records import CLASS, FIELDS
-from ldata.sources import fields
-from ldata.sources.columns import ColumnMap, mapped_in, override
-from ldata.sources.inputs import Input, Row
+from ldata.sources import (
+    ColumnMap,
+    Input,
+    Row,
+    column_override,
+    fields,
+    mapped_fields,
+)
 
 KNOWN_COLUMNS = (*FIELDS, *shapes.KNOWN_COLUMNS, *joins.KNOWN_COLUMNS, *chain(*TEXTS, *LABELS))
 
@@ -62,9 +68,9 @@ def _kind(item: Input, row: Row) -> str:
     if shape.score:
         return "" if isinstance(fields.structured(row[shape.score]), list | tuple) else "scored"
     if not (shape.states_positive or shape.neg) and (
-        name := shapes.possible_score(row, (*shape[:2], *FIELDS, *mapped_in(row).values()))
+        name := shapes.possible_score(row, (*shape[:2], *FIELDS, *mapped_fields(row).values()))
     ):
         warn(
-            f"Every pair in {item.origin} is taken for a match. If {name!r} scores them, set {override('score', name)}."
+            f"Every pair in {item.origin} is taken for a match. If {name!r} scores them, set {column_override('score', name)}."
         )
     return ""

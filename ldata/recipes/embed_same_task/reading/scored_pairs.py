@@ -7,12 +7,21 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-from ldata.common.errors import BadRow, UnwantedRow, UserError
+from ldata import BadRow, UnwantedRow, UserError
 from ldata.recipes.embed_same_task.reading.shapes import JUDGED, Shape, is_negative, passages, shape_of, verdict
-from ldata.sources import fields
-from ldata.sources.columns import ColumnMap, mapped_in
-from ldata.sources.derived import DerivedInput
-from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row, converted, unreported
+from ldata.sources import (
+    Advance,
+    ColumnMap,
+    DerivedInput,
+    Input,
+    NumberedRows,
+    Part,
+    Row,
+    converted,
+    fields,
+    mapped_fields,
+    unreported,
+)
 
 _MATCHING_SHARE = 0.8  # of a scale's top: STS's 4 of 5, "mostly equivalent"
 
@@ -79,7 +88,7 @@ class ScoredPairs(DerivedInput):
             f"data.source.columns.{column}=null."
         )
 
-    def _settings(self) -> Any:
+    def settings(self) -> Any:
         return self.positive_score
 
 
@@ -93,7 +102,7 @@ def _pair(row: Row, shape: Shape, class_names: Callable[[str], Sequence[str]]) -
         raise BadRow("it is no scored pair, as the first row of its file is. Give it a file of its own.", "not_a_pair")
     passage = fields.texts({shape.pos: passages(row[shape.pos])}, shape.pos)[0]
     value = row[shape.score] if shape.score else None
-    if isinstance(value, int) and (names := class_names(mapped_in(row).get(str(shape.score), str(shape.score)))):
+    if isinstance(value, int) and (names := class_names(mapped_fields(row).get(str(shape.score), str(shape.score)))):
         value = names[value] if 0 <= value < len(names) else "neutral"
     score = math.inf if fields.is_absent(value) and shape.states_positive else verdict(value)
     if score is None:

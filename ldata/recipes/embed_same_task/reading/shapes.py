@@ -6,10 +6,17 @@ from collections.abc import Collection, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from ldata.common.errors import BadRow, UnwantedRow
-from ldata.sources import fields
-from ldata.sources.columns import choose, listed, mapped_in, override, plain_name, unknown_shape
-from ldata.sources.inputs import Row
+from ldata import BadRow, UnwantedRow
+from ldata.sources import (
+    Row,
+    choose_column,
+    column_override,
+    fields,
+    list_columns,
+    mapped_fields,
+    plain_column_name,
+    unknown_shape,
+)
 
 JUDGED = "__judged__"  # in a row whose score has been found to be a positive's
 
@@ -71,12 +78,12 @@ class Shape(NamedTuple):
 
 
 def shape_of(row: Row) -> Shape:
-    mapped = mapped_in(row)
+    mapped = mapped_fields(row)
     if type(row.get("pos")) is list and "query" in row and "neg" in row and not mapped:
         return Shape("query", "pos", ["neg"], None, True)
-    query = choose(row, "query", *_QUERIES)
-    pos = choose({name: row[name] for name in row if name != query}, "pos", *_POSITIVES)
-    states_positive = plain_name(mapped.get("pos", pos)) in ("pos", *_STATED_POSITIVES)
+    query = choose_column(row, "query", *_QUERIES)
+    pos = choose_column({name: row[name] for name in row if name != query}, "pos", *_POSITIVES)
+    states_positive = plain_column_name(mapped.get("pos", pos)) in ("pos", *_STATED_POSITIVES)
     neg = ["neg"] if "neg" in row else _negative_columns(row)
     if "column_3" in row and verdict(row["column_3"]) is not None:
         return Shape(query, pos, ["neg"] * ("neg" in row), "column_3", False)
@@ -93,12 +100,14 @@ def shape_of(row: Row) -> Shape:
 
 def score_columns(row: Row) -> list[str]:
     """The likeliest first; or the one that the user named."""
-    return [name for name in ("score", "label") if name in mapped_in(row)] or [name for name in _SCORES if name in row]
+    return [name for name in ("score", "label") if name in mapped_fields(row)] or [
+        name for name in _SCORES if name in row
+    ]
 
 
 def possible_score(row: Row, taken: Collection[object]) -> str | None:
     """A column of an unknown name that might judge the row."""
-    free = (name for name in row if name not in taken and not _NO_SCORE.search(plain_name(name)))
+    free = (name for name in row if name not in taken and not _NO_SCORE.search(plain_column_name(name)))
     return next((name for name in free if verdict(row[name]) is not None), None)
 
 
@@ -117,7 +126,7 @@ def as_query_pos_neg(row: Row, positive_score: float | None) -> Row:
     shape = shape_of(row)
     if shape.query is None or shape.pos is None:
         texts = [value for value in row.values() if isinstance(value, str) and not _ID.fullmatch(value)]
-        if len(texts) < 2 and any(name == "qid" or _PASSAGE_IDS.fullmatch(plain_name(name)) for name in row):
+        if len(texts) < 2 and any(name == "qid" or _PASSAGE_IDS.fullmatch(plain_column_name(name)) for name in row):
             raise ids_without_texts(row)
         raise unknown_shape(
             row, "a query and a positive, or a text and a label", {"query": shape.query, "pos": shape.pos}
@@ -149,7 +158,9 @@ def as_query_pos_neg(row: Row, positive_score: float | None) -> Row:
 def verdict(value: Any) -> float | None:
     """A score; or for a word, infinity for a match, its negative for none, and NaN for neither."""
     number = fields.as_number(value)
-    return _WORDS.get(plain_name(str(value)[:99])) if number is None and isinstance(value, str | bool) else number
+    return (
+        _WORDS.get(plain_column_name(str(value)[:99])) if number is None and isinstance(value, str | bool) else number
+    )
 
 
 def passages(value: Any) -> Any:
@@ -167,7 +178,7 @@ def titled(passage: Mapping[str, Any]) -> str:
 
 def ids_without_texts(row: Row) -> BadRow:
     return BadRow(
-        f"the columns {listed(list(row))} hold ids, not texts. Point data.source.path at the folder that also has "
+        f"the columns {list_columns(list(row))} hold ids, not texts. Point data.source.path at the folder that also has "
         "their corpus and queries, in files with those words in their names and the columns id and text. If "
         "they are texts, call the positives' column `answer`.",
         "bare_ids",
@@ -179,7 +190,7 @@ def _is_list(value: Any) -> bool:
 
 
 def _negative_columns(row: Row) -> list[str]:
-    matches = ((_NUMBERED_NEGATIVE.fullmatch(plain_name(name)), name) for name in row)
+    matches = ((_NUMBERED_NEGATIVE.fullmatch(plain_column_name(name)), name) for name in row)
     numbered = [
         (int(match[2]), name) for match, name in matches if match and (match[1] != "column" or int(match[2]) > 2)
     ]
@@ -192,7 +203,7 @@ def _labelled_list(row: Row, shape: Shape, texts: Sequence[str], positive_score:
             return {}
         raise BadRow(
             f"field {shape.pos!r} is a list, and no list of labels says which of it are positives. If all are, set "
-            f"{override('pos', str(shape.pos))}.",
+            f"{column_override('pos', str(shape.pos))}.",
             "ambiguous_columns",
         )
     labels = [float(label) if isinstance(label, bool) else label for label in fields.as_list(row[shape.score])]

@@ -1,0 +1,1 @@
+from .masked_lm import load_for_corpus as load_for_corpus

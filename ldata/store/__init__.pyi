@@ -1,0 +1,10 @@
+from .derived_cache import DerivedCache as DerivedCache
+from .encode import DROP_REASONS as DROP_REASONS
+from .encode import RECORD_INDEX as RECORD_INDEX
+from .input_format import column_map_of as column_map_of
+from .parsing import parse_rows as parse_rows
+from .parsing import sound_rows as sound_rows
+from .store import Store as Store
+from .store import StoredInput as StoredInput
+from .store import split_keys as split_keys
+from .texts import identities_of as identities_of

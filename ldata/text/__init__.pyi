@@ -1,0 +1,13 @@
+from . import masking as masking
+from .masking import IGNORED as IGNORED
+from .masking import PaddedTexts as PaddedTexts
+from .metrics import NOT_IN_SCROLLS_MEAN as NOT_IN_SCROLLS_MEAN
+from .metrics import SCROLLS_DATASETS as SCROLLS_DATASETS
+from .metrics import SCROLLS_SCORES as SCROLLS_SCORES
+from .metrics import average_scores as average_scores
+from .metrics import perplexity as perplexity
+from .metrics import score_example as score_example
+from .padding import ModelInputs as ModelInputs
+from .templates import FormatString as FormatString
+from .templates import format_fields as format_fields
+from .templates import typed_newlines as typed_newlines
