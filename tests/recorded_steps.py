@@ -60,7 +60,8 @@ def _padded(objective: ldata.EmbedObjective, batch, in_bf16):
 
     objective.zero_grad()
     embeddings = torch.cat([embed(batch["query"]), embed(batch["passage"])])
-    loss = objective._score(batch, objective._present(batch), embeddings).loss.sum() / batch["global_rows"]
+    total, _ = objective._EmbedObjective__score(batch, objective._EmbedObjective__present_passages(batch), embeddings)
+    loss = total / batch["global_rows"]
     loss.backward()
     return loss.item(), _gradient(objective)
 

@@ -41,7 +41,7 @@ def hooks_of(owner: Owner) -> Owner:
 
 def class_of_hook(cls: type, name: str) -> type | None:
     """Returns the class whose marked method of that name is in force for `cls`, or None if none is marked."""
-    unmarked = []
+    unmarked: list[type] = []
     for base in cls.__mro__:
         member = vars(base).get(name)
         if getattr(member, _MARK, False) is True:

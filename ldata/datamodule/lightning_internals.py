@@ -47,7 +47,7 @@ def turn_off_signal_handling(trainer: Trainer) -> None:
 
 
 def ddp_options(strategy: DDPStrategy) -> dict[str, Any]:
-    """Returns the arguments that `DistributedDataParallel` will get. They can be changed until `fit` wraps the model."""
+    """Returns the arguments that `DistributedDataParallel` will get. They can be changed until `fit` starts."""
     return strategy._ddp_kwargs
 
 

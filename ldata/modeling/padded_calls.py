@@ -39,7 +39,8 @@ class PaddedCalls:
         body.register_forward_hook(self._restore_padding)
         if backbone.unpadded is None or not self._is_exact(ids):
             raise UserError(
-                f"model.unpadded: {type(backbone.model).__name__} gives another result without padding. Set it to false."
+                f"model.unpadded: {type(backbone.model).__name__} gives another result without padding. Set it to "
+                "false."
             )
 
     @contextmanager

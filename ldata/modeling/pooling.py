@@ -39,7 +39,8 @@ def read_pooling(model_name: str) -> str | None:
     if len(modes) != 1 or modes[0] not in known or extras:
         raise UserError(
             f"{model_name} makes its embedding with {', '.join([*modes, *extras])}, which ldata does not reproduce. "
-            f"To train its transformer all the same, set model.sentence_pooling_method to one of: {', '.join(POOLING_METHODS)}."
+            "To train its transformer all the same, set model.sentence_pooling_method to one of: "
+            f"{', '.join(POOLING_METHODS)}."
         )
     return known[modes[0]]
 

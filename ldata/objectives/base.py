@@ -88,7 +88,7 @@ class Objective(LightningModule, ABC):
         self.lora = lora
         self.gradient_checkpointing = gradient_checkpointing
         self.predictions: list[dict[str, Any]] = []
-        self.__data = data
+        self.__data: Any = data
         self.__compiles = compile
         self.__backbone: Backbone | None = None
         self.__frozen_digest: str | None = None

@@ -58,7 +58,7 @@ class TokenObjective(Objective):
 
     def __init__(self, name: str | os.PathLike[str], data: DataModule, *, lr: float = 5e-5, **options: Any) -> None:
         super().__init__(data, lr=lr, **options)
-        self.__data = data
+        self.__data: Any = data
         self.__compiles = options.get("compile", False)
         self.__losses = torch.zeros(0)
         self.__first_width: int | None = None

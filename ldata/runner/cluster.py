@@ -64,7 +64,7 @@ def _start_process_group_afresh(strategy: Any) -> None:
     device = strategy.root_device
     strategy.accelerator.setup_device(device)
     backend, timeout = process_group_settings(strategy)
-    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))  # type: ignore[arg-type]
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     dist.init_process_group(
         backend,
         store=dist.PrefixStore(_agree_on_new_name(store, rank, size), store),

@@ -36,7 +36,7 @@ class Packs:
     def lay_out(self, values: Ragged, padding: int, size: int) -> Tensor:
         """Returns int64 [packs, size], given a value for each token of each of the packs' rows.
 
-        If the first of two packs has two rows, [[5, 6], [7], [8, 9]] becomes [[5, 6, 7, padding], [8, 9, padding, ...]].
+        With two rows in the first pack and a padding of 0, [[5, 6], [7], [8, 9]] becomes [[5, 6, 7], [8, 9, 0]].
         """
         first_rows = np.cumsum(self.rows.lengths) - self.rows.lengths
         packed = Ragged.from_lengths(values.flat(), np.add.reduceat(values.lengths, first_rows))
@@ -64,7 +64,7 @@ class Packs:
 def pack_whole_rows(row_ids: Array, lengths: Array, size: int) -> Packs:
     """Packs whole rows by best fit: the longest first, each into the fullest pack that has room for it.
 
-    Rows of equal length keep their order. With a `size` of 6, rows of 2, 5, 1 and 3 tokens make packs of 5 + 1 and 3 + 2.
+    Rows of equal length keep their order. With a `size` of 6, lengths of 2, 5, 1 and 3 make 5 + 1 and 3 + 2.
     """
     if len(lengths) and lengths.max() > size:
         raise UserError(f"A row of {lengths.max()} tokens does not fit a pack of {size}. Cut or divide it in `encode`.")

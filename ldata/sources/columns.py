@@ -93,7 +93,8 @@ def check_mapped_columns(mapped: Mapping[str, str | None], found: Collection[str
     for name, column in mapped.items():
         if column is not None and column not in found:
             raise UserError(
-                f"data.source.columns.{name}: no row has a column {column!r}. Choose from: {list_columns(sorted(found))}."
+                f"data.source.columns.{name}: no row has a column {column!r}. Choose from: "
+                f"{list_columns(sorted(found))}."
             )
 
 
@@ -130,7 +131,8 @@ def unknown_shape(row: Row, needs: str, fields: Mapping[str, str | None]) -> Bad
         [column_override(field, guess or "COLUMN") for field, guess in guesses.items()],
     )
     return BadRow(
-        f"field {first!r} is missing, and the columns {list_columns(list(row))} are no known shape. A row needs {needs}. "
+        f"field {first!r} is missing, and the columns {list_columns(list(row))} are no known shape. "
+        f"A row needs {needs}. "
         f"Name yours, as in {' '.join(overrides)}." + _NO_HEADER * any(map(_LIKE_DATA.search, map(str, row))),
         f"missing_{first}",
     )

@@ -84,7 +84,8 @@ class TableInput(Input):
             return not_utf8()
         if not self._fits(cells):
             return BadRow(
-                f"it has {len(cells)} cells for the columns {list_columns(names)}. Quote a cell that holds the delimiter or "
+                f"it has {len(cells)} cells for the columns {list_columns(names)}. Quote a cell that holds the "
+                "delimiter or "
                 "a line break; or set data.source.delimiter, or for a table without a header data.source.column_names.",
                 "wrong_width",
             )

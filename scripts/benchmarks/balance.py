@@ -10,10 +10,13 @@ import json
 import tempfile
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from peers import inputs
+from peers.micro_batches import micro_batches_of
 
+import ldata
 from ldata.runner.config import build, compose
 
 RANKS, ROWS, STEPS = 8, 16, 20
@@ -21,13 +24,8 @@ RANKS, ROWS, STEPS = 8, 16, 20
 
 def tokens(objective: Any, batch: Any) -> tuple[int, int]:
     """Real and computed."""
-    count = objective._tokens
-    count.real = count.computed = 0
-    if hasattr(objective, "encoder"):
-        objective._micro_batches(batch, objective._present(batch))
-    else:
-        objective._layouts(objective._prepared(batch))
-    return count.real, count.computed
+    micro_batches, _ = micro_batches_of(objective, batch)
+    return sum(int(each.lengths.sum()) for each in micro_batches), sum(each.size for each in micro_batches)
 
 
 def measure(overrides: list[str]) -> dict[str, float]:
@@ -47,9 +45,10 @@ def measure(overrides: list[str]) -> dict[str, float]:
         return round(float((real.max(axis=1) / real.mean(axis=1)).mean()), 3)
 
     dealt = counts()
-    data._costs = lambda rows: None
+    with mock.patch.object(type(data), "row_costs", ldata.hook(lambda data, rows: None)):
+        in_order = counts()
     figures = {"padding": round(1 - dealt[..., 0].sum() / dealt[..., 1].sum(), 4)}
-    return figures | {"heaviest_over_mean": imbalance(dealt[..., 0]), "without_dealing": imbalance(counts()[..., 0])}
+    return figures | {"heaviest_over_mean": imbalance(dealt[..., 0]), "without_dealing": imbalance(in_order[..., 0])}
 
 
 def main() -> None:

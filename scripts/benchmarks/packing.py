@@ -11,7 +11,7 @@ import time
 import numpy as np
 
 import ldata
-from ldata.sampling.packing import best_fit
+from ldata.sampling.packing import pack_whole_rows
 
 ROWS, SIZE = 10**6, 1024
 
@@ -25,7 +25,7 @@ def main(path: str, *overrides: str) -> None:
         lengths = np.concatenate([batch["attention_mask"].sum(dim=1) for batch in loader])
     many = np.random.default_rng(0).choice(lengths, ROWS)
     start = time.process_time()
-    packs = best_fit(np.arange(ROWS), many, SIZE)
+    packs = pack_whole_rows(np.arange(ROWS), many, SIZE)
     million = {"cpu_s": round(time.process_time() - start, 2), "fill": round(packs.tokens.mean() / SIZE, 4)}
     print(json.dumps({"rows": len(lengths), "packs": report["packs"], "fill": report["pack_fill"], "million": million}))
 

@@ -41,7 +41,7 @@ def generate(settings: list[str], source: Path, rows: int, files: int) -> None:
     source.mkdir(parents=True)
     for index in range(files):
         (source / f"{index:04}.txt").write_text(f"File {index} of {source.name}\n")
-    store, rng = module(settings)._store, np.random.default_rng(0)
+    store, rng = ldata.pipeline_of(module(settings)).store, np.random.default_rng(0)
     for stored in store.inputs:
         writer, shards = ShardWriter(shard_folder(store.folder)), []
         for first in range(0, rows // files, SHARD_ROWS):

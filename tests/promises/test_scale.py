@@ -10,7 +10,7 @@ import pytest
 
 import ldata
 from ldata.common import files
-from ldata.sampling import plan
+from ldata.sampling import pools
 from ldata.sampling.balancing import RANKS_BALANCED_TOGETHER
 from ldata.store import shards, store
 from tests.support import (
@@ -77,12 +77,15 @@ def test_what_is_remembered_follows_the_embedders_options(tmp_path, request):
 def test_on_1024_ranks_each_row_comes_once_and_a_rank_looks_at_few_others(recipe, tmp_path, monkeypatch):
     module = recipe.module(write_rows(tmp_path / "a.jsonl", recipe.rows(1500)), batch_size=2048)
     assert module.steps_per_epoch() == 1
-    looked_up, find = [], plan.Chain.__getitem__
-    monkeypatch.setattr(plan.Chain, "__getitem__", lambda self, at: looked_up.append(len(at)) or find(self, at))
+    looked_up, find = [], pools.Chain.__getitem__
+    monkeypatch.setattr(pools.Chain, "__getitem__", lambda self, at: looked_up.append(len(at)) or find(self, at))
     ids = row_ids(module.batch_at(0, rank=rank, world_size=1024) for rank in range(0, 1024, 50))
     if not isinstance(module, ldata.EmbedSameTaskDataModule):
         assert max(looked_up) <= 2 * RANKS_BALANCED_TOGETHER
-    shares = [module._global_batch("train", 0, 0).share(rank, 1024).ids.tolist() for rank in range(1024)]
+    shares = [
+        ldata.pipeline_of(module).rows_at("train", 0, 0, ldata.Replicas(rank, 1024)).ids.tolist()
+        for rank in range(1024)
+    ]
     assert sorted(row for share in shares for row in share if row >= 0) == list(range(1500))
     assert ids == [row for share in shares[::50] for row in share]
 

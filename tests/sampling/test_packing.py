@@ -18,7 +18,7 @@ def test_best_fit_fills_packs_as_the_plain_loop_does(lengths, size):
             filled[max(fitting, key=filled.__getitem__)] += length
         else:
             filled.append(length)
-    packs = packing.best_fit(np.arange(len(lengths)), np.array(lengths), size)
+    packs = packing.pack_whole_rows(np.arange(len(lengths)), np.array(lengths), size)
     assert [sum(lengths[row] for row in rows) for rows in packs.rows] == packs.tokens.tolist()
     assert sorted(packs.tokens) == sorted(filled)
     assert sorted(packs.rows.flat()) == list(range(len(lengths)))

@@ -55,11 +55,11 @@ def test_neither_parts_nor_processes_change_anything(tmp_path, small_parts, form
     module = make(source, num_proc=num_proc, cache_dir=tmp_path / "parts")
     assert outcome(module) == expected == outcome(make(source, cache_dir=tmp_path / "parts"))
     assert len(list(tmp_path.glob("parts/stores/*/parts/*"))) > 5
-    assert list(map(module._store.place, range(len(whole._store)))) == list(
-        map(whole._store.place, range(len(whole._store)))
+    assert list(map(ldata.pipeline_of(module).store.place, range(len(ldata.pipeline_of(whole).store)))) == list(
+        map(ldata.pipeline_of(whole).store.place, range(len(ldata.pipeline_of(whole).store)))
     )
-    assert [item.manifest.dropped for item in module._store.inputs] == [
-        item.manifest.dropped for item in whole._store.inputs
+    assert [item.manifest.dropped for item in ldata.pipeline_of(module).store.inputs] == [
+        item.manifest.dropped for item in ldata.pipeline_of(whole).store.inputs
     ]
 
 

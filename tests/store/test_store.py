@@ -116,7 +116,7 @@ def test_ids_are_narrow_offsets_wide_and_reads_are_views(tmp_path):
     module = toy_module(write_rows(tmp_path / "a.jsonl", toy_rows(5)))
     [shard] = store_of(module).glob("shards/*")
     assert pa.ipc.open_file(shard).schema.field("ids").type == pa.large_list(pa.uint16())
-    assert not module._store.read("ids", np.array([3, 1])).values.flags.owndata
+    assert not ldata.pipeline_of(module).store.read("ids", np.array([3, 1])).values.flags.owndata
 
 
 @pytest.mark.parametrize("damage", [Path.unlink, lambda shard: shard.write_bytes(shard.read_bytes()[:100])])

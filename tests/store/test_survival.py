@@ -142,7 +142,7 @@ def test_a_read_only_store_serves_without_its_source(tmp_path, monkeypatch):
     module = embed_module(source, cache_dir=tmp_path / "cache")
     with pytest.warns(ldata.DataWarning, match="No file is at .*data any more"):
         assert (module.report(), module.state_dict()) == (report, state)
-    assert module._store.place(15) == first._store.place(15)
+    assert ldata.pipeline_of(module).store.place(15) == ldata.pipeline_of(first).store.place(15)
     assert batches(embed_module(source, split=split, cache_dir=tmp_path / "cache")) == expected
     with pytest.raises(ldata.UserError, match="not prepared with this tokenizer"):
         embed_module(source, BYTE_BPE, cache_dir=tmp_path / "cache").prepare_data()

@@ -59,7 +59,7 @@ def test_windows_and_soft_caps_need_no_padding(tmp_path, tiny_model, architectur
     objective, batch = objective_and_batch(tmp_path, tiny_model(architecture, head=True))
     assert batch["attention_mask"].sum(dim=1).min() > 10
     own = loss_and_gradients(objective, own_terms(objective, batch))
-    assert objective._tokens.computed == objective._tokens.real
+    assert objective.backbone().tokens.computed == objective.backbone().tokens.real
     torch.testing.assert_close(own, padded(objective, batch), rtol=1e-3, atol=2e-5)
 
 

@@ -9,6 +9,7 @@ from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer, DataCol
 
 import ldata
 from ldata.modeling import vocabulary_loss
+from ldata.recipes.retromae.model import _decoder_inputs
 from tests.support import (
     WORDPIECE,
     corpus_rows,
@@ -130,7 +131,8 @@ def test_the_decoder_sees_neither_its_own_token_nor_a_hidden_one(make, architect
     module, objective = make("retromae", architecture, rows=[{"text": "Otters hold hands while they sleep at sea."}])
     batch = module.batch_at(0)
     ids, visible = batch["decoder_input_ids"], batch["decoder_attention_mask"]
-    sentence, part = torch.randn(1, 16), objective._part(batch, *objective._layouts(batch))["decoder"]
+    [micro_batch] = objective.token_model().micro_batches(batch, None)
+    sentence, part = torch.randn(1, 16), _decoder_inputs(batch, micro_batch, objective.device)
 
     def states(ids, sentence=sentence):
         return objective.decoder(

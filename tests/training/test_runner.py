@@ -240,7 +240,7 @@ def test_speed_is_logged_for_each_stretch_of_steps(train, tmp_path, monkeypatch)
         shapes.append((int(inputs["attention_mask"].sum()), inputs["input_ids"].numel()))
 
     def start(self):
-        self.encoder._unpadded = None  # so that there is padding to count
+        self.encoder.backbone.unpadded = None  # so that there is padding to count
         self.encoder.model.register_forward_pre_hook(
             lambda *a: computed(*a) if self.training else None, with_kwargs=True
         )

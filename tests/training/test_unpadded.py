@@ -11,10 +11,10 @@ from torch.distributed.utils import _to_kwargs
 
 import ldata
 from ldata.modeling import segments, unpadded
-from ldata.modeling.micro_batches import Cutter
+from ldata.modeling.micro_batches import MicroBatcher
 from ldata.modeling.models import load_model
 from ldata.runner.config import build, compose
-from ldata.sampling.balancing import deal
+from ldata.sampling.balancing import balance_across_ranks
 from tests.promises.conftest import RECIPES
 from tests.support import final_weights, loss_and_gradients, own_terms
 
@@ -48,10 +48,10 @@ def test_each_text_computes_what_it_does_alone(tiny_model, monkeypatch, architec
     alone = {row: model(input_ids=ids[row, None, :length])[0][0] for row, length in enumerate(lengths) if length}
     installed = unpadded.Unpadded.install(model, torch.arange(200, 232))
     assert (installed.longest if installed else 0) == longest
-    for layout in Cutter(installed, model.device, 110)(np.arange(8) * 70, lengths):
+    for layout in MicroBatcher(model.device, 110, unpadded=installed)(np.arange(8) * 70, lengths):
         assert layout.size <= 110
-        assert bool(layout.inputs) == (layout.lengths[0] <= longest)
-        inputs = layout.inputs or {"attention_mask": layout.is_token.long()}
+        assert bool(layout.unpadded_inputs) == (layout.lengths[0] <= longest)
+        inputs = layout.unpadded_inputs or {"attention_mask": layout.is_token.long()}
         hidden = model(input_ids=layout.input_of(ids), **inputs)[0].flatten(0, 1)[layout.places()]
         expected = torch.cat([alone.pop(row) for row in layout.texts])
         torch.testing.assert_close(hidden, expected, atol=1e-4, rtol=1e-4)
@@ -77,7 +77,7 @@ def test_no_padding_is_computed_and_a_gpus_groups_change_nothing(make, monkeypat
     seen = []
     model.register_forward_pre_hook(lambda _, __, inputs: seen.append(inputs["input_ids"]), with_kwargs=True)
     expected = loss_and_gradients(objective, own_terms(objective, batch))
-    assert sum(ids.numel() for ids in seen) == objective._tokens.real == objective._tokens.computed
+    assert sum(ids.numel() for ids in seen) == objective.backbone().tokens.real == objective.backbone().tokens.computed
     monkeypatch.setattr(segments, "_PADDING_WORTH_A_GROUP", {})
     torch.testing.assert_close(
         loss_and_gradients(objective, own_terms(objective, batch)), expected, atol=2e-5, rtol=1e-3
@@ -114,11 +114,11 @@ def test_compiled_layers_train_to_the_same_weights(command, tmp_path, tiny_model
 @given(costs=st.lists(st.integers(1, 500), min_size=1, max_size=60), ranks=st.integers(1, 8))
 def test_dealing_keeps_each_ranks_number_of_rows(costs, ranks):
     counts = np.bincount(np.arange(len(costs)) // -(-len(costs) // ranks)).tolist()
-    assert np.bincount(deal(np.array(costs), counts)).tolist() == counts
+    assert np.bincount(balance_across_ranks(np.array(costs), counts)).tolist() == counts
 
 
 @pytest.mark.parametrize("name", ["embed_same_task", "bert_corpus", "instruct", "summarize"])
-def test_ranks_get_about_equally_many_tokens(tmp_path, name):
+def test_ranks_get_about_equally_many_tokens(tmp_path, monkeypatch, name):
     recipe = RECIPES[name]
     data = recipe.module(ldata.Source(recipe.rows(128)), batch_size=128)
 
@@ -132,7 +132,7 @@ def test_ranks_get_about_equally_many_tokens(tmp_path, name):
         return tokens(ldata.summarize_inputs(batch) if name == "summarize" else batch)
 
     dealt = np.array(list(map(of_rank, range(8))))
-    data._costs = lambda rows: None
+    monkeypatch.setattr(type(data), "row_costs", ldata.hook(lambda data, rows: None))
     plain = np.array(list(map(of_rank, range(8))))
     assert dealt.sum() == plain.sum()
     assert dealt.max() / dealt.mean() < min(1.03, plain.max() / plain.mean())

@@ -32,7 +32,7 @@ def texts_of(inputs: ModelInputs | Sequence[ModelInputs]) -> Ragged:
 
 
 def arrange(parts: Sequence[EncoderInput], embeddings: Sequence[Tensor], wanted: Array) -> Tensor:
-    """Returns the embeddings of the texts with the indices `wanted`, given those of each part. For -1 they are zeros."""
+    """Returns the embeddings of the `wanted` texts, given those of each part. For the index -1 they are zeros."""
     texts = np.concatenate([part.micro_batch.texts for part in parts])
     values = torch.cat(list(embeddings))
     with_zeros = torch.cat([values, values.new_zeros(1, values.shape[1])])

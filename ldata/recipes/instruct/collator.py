@@ -132,7 +132,7 @@ class PackedCollator(PackCollator):
 
 @dataclass(frozen=True)
 class StreamCollator(PackCollator):
-    """Joins all rows in file order, and cuts them every `chunk_size` tokens. Rows straddle chunks and see each other."""
+    """Joins all rows in file order, and cuts them every `chunk_size` tokens. Rows see one another."""
 
     @hook
     def make_packs(self, prepared: Prepared, row_ids: Array, size: int, seed: int, neighbours: int | None) -> Packs:

@@ -8,7 +8,8 @@ from ldata import UserError
 from ldata.common import check_choice, check_flag, check_int, check_number
 from ldata.text import format_fields, typed_newlines
 
-DOCUMENT, REFERENCE = "document", "reference"
+DOCUMENT = "document"
+REFERENCE = "reference"
 END_OF_TEXT = "eos"
 
 

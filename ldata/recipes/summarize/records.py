@@ -79,7 +79,8 @@ class RowReader:
             if name not in found and name not in row:
                 option = "query.format_str" if name in self.query.fields else "response.ref_format_str"
                 raise BadRow(
-                    f"data.{option} names {{{name}}}, and the row has only {list_columns(list(row))}. Change the template, "
+                    f"data.{option} names {{{name}}}, and the row has only {list_columns(list(row))}. "
+                    "Change the template, "
                     f"or name the column that holds it with data.source.columns.{name}=COLUMN.",
                     f"missing_{name}",
                 )

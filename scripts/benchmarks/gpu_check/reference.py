@@ -70,7 +70,7 @@ def check(job: Job, recipe: str, overrides: Sequence[str]) -> dict[str, Any]:
         return result
 
     with _precision_of(job):
-        attention = objective._describe_attention()
+        attention = objective.describe_attention()
         half, padded_half = ours(), padded()
     objective.float()
     exact = padded()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import ldata
-from ldata.modeling import length_groups
+from ldata.modeling import micro_batches
 from ldata.recipes.embed_same_task import losses
 from tests.ranks import run_on_two_ranks
 from tests.support import (
@@ -28,7 +28,7 @@ from tests.support import (
 
 def naive_losses(objective, batch, known=None):
     """For each row, its loss and whether its positive comes first. `known` has each row's known positives."""
-    contrast = objective._contrast
+    contrast = objective._EmbedObjective__contrast
 
     def embed(ids):
         hidden = objective.encoder.model(input_ids=torch.tensor([ids])).last_hidden_state[0]
@@ -104,7 +104,7 @@ def make(tmp_path, tiny_model):
     ],
 )
 def test_loss_and_gradient_equal_the_naive_ones_for_every_task_type(make, monkeypatch, architecture, options):
-    monkeypatch.setattr(length_groups, "_TOKENS_WORTH_A_PASS", {"cpu": 20})
+    monkeypatch.setattr(micro_batches, "_WORTH_A_CPU_PASS", 20)
     data, objective = make(architecture, **options)
     assert objective.temperature == options.get("temperature", 1)
     for batch in epoch_of(data):
@@ -154,7 +154,7 @@ def test_the_mask_equals_a_naive_one(make, monkeypatch, seed, options):
             sum(texts[slot] in own and slot != 3 * row for row, own in enumerate(known) for slot in firsts),
             len(present) - len(firsts),
         ]
-        assert list(map(int, objective._masked.values())) == (counts if objective.mask_false_negatives else [0, 0])
+        assert list(map(int, objective.step_figures().values())) == (counts if objective.mask_false_negatives else [])
         masked += min(counts)
     assert masked
 

@@ -17,8 +17,8 @@ def records(source, **options):
     module.prepare_data()
     rows = (
         row
-        for item in module._listing.inputs
-        for _, row in item.all_rows(ColumnMap(module.source.columns, module._known_columns()))
+        for item in ldata.pipeline_of(module).scan().inputs
+        for _, row in item.all_rows(ColumnMap(module.source.columns, module.input_format().known_columns))
     )
     return [module.parse(row) for row in rows if isinstance(row, dict)]
 

@@ -52,7 +52,7 @@ def test_micro_batches_give_the_loss_and_gradient_of_one_large_batch(make, archi
     module, objective = make(architecture, micro_batch_tokens=budget)
     batch = module.batch_at(0)
     assert (len(list(objective.loss_terms(batch))) > 1) == (budget == 150)
-    assert (objective._head.projection is None) == (architecture == "gemma2")  # which caps its logits
+    assert (objective.token_model().head.projection is None) == (architecture == "gemma2")  # which caps its logits
     assert_same_step(objective, batch, batch)
     total, count = objective.evaluate(batch)["loss"]
     assert (total / count).item() == pytest.approx(plain_loss(objective, batch).item(), abs=1e-4)
@@ -66,7 +66,7 @@ def test_packed_rows_compute_what_they_do_alone(make, monkeypatch, architecture,
             isolation, "_by_positions", lambda _, at: {"position_ids": at, "attention_mask": at * 0 + 1}
         )
     module, objective = make(architecture, data={"collator": ldata.PackedCollator(400)}, gradient_checkpointing=True)
-    assert (objective._isolation is isolation._by_mask) == by_mask
+    assert (objective.token_model()._isolation is isolation._by_mask) == by_mask
     batch = module.batch_at(0)
     assert len(batch["input_ids"]) < 3
     assert_same_step(objective, batch, segments(batch))

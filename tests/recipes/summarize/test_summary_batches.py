@@ -182,9 +182,13 @@ def test_the_usual_columns_need_no_map(row):
 
 def test_the_plain_preset_is_pythons_default_and_every_preset_has_all_options(tmp_path):
     path = write_rows(tmp_path / "a.jsonl", [POST])
-    assert preset("plain", path)._template() == summarize_module(path)._template()
+    assert preset("plain", path).recipe_settings().template == summarize_module(path).recipe_settings().template
     for file in (CONFIG_DIR / "data" / "task").iterdir():
-        assert preset(file.stem, path)._query.length + preset(file.stem, path)._response.length <= 2047
+        assert (
+            preset(file.stem, path).summary_format().query.length
+            + preset(file.stem, path).summary_format().response.length
+            <= 2047
+        )
 
 
 @pytest.mark.parametrize(

@@ -162,7 +162,8 @@ class JoinedIds(DerivedInput):
         column, relevance = _first(row, _JUDGED_IDS) or "doc_id", next(iter(score_columns(row)), None)
         if relevance is None and (name := possible_score(row, (*_QUERY_IDS, column))):
             raise BadRow(
-                f"its {name!r} may be a grade. Set {column_override('score', name)}, or data.source.columns.{name}=null.",
+                f"its {name!r} may be a grade. Set {column_override('score', name)}, or "
+                f"data.source.columns.{name}=null.",
                 "ambiguous_columns",
             )
         ids = _id_list(fields.as_list(row.get(column)), column)

@@ -71,6 +71,7 @@ def _kind(item: Input, row: Row) -> str:
         name := shapes.possible_score(row, (*shape[:2], *FIELDS, *mapped_fields(row).values()))
     ):
         warn(
-            f"Every pair in {item.origin} is taken for a match. If {name!r} scores them, set {column_override('score', name)}."
+            f"Every pair in {item.origin} is taken for a match. If {name!r} scores them, set "
+            f"{column_override('score', name)}."
         )
     return ""

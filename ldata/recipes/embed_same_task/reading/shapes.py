@@ -178,7 +178,8 @@ def titled(passage: Mapping[str, Any]) -> str:
 
 def ids_without_texts(row: Row) -> BadRow:
     return BadRow(
-        f"the columns {list_columns(list(row))} hold ids, not texts. Point data.source.path at the folder that also has "
+        f"the columns {list_columns(list(row))} hold ids, not texts. Point data.source.path at the folder that "
+        "also has "
         "their corpus and queries, in files with those words in their names and the columns id and text. If "
         "they are texts, call the positives' column `answer`.",
         "bare_ids",

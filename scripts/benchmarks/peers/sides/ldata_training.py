@@ -10,6 +10,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from transformers import BertForMaskedLM, GPT2LMHeadModel, LlamaForCausalLM  # noqa: F401  (imported once, before forks)
 
 import ldata
+from ldata.datamodule.lightning_internals import logs_this_step
 from ldata.modeling.devices import tf32
 from ldata.modeling.models import loading_onto
 from ldata.objectives.base import Objective
@@ -18,6 +19,7 @@ from peers import inputs
 from peers.clocks import EpochClock
 from peers.flops import model_flops
 from peers.job import CLIP, LEARNING_RATE, TEMPERATURE, Figures, Job
+from peers.micro_batches import micro_batches_of
 from peers.sides.ldata_data import prepared
 
 
@@ -104,20 +106,17 @@ def _trainer(job: Job, **options: Any) -> Trainer:
 
 def _work(objective: Any, batches: list[Any]) -> Figures:
     """Returns the tokens and the operations of those batches, and on a GPU the memory that ldata expects for them."""
-    layouts, labels = [], 0
+    micro_batches, labels = [], 0
     for batch in batches:
-        if isinstance(objective, ldata.EmbedObjective):
-            layouts += [part.layout for part in objective._micro_batches(batch, objective._present(batch))[0]]
-        else:
-            batch = objective._prepared(batch)
-            layouts += objective._layouts(batch)
-            labels += int(objective._label_counts(batch).sum())
-    lengths = np.concatenate([layout.lengths for layout in layouts])
-    model = objective.encoder.model if isinstance(objective, ldata.EmbedObjective) else objective.model
+        of_batch, label_count = micro_batches_of(objective, batch)
+        micro_batches += of_batch
+        labels += label_count
+    lengths = np.concatenate([each.lengths for each in micro_batches])
+    model = objective.backbone().model
     figures = {"tokens": int(lengths.sum()), "flops": model_flops(objective, model, lengths, labels)}
     if objective.device.type == "cuda":
-        figures["micro_batch_tokens"] = largest = max(layout.size for layout in layouts)
-        figures["estimate_mb"] = objective._memory.peak(largest) / 1e6
+        figures["micro_batch_tokens"] = largest = max(each.size for each in micro_batches)
+        figures["estimate_mb"] = objective.memory_estimate().peak(largest) / 1e6
     return figures
 
 
@@ -135,7 +134,7 @@ class DeviceWaits(Callback):
     def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, index: int) -> None:
         self._stop()  # only now, so that the end of the step before is watched too
         is_last = trainer.is_last_batch or trainer.global_step + 1 == trainer.max_steps  # which may save
-        logs = index == 0 or trainer._logger_connector.should_update_logs
+        logs = index == 0 or logs_this_step(trainer)
         if module.device.type == "cuda" and trainer.global_step >= self._first_step and not (logs or is_last):
             self._catching = warnings.catch_warnings(record=True, action="always")
             self._caught = self._catching.__enter__()
