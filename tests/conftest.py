@@ -21,6 +21,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 _UNCHANGING = set()
+# All at once, so that no recipe is first imported while `command` has replaced `ldata.Tokenizer`.
+_PUBLIC = [getattr(ldata, name) for name in ldata.__all__]
 
 
 def pytest_collection_finish():

@@ -14,16 +14,13 @@ from hydra.errors import HydraException, InstantiationException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ldata.common.errors import UserError, first_line
+from ldata.common.errors import UserError, first_line, warn
 from ldata.common.urls import Url, redact_location
 from ldata.runner.hints import arguments_of, choices_in, explain, nearest
+from ldata.runner.plugins import CONFIG_DIR, PACKAGE, installed_config_folders
 
 if TYPE_CHECKING:
     from ldata.datamodule.base import DataModule
-
-_PACKAGE = Path(__file__).resolve().parent.parent
-# A wheel carries the configs inside the package; a checkout keeps them beside it.
-CONFIG_DIR = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 _OPEN_KEY = re.compile(
     r"\+{0,2}((?:trainer|data\.source\.(?:columns|storage_options)|data\.(?:tasks|eval))\.[^=]+"
@@ -38,12 +35,17 @@ _URL_IN_A_LIST = re.compile(r"""(?<=["'])\w+://[^"']+|\w+://(?:(?![\]}]*$|[\]}]*
 _EVALUATION_SET = re.compile(r"\+{0,2}(data\.eval\.[\w-]+)=([^{].*)")
 _TASK_OPTION = re.compile(r"\+{0,2}data\.tasks\.([^=]+)\.(\w+)=(.+)")
 
-OmegaConf.register_new_resolver("ldata.sample", lambda name: str(_PACKAGE / "samples" / name), replace=True)
-OmegaConf.register_new_resolver(
-    "ldata.groups",
-    lambda: "\n".join(f"  {group}: {', '.join(names)}" for group, names in choices_in([CONFIG_DIR]).items()),
-    replace=True,
-)
+
+def _describe_groups() -> str:
+    """Returns the lines of `--help` that list each config group with its choices."""
+    sources = GlobalHydra.instance().config_loader().get_sources()
+    given = [Path(source.path) for source in sources if source.provider == "command-line"]
+    groups = choices_in([*installed_config_folders(), *given])
+    return "\n".join(f"  {group}: {', '.join(names)}" for group, names in groups.items())
+
+
+OmegaConf.register_new_resolver("ldata.sample", lambda name: str(PACKAGE / "samples" / name), replace=True)
+OmegaConf.register_new_resolver("ldata.groups", _describe_groups, replace=True)
 
 
 def from_config(
@@ -54,7 +56,9 @@ def from_config(
 
 
 def compose(overrides: Sequence[str], config_dir: Any = None, root: str = "train") -> DictConfig:
-    own = [f'hydra.searchpath=["file://{folder}"]' for folder in config_folders(config_dir)[1:]]
+    """Returns the config that a command would get for those overrides."""
+    folders = config_folders(config_dir)
+    search_path = [] if config_dir is None else [f'hydra.searchpath=["file://{folders[-1]}"]']
     callers_hydra = GlobalHydra.instance().hydra  # the caller may be a Hydra application itself
     GlobalHydra.instance().clear()
     try:
@@ -62,23 +66,42 @@ def compose(overrides: Sequence[str], config_dir: Any = None, root: str = "train
             config_errors(overrides, config_dir, root),
             hydra.initialize_config_dir(str(CONFIG_DIR), version_base="1.3"),
         ):
-            return hydra.compose(root, [*own, *map(normalize, overrides)])
+            return hydra.compose(root, [*search_path, *map(normalize, overrides)])
     finally:
         GlobalHydra.instance().hydra = callers_hydra
 
 
 def config_folders(config_dir: Any) -> list[Path]:
-    """ldata's, and then any of the user's."""
+    """Returns ldata's, those of installed packages, and last the user's own, if `config_dir` is given.
+
+    Of two configs with one name, Hydra takes the first without a word. So that is refused for the user's folder, and
+    warned of for a package's, which must not stop runs that do not use it.
+    """
+    folders = installed_config_folders()
+    for index, folder in enumerate(folders):
+        for file, first in _hidden_files(folder, folders[:index]):
+            warn(f"{file} is never used, since Hydra takes {first} instead. Rename it, or uninstall its package.")
     if config_dir is None:
-        return [CONFIG_DIR]
-    if not (own := Path(config_dir).expanduser().absolute()).is_dir():
+        return folders
+    users_folder = Path(config_dir).expanduser().absolute()
+    if not users_folder.is_dir():
         raise UserError(f"The config folder {config_dir} does not exist (looked from {Path.cwd()}). Correct the path.")
-    for file in own.glob("*/**/*.yaml") if own.resolve() != CONFIG_DIR else ():
-        if (CONFIG_DIR / file.relative_to(own)).exists():
-            raise UserError(
-                f"{file} has the name of one of ldata's configs, which Hydra would take instead. Rename it."
-            )
-    return [CONFIG_DIR, own]
+    if hidden := _hidden_files(users_folder, folders):
+        file, first = hidden[0]
+        whose = "ldata's" if first.is_relative_to(CONFIG_DIR) else f"an installed package's ({first})"
+        raise UserError(f"{file} has the name of one of {whose} configs, which Hydra would take instead. Rename it.")
+    return [*folders, users_folder]
+
+
+def _hidden_files(folder: Path, earlier_folders: Sequence[Path]) -> list[tuple[Path, Path]]:
+    """Returns each config of a group for which an earlier folder has another file of the same name, with that file."""
+    hidden = []
+    for file in sorted(folder.glob("*/**/*.yaml")):
+        namesakes = (earlier / file.relative_to(folder) for earlier in earlier_folders)
+        first = next((namesake for namesake in namesakes if namesake.exists()), None)
+        if first is not None and not first.samefile(file):
+            hidden.append((file, first))
+    return hidden
 
 
 def normalize(override: str) -> str:
@@ -106,7 +129,7 @@ def normalize(override: str) -> str:
 def build(config: DictConfig, key: str, **arguments: Any) -> Any:
     """Calls the `_target_` at `key`, with plain containers rather than OmegaConf's."""
     if "data" not in config or "_target_" not in config.data:
-        recipes = ", ".join(choices_in([CONFIG_DIR])["data"])
+        recipes = ", ".join(choices_in(installed_config_folders())["data"])
         raise UserError(
             f"No recipe is chosen. Add +data=NAME, with one of: {recipes}. A file of your own that has the keys data "
             "and model needs '# @package _global_' as its first line."

@@ -24,12 +24,13 @@ def arguments_of(target: Any) -> list[str]:
 
 
 def choices_in(folders: Sequence[Path]) -> dict[str, list[str]]:
-    """By config group."""
+    """Returns the names of the configs in those folders, by config group."""
     groups: dict[str, set[str]] = {}
     for folder in folders:
         for file in folder.glob("*/**/*.yaml"):
-            if not file.name.startswith("_"):
-                groups.setdefault(file.parent.relative_to(folder).as_posix(), set()).add(file.stem)
+            group = file.parent.relative_to(folder)
+            if not file.name.startswith("_") and group.parts[0] != "hydra":  # Hydra's plug-ins have configs too
+                groups.setdefault(group.as_posix(), set()).add(file.stem)
     return {group: sorted(names) for group, names in sorted(groups.items())}
 
 
