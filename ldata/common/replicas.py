@@ -33,7 +33,7 @@ class Replicas:
         """Returns the replicas of the trainer that runs a `LightningModule`, or one alone if it has no trainer."""
         try:
             trainer = module.trainer
-        except RuntimeError:  # that is how Lightning says that none is attached
+        except (RuntimeError, AttributeError):  # the first is how Lightning says that none is attached
             return Replicas()
         return Replicas.of_trainer(trainer)
 

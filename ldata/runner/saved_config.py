@@ -11,6 +11,7 @@ from ldata.runner.config import normalize
 
 _TAKEN = ("seed", "data", "model", "optimizer")
 _CHOICE = "+saved=config"
+_NO_DEFAULT_OPTIMIZER = "~optimizer"
 
 
 def with_saved_config(overrides: list[str], option: str, value: str) -> list[str]:
@@ -26,12 +27,17 @@ def with_saved_config(overrides: list[str], option: str, value: str) -> list[str
             "+data=NAME and the options of that run."
         ) from error
     # Another rank gets what this returns. A group that the user chooses takes the place of what was saved.
-    overrides = [normalize(each.replace("+data/", "data/")) for each in overrides if each != _CHOICE]
+    overrides = [
+        normalize(each.replace("+data/", "data/")) for each in overrides if each not in (_CHOICE, _NO_DEFAULT_OPTIMIZER)
+    ]
     groups = [re.match(r"data/(\w+)=", each) for each in overrides]
     for group in filter(None, groups):
         taken["data"].pop(group[1], None)
+    added = [_CHOICE]
     if any(each.startswith("optimizer=") for each in overrides):
         del taken["optimizer"]
+    else:  # or the saved one would be merged into AdamW, and get its options
+        added.append(_NO_DEFAULT_OPTIMIZER)
     taken["trainer"] = {"precision": saved["trainer"]["precision"]}
     # They were saved resolved, and must follow what the user overrides now.
     for node, key, value, reference in (
@@ -42,4 +48,4 @@ def with_saved_config(overrides: list[str], option: str, value: str) -> list[str
         if node.get(key) == value:
             node[key] = reference
     ConfigStore.instance().store("config", taken, group="saved", package="_global_")
-    return [_CHOICE, *(f"+{each}" if group else each for each, group in zip(overrides, groups, strict=True))]
+    return [*added, *(f"+{each}" if group else each for each, group in zip(overrides, groups, strict=True))]

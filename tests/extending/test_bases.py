@@ -143,6 +143,7 @@ def test_a_row_objective_with_lora_unpadded_and_balanced_resumes_on_two_ranks(te
         "optimizer.schedule=constant",
         "optimizer.warmup=0",
     ]
+    settings.append("data.tokenizer.cache_dir=hub")  # the tests' shared tokenizer would count as code of the recipe
     status, output = command(*settings, "output_dir=one", "trainer.max_steps=4")
     assert (status, "0.0% padding" in output) == (0, True), output
     assert command(*settings, "output_dir=two", "trainer.max_steps=2")[0] == 0

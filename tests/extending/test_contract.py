@@ -4,7 +4,6 @@ import ast
 import importlib
 import inspect
 import sys
-import textwrap
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -40,20 +39,19 @@ def module_name(file):
 
 
 def classes():
-    for name in map(module_name, FILES):
-        yield from (
-            each
-            for each in vars(importlib.import_module(name)).values()
-            if inspect.isclass(each) and each.__module__ == name
-        )
+    """Each class of ldata, with its syntax tree."""
+    for file in FILES:
+        module = importlib.import_module(module_name(file))
+        for node in ast.parse(file.read_text()).body:
+            if isinstance(node, ast.ClassDef):
+                yield getattr(module, node.name), node
 
 
-def private_names(cls):
+def private_names(tree):
     """Those with one underscore that the class defines or uses. With two, Python keeps them to the class itself."""
-    tree = ast.parse(textwrap.dedent(inspect.getsource(cls)))
     names = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-    names |= {node.name for node in tree.body[0].body if isinstance(node, ast.FunctionDef)}
-    for statement in tree.body[0].body:
+    names |= {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
+    for statement in tree.body:
         if isinstance(statement, ast.Assign | ast.AnnAssign):
             names |= {node.id for node in ast.walk(statement) if isinstance(getattr(node, "ctx", None), ast.Store)}
     return {name for name in names if name.startswith("_") and not name.startswith("__")}
@@ -61,7 +59,7 @@ def private_names(cls):
 
 def test_no_class_uses_or_overrides_a_private_name_of_its_base():
     """ruff's SLF001 finds the use of another object's private names. It cannot see what goes through `self`."""
-    own = {cls: private_names(cls) for cls in classes()}
+    own = {cls: private_names(tree) for cls, tree in classes()}
     assert len(own) > 100
     shared = {(cls, base): own[cls] & own[base] for cls in own for base in cls.__mro__[1:] if base in own}
     assert {pair: names for pair, names in shared.items() if names} == {}
@@ -81,11 +79,10 @@ def test_recipes_and_examples_import_only_public_names(folder):
     files = list(folder.rglob("*.py"))
     assert files
     for file in files:
-        tree, modules = ast.parse(file.read_text()), {}
+        tree, modules = ast.parse(file.read_text()), {"ldata": ldata}
         for node in ast.walk(tree):
             if isinstance(node, ast.Import):
                 assert not [alias.name for alias in node.names if alias.name.startswith("ldata.")], file
-                modules |= {"ldata": ldata for alias in node.names if alias.name == "ldata"}
             is_from_ldata = isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "ldata"
             if is_from_ldata and not node.module.startswith(f"ldata.recipes.{folder.name}"):
                 assert node.module.count(".") <= 1, f"{file} imports from {node.module}"
@@ -101,13 +98,13 @@ def test_recipes_and_examples_import_only_public_names(folder):
 
 @pytest.mark.parametrize("base", [ldata.DataModule, ldata.Objective])
 def test_data_modules_and_objectives_have_no_private_name_that_a_subclass_could_take(base):
-    subclasses = [cls for cls in classes() if issubclass(cls, base)]
+    subclasses = [tree for cls, tree in classes() if issubclass(cls, base)]
     assert len(subclasses) > 5
-    assert {name for cls in subclasses for name in private_names(cls)} <= {"_replace"}
+    assert {name for tree in subclasses for name in private_names(tree)} == set()
 
 
 def test_an_override_of_a_marked_hook_is_marked_too():
-    for cls in classes():
+    for cls, _ in classes():
         for name, member in vars(cls).items():
             if inspect.isfunction(member) and any(class_of_hook(base, name) for base in cls.__bases__):
                 assert class_of_hook(cls, name) is cls, f"{cls.__name__}.{name}"

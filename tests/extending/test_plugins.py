@@ -89,5 +89,4 @@ def test_another_hydra_application_gets_no_recipes(site, tmp_path):
     write(tmp_path / "app/app.yaml", "mine: 1")
     with hydra.initialize_config_dir(str(tmp_path / "app"), version_base="1.3"):
         assert hydra.compose("app").mine == 1
-        with pytest.raises(hydra.errors.HydraException, match="data/short"):
-            hydra.compose("app", ["+data=short"])
+        assert hydra.compose("app", ["+data=short"]).data == "short"  # a plain value, since it has no such group

@@ -167,9 +167,8 @@ def test_a_new_run_draws_the_same_new_weights(release, name, case):
 
 @for_cases(is_trained)
 def test_a_saved_config_exports_its_checkpoint(name, case):
-    # The optimiser is named because a saved one is merged into the default, AdamW, whose options SGD refuses.
     checkpoint = f"half/{name}/checkpoints/last.ckpt"
-    pins.run_command("ldata.export", f"init_from={checkpoint}", "output_dir=again", "optimizer=sgd")
+    pins.run_command("ldata.export", f"init_from={checkpoint}", "output_dir=again")
     assert_same_weights(exported("again"), exported(f"half/{name}"))
 
 
