@@ -23,11 +23,11 @@ PACKAGES = ("common", "sources", "text", "store", "sampling", "pipeline", "datam
 INTRODUCTION = """# API
 
 Every public name, with the first paragraph of its docstring; `help(NAME)` shows all of it. Most code needs only
-[`ldata`](#ldata) itself, and [Subclassing](subclassing.md) shows it in use. The packages below that have whatever else the
-shipped recipes are built from. Import a name from where it is listed: the modules inside a package may change.
+[`ldata`](#ldata) itself, and [Subclassing](subclassing.md) shows it in use. The packages below that have whatever else
+the shipped recipes are built from. Import a name from where it is listed: the modules inside a package may change.
 
-A class lists the members that it adds to its bases. To override one that is marked `@hook`, put `@ldata.hook` above yours.
-`scripts/api_page.py` writes this page.
+A class lists the members that it adds to its bases. To override one that is marked `@hook`, put `@ldata.hook` above
+yours. `scripts/api_page.py` writes this page.
 """
 
 
