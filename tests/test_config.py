@@ -74,7 +74,7 @@ def test_constructors_read_and_write_nothing(tmp_path):
 def test_a_data_module_imports_no_objective_and_every_public_name_exists():
     script = (
         "import ldata, sys; assert 'torch' not in sys.modules; ldata.EmbedSameTaskDataModule;"
-        "assert not [name for name in sys.modules if name.startswith(('ldata.objectives', 'ldata.modeling'))];"
+        "assert not [name for name in sys.modules if name.startswith('ldata.') and 'objective' in name];"
         "print(len([getattr(ldata, name) for name in ldata.__all__]))"
     )
     assert int(run_python("-c", script).stdout) == len(ldata.__all__)

@@ -206,7 +206,7 @@ def test_a_second_pass_replays_dropout(make, precision):
 def test_no_pass_exceeds_the_token_budget_or_encodes_a_masked_slot(make):
     data, objective = make(micro_batch_tokens=200)
     passes = []
-    objective.encoder.register_forward_pre_hook(lambda _, arguments: passes.append(arguments[0].layout))
+    objective.encoder.register_forward_pre_hook(lambda _, arguments: passes.append(arguments[0].micro_batch))
     batch = next(batch for batch in epoch_of(data) if not batch["passage_mask"].all())
     objective.evaluate(batch)
     assert max(layout.size for layout in passes) <= 200
