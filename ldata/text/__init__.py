@@ -1,4 +1,4 @@
-"""Tokenising and padding."""
+"""Works on text and its tokens: tokenising, finding words and sentences, padding, masking and scoring."""
 
 import lazy_loader
 

@@ -1,4 +1,4 @@
-"""A Hugging Face tokenizer for which users' text is only ever text."""
+"""Wraps a Hugging Face tokenizer so that users' text is only ever text."""
 
 import copy
 import json
@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -24,6 +24,16 @@ if TYPE_CHECKING:
 # Put before a special token that is meant as one. Unicode keeps U+FDD0 out of text for just such internal use.
 _MEANT = "\ufdd0\ufdef7f3a9c51\ufdd0"
 _QUOTED = "\ufdd1\ufdef7f3a9c51\ufdd1"  # and this before one that is not
+
+
+class _PlainBackend(NamedTuple):
+    """A copy of a tokenizer that knows special tokens only under their marked spelling.
+
+    Marking lets a whole rendered string be encoded at once; pieces encoded apart would not give the same ids.
+    """
+
+    backend: tokenizers.Tokenizer
+    true_ids: Array  # for each id of the copy, the original's
 
 
 class Tokenizer:
@@ -44,7 +54,7 @@ class Tokenizer:
     ) -> None:
         self.name = name
         self.markers = tuple(markers)
-        self.cache_dir = cache_dir and Path(cache_dir).expanduser()
+        self.cache_dir = Path(cache_dir).expanduser() if cache_dir else cache_dir
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickling loses the settings of the first, and the second is large.
@@ -54,21 +64,25 @@ class Tokenizer:
         return str(getattr(self.name, "name_or_path", self.name)) or type(self.name).__name__
 
     def with_markers(self, markers: Sequence[str]) -> "Tokenizer":
+        """Returns a new tokenizer that has those special tokens as well."""
         return Tokenizer(self.name, [*self.markers, *markers], cache_dir=self.cache_dir)
 
     def with_chat_template(self, template: str | None) -> "PreTrainedTokenizerFast":
-        """The Hugging Face tokenizer to export, with that template or with none."""
+        """Returns the Hugging Face tokenizer to export, with that chat template or with none."""
         loaded = copy.copy(self.pretrained)
         loaded.chat_template = template
         return loaded
 
     def warn_if_too_long(self, option: str, length: int) -> None:
-        """For a length that shapes the store, where no model may be at hand to refuse it."""
+        """Warns if the length that `option` sets is more than the tokenizer is made for.
+
+        It is meant for a length that shapes the store, where no model may be at hand to refuse it.
+        """
         if length > self.pretrained.model_max_length:
             warn(f"{option}={length} is beyond the {self.pretrained.model_max_length} tokens that {self} is made for.")
 
     def belongs_to_encoder_decoder(self) -> bool:
-        """Whether the model config beside it says so."""
+        """Returns whether the model config beside the tokenizer is an encoder-decoder's. Without one, it is not."""
         from transformers import AutoConfig
 
         try:
@@ -94,18 +108,20 @@ class Tokenizer:
 
     @cached_property
     def pad_id(self) -> int:
+        """The id that pads. A tokenizer without a pad token uses its unknown token, or else its end token."""
         return self.pretrained.pad_token_id
 
     @property
     def special_tokens(self) -> dict[str, Any]:
         """Each special token and its id by name: `eos_token`, `eos_token_id`, and so on."""
-        named = {name: str(token) for name, token in self.pretrained.special_tokens_map.items()}
-        return named | {
-            f"{name}_id": self.pretrained.backend_tokenizer.token_to_id(token) for name, token in named.items()
-        }
+        backend = self.pretrained.backend_tokenizer
+        tokens = {name: str(token) for name, token in self.pretrained.special_tokens_map.items()}
+        ids = {f"{name}_id": backend.token_to_id(token) for name, token in tokens.items()}
+        return tokens | ids
 
     @cached_property
     def mask_id(self) -> int:
+        """The id of the mask token. Reading it raises a `UserError` if the tokenizer has none."""
         if self.pretrained.mask_token is None:
             raise UserError(
                 f"data.tokenizer.name: {self} has no mask token. Set model.name to a masked language model, such as "
@@ -122,6 +138,7 @@ class Tokenizer:
 
     @cached_property
     def ordinary_ids(self) -> Array:
+        """The ids for which `is_ordinary` is true, in ascending order."""
         return np.flatnonzero(self.is_ordinary)
 
     @cached_property
@@ -138,63 +155,76 @@ class Tokenizer:
     def frame(self) -> tuple[Array, Array]:
         """The ids that the tokenizer puts before and after a text, such as `[CLS]` and `[SEP]`."""
         encoding = self.pretrained.backend_tokenizer.encode("a")
-        text = np.flatnonzero(np.array(encoding.special_tokens_mask) == 0)
+        text_positions = np.flatnonzero(np.array(encoding.special_tokens_mask) == 0)
         ids = np.array(encoding.ids, self.dtype)
-        return ids[: text[0]], ids[text[-1] + 1 :]
+        return ids[: text_positions[0]], ids[text_positions[-1] + 1 :]
 
     @cached_property
     def digest(self) -> str:
-        """Equal for tokenizers that give the same ids, wherever they were loaded from."""
+        """A hash that is equal for tokenizers that give the same ids, wherever they were loaded from."""
         spec = self._spec()
         rules = [spec[part] for part in ("normalizer", "pre_tokenizer", "model")]
         return digest_of([*rules, spec["added_tokens"], [ids.tolist() for ids in self.frame]])
 
     def mark(self, template: str) -> str:
-        """A piece of a template, changed so that `encode` reads the special tokens in it as special tokens."""
-        return self._spelled.sub(lambda match: match[2] if match[1] else _MEANT + match[2], template)
+        """Returns a piece of a template, changed so that `encode` reads the special tokens in it as special tokens.
+
+        Any part of it that went through `protect` comes back as it was before that, and so stays plain text.
+        """
+
+        def marked(match: re.Match[str]) -> str:
+            is_quoted, spelling = match.groups()
+            return spelling if is_quoted else _MEANT + spelling
+
+        return self._special_token_pattern.sub(marked, template)
 
     def protect(self, text: str) -> str:
-        """A text that is to go into a template, changed so that `mark` gives it back as it was."""
-        return self._spelled.sub(lambda match: _QUOTED + match[0], text)
+        """Returns a text that is to go into a template, changed so that `mark` gives it back as it was."""
+        return self._special_token_pattern.sub(lambda match: _QUOTED + match[0], text)
 
     def up_to_special_token(self, marked: str) -> str | None:
-        """The start of a marked text, with its first special token; None if it has none."""
-        found = self._spelled.search(marked, at) if (at := marked.find(_MEANT)) >= 0 else None
-        return marked[: found.end()] if found else None
+        """Returns a marked text up to and including its first special token, or None if it has none."""
+        first_mark = marked.find(_MEANT)
+        if first_mark < 0:
+            return None
+        match = self._special_token_pattern.search(marked, first_mark)
+        return marked[: match.end()] if match else None
 
     def ends_with_special_token(self, template: str) -> bool:
+        """Returns whether a template ends with the spelling of a special token."""
         return template.endswith(tuple(token.content for token in self._specials.values()))
 
     def encode(self, texts: Sequence[str]) -> Ragged:
-        """The ids of each text, uncut and without the `frame`."""
+        """Returns the ids of each text, uncut and without the `frame`."""
         if isinstance(texts, str):
             raise TypeError("Tokenizer.encode takes a list of texts. Put a single one in a list.")
-        if (spread := self._by_words(texts)) is not None:
+        spread = self._by_words(texts)
+        if spread is not None:
             return spread.ids
-        return self._ids(self._plain[0].encode_batch_fast(texts, add_special_tokens=False))
+        return self._true_ids(self._plain.backend.encode_batch_fast(texts, add_special_tokens=False))
 
     def framed(self, ids: Ragged, max_length: int) -> Ragged:
-        """Each row within the `frame`, cut so that it has at most `max_length` tokens with it."""
+        """Returns each row within the `frame`, cut so that it has at most `max_length` tokens with it."""
         opening, closing = self.frame
         rows = ids.head(max(max_length - len(opening) - len(closing), 0))
         return Ragged.join([Ragged.repeat(opening, len(ids)), rows, Ragged.repeat(closing, len(ids))])
 
     def encode_with_offsets(self, texts: Sequence[str]) -> tuple[Ragged, list[tokenizers.Encoding]]:
-        """The same ids, and for each text the place and the word of every token."""
-        encodings = self._plain[0].encode_batch(texts, add_special_tokens=False)
-        return self._ids(encodings), encodings
+        """Returns the ids of `encode`, and for each text an `Encoding` with the place and the word of every token."""
+        encodings = self._plain.backend.encode_batch(texts, add_special_tokens=False)
+        return self._true_ids(encodings), encodings
 
     def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        """Returns the text that the tokenizer's decoder makes of those ids."""
         return self.pretrained.backend_tokenizer.decode(ids, skip_special_tokens=skip_special_tokens)
 
     def text_of(self, ids: list[int]) -> str | None:
-        """A text that `encode` turns into these ids, if there is one."""
+        """Returns a text that `encode` turns into exactly these ids, or None if decoding them gives no such text."""
         backend = self.pretrained.backend_tokenizer
         text = self.decode(ids)
         if isinstance(backend.model, tokenizers.models.WordPiece):  # its decoder also joins punctuation to words
-            text = " ".join(str(backend.id_to_token(token)) for token in ids).replace(
-                f" {backend.model.continuing_subword_prefix}", ""
-            )
+            pieces = " ".join(str(backend.id_to_token(token)) for token in ids)
+            text = pieces.replace(f" {backend.model.continuing_subword_prefix}", "")
         marked = self.mark(text)
         return marked if self.encode([marked])[0].tolist() == ids else None
 
@@ -203,8 +233,13 @@ class Tokenizer:
         return self._by_words(texts) or Encodings(*self.encode_with_offsets(texts))
 
     def _by_words(self, texts: Sequence[str]) -> SpreadTokens | None:
-        words = DistinctWords.if_they_pay(texts) if self._reads_words_alone else None
-        if words is None or any(_MEANT in line for line in words.lines):  # a special token may take the space beside it
+        """Encodes each distinct word once. Returns None where that would save no time, or could give other ids."""
+        if not self._reads_words_alone:
+            return None
+        words = DistinctWords.if_they_pay(texts)
+        if words is None:
+            return None
+        if any(_MEANT in line for line in words.lines):  # a special token may take the space beside it
             return None
         return SpreadTokens(words, Encodings(*self.encode_with_offsets(words.lines)))
 
@@ -212,9 +247,9 @@ class Tokenizer:
     def _reads_words_alone(self) -> bool:
         return reads_words_alone(self.pretrained.backend_tokenizer)
 
-    def _ids(self, encodings: Sequence[tokenizers.Encoding]) -> Ragged:
-        ids = packed_ints(encoding.ids for encoding in encodings)
-        return Ragged.from_lengths(self._plain[1][ids], list(map(len, encodings)))
+    def _true_ids(self, encodings: Sequence[tokenizers.Encoding]) -> Ragged:
+        plain_ids = packed_ints(encoding.ids for encoding in encodings)
+        return Ragged.from_lengths(self._plain.true_ids[plain_ids], list(map(len, encodings)))
 
     def _for_each_id(self, holds: Callable[[str], bool]) -> Array:
         flags = np.zeros(self._vocabulary_size, bool)
@@ -235,40 +270,41 @@ class Tokenizer:
         return {index: token for index, token in added.items() if token.special}
 
     @cached_property
-    def _spelled(self) -> re.Pattern[str]:
-        spellings = sorted((token.content for token in self._specials.values()), key=len, reverse=True)
-        return re.compile(f"({_QUOTED})?({'|'.join(map(re.escape, spellings)) or '(?!)'})")
+    def _special_token_pattern(self) -> re.Pattern[str]:
+        """Matches a special token's spelling as group 2, and any `_QUOTED` before it as group 1."""
+        longest_first = sorted((token.content for token in self._specials.values()), key=len, reverse=True)
+        any_spelling = "|".join(map(re.escape, longest_first)) or "(?!)"  # the latter never matches
+        return re.compile(f"({_QUOTED})?({any_spelling})")
 
     @cached_property
-    def _plain(self) -> tuple[tokenizers.Tokenizer, Array]:
-        """A copy that knows special tokens only under their marked spelling, and the true id for each of its ids.
-
-        Marking lets a whole rendered string be encoded at once; pieces encoded apart would not give the same ids.
-        """
+    def _plain(self) -> _PlainBackend:
         spec = self._spec()
         if spec["model"]["type"] == "Unigram":
-            # Its special tokens are ordinary pieces too, and would still match. Respell them so that they cannot.
-            for index, piece in enumerate(spec["model"]["vocab"]):
-                if index in self._specials:
-                    piece[0] += _MEANT
-            for token in spec["added_tokens"]:
-                if token["special"]:
-                    token["content"] += _MEANT
+            self._respell_special_pieces(spec)
         backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
-        backend.encode_special_tokens = True
-        marked = {
-            index: tokenizers.AddedToken(
-                _MEANT + token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
-            )
-            for index, token in self._specials.items()
-        }
-        backend.add_tokens(list(marked.values()))
-        own_ids = np.array([backend.token_to_id(token.content) for token in marked.values()], np.int64)
-        true_ids = np.arange(max(self._vocabulary_size, own_ids.max(initial=0) + 1))
-        true_ids[own_ids] = list(marked)
-        return backend, true_ids.astype(self.dtype)
+        backend.encode_special_tokens = True  # which reads their usual spelling as plain characters
+
+        marked_tokens = [
+            tokenizers.AddedToken(_MEANT + token.content, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+            for token in self._specials.values()
+        ]
+        backend.add_tokens(marked_tokens)
+        marked_ids = np.array([backend.token_to_id(token.content) for token in marked_tokens], np.int64)
+        true_ids = np.arange(max(self._vocabulary_size, marked_ids.max(initial=0) + 1))
+        true_ids[marked_ids] = list(self._specials)
+        return _PlainBackend(backend, true_ids.astype(self.dtype))
+
+    def _respell_special_pieces(self, spec: dict[str, Any]) -> None:
+        """Keeps a Unigram model's special tokens, which are ordinary pieces too, from matching in plain text."""
+        for index, piece in enumerate(spec["model"]["vocab"]):
+            if index in self._specials:
+                piece[0] += _MEANT
+        for token in spec["added_tokens"]:
+            if token["special"]:
+                token["content"] += _MEANT
 
     def _spec(self) -> dict[str, Any]:
+        """Returns the content of the tokenizer's tokenizer.json, without truncation and padding."""
         return json.loads(self.pretrained.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
 
     def _load(self) -> Any:

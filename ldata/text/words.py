@@ -1,4 +1,4 @@
-"""Which tokens start a word."""
+"""Finds the tokens that start a word, also in scripts that are written without spaces."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -23,17 +23,17 @@ def _one_of(ranges: Sequence[tuple[int, int]]) -> str:
     return "[" + "".join(f"{chr(first)}-{chr(last)}" for first, last in ranges) + "]"
 
 
-UNSPACED = _one_of(_UNSPACED)
+UNSPACED = _one_of(_UNSPACED)  # a regular expression for one character of a script without spaces
 _ANY_UNSPACED = re.compile(UNSPACED)
 _TWO_HAN = re.compile(_one_of(_HAN) * 2)
 _SPACED_WORD = re.compile(r"\s|\S+")
-_IS_UNSPACED = np.zeros(0x110000, bool)
+_IS_UNSPACED = np.zeros(0x110000, bool)  # by code point
 for _first, _last in _UNSPACED:
     _IS_UNSPACED[_first : _last + 1] = True
 
 
 def word_starts(texts: Sequence[str], placed: Placed, tokenizer: Tokenizer, chinese_words: str) -> Ragged:
-    """For each token of each text, whether a word starts with it.
+    """Returns, for each token of each text, whether a word starts with it.
 
     Words are the tokenizer's own, except in scripts without spaces, where it takes either each character or a whole
     clause for one. Chinese is segmented there, and in the other scripts each token that starts a character is a word.
@@ -41,37 +41,47 @@ def word_starts(texts: Sequence[str], placed: Placed, tokenizer: Tokenizer, chin
     ids = placed.ids
     # Some SentencePiece tokenizers do not split at spaces, and so report one word for the whole text.
     flags = placed.opens_word() | tokenizer.begins_with_space[ids.values]
-    if unspaced := [index for index, text in enumerate(texts) if not text.isascii() and _ANY_UNSPACED.search(text)]:
-        counts, offsets = ids.lengths[unspaced], placed.offsets(unspaced)
-        tokens = spans(ids.starts[unspaced], counts)
-        applies, opens = _unspaced_starts([texts[i] for i in unspaced], counts, offsets, chinese_words)
-        flags[tokens] = np.where(applies, opens, flags[tokens])
+    unspaced = [index for index, text in enumerate(texts) if not text.isascii() and _ANY_UNSPACED.search(text)]
+    if unspaced:
+        token_counts = ids.lengths[unspaced]
+        tokens = spans(ids.starts[unspaced], token_counts)
+        is_beside_unspaced, opens_word = _unspaced_starts(
+            [texts[index] for index in unspaced], token_counts, placed.offsets(unspaced), chinese_words
+        )
+        flags[tokens] = np.where(is_beside_unspaced, opens_word, flags[tokens])
     flags[ids.starts[ids.lengths > 0]] = True
     return Ragged(flags, ids.starts, ids.lengths)
 
 
-def _unspaced_starts(texts: list[str], counts: Array, offsets: Array, chinese_words: str) -> tuple[Array, Array]:
-    """For the tokens of all texts: whether one begins beside an unspaced character, and if so whether a word does."""
+def _unspaced_starts(texts: list[str], token_counts: Array, offsets: Array, chinese_words: str) -> tuple[Array, Array]:
+    """Returns whether each token of the texts begins beside an unspaced character, and if so whether a word does."""
+    # All texts are handled as one string, in which each has a space on either side.
     joined = " ".join(["", *texts, ""])
-    shifts = np.cumsum([1, *(len(text) + 1 for text in texts[:-1])], dtype=np.int32)
-    begin, end = offsets.T + shifts.repeat(counts)
+    text_starts = np.cumsum([1, *(len(text) + 1 for text in texts[:-1])], dtype=np.int32)
+    begin, end = offsets.T + text_starts.repeat(token_counts)
+
     # Byte-level tokens share a character, and SentencePiece's lone space mark shares the offset of the next token.
-    opens = np.append(True, (begin[1:] >= end[:-1]) & (begin[1:] > begin[:-1]))
+    opens_word = np.append(True, (begin[1:] >= end[:-1]) & (begin[1:] > begin[:-1]))
     if chinese_words != "characters":
         is_boundary = np.zeros(len(joined) + 1, bool)
         is_boundary[packed_ints(_segment_lengths(texts, chinese_words)).cumsum() + 1] = True
-        opens &= is_boundary[begin]
+        opens_word &= is_boundary[begin]
+
     is_unspaced = _IS_UNSPACED[np.frombuffer(joined.encode("utf-32-le"), np.uint32)]
-    return (is_unspaced[:-1] | is_unspaced[1:])[begin - 1], opens
+    is_either_unspaced = is_unspaced[:-1] | is_unspaced[1:]  # entry i is about the characters i and i + 1
+    return is_either_unspaced[begin - 1], opens_word
 
 
 def _segment_lengths(texts: list[str], chinese_words: str) -> Iterator[list[int]]:
-    """Of each text's words, and then of the space that joins it to the next."""
+    """Yields for each text the lengths of its words, and then a 1 for the space that joins it to the next."""
     for text in texts:
         if chinese_words == "spaces":
             yield [*map(len, _SPACED_WORD.findall(text)), 1]
-        else:
-            yield [*(map(len, _segmenter()(text)) if _TWO_HAN.search(text) else [1] * len(text)), 1]
+        elif _TWO_HAN.search(text):
+            segment = _segmenter()
+            yield [*map(len, segment(text)), 1]
+        else:  # there is no Chinese word to find, so each character counts as one
+            yield [1] * (len(text) + 1)
 
 
 @cache

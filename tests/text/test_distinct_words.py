@@ -59,7 +59,7 @@ def test_offsets_that_differ_for_a_first_word_come_from_the_whole_text():
     loaded.backend_tokenizer.post_processor = processors.ByteLevel(add_prefix_space=True, trim_offsets=True)
     texts = [" " + text for text in REPETITIVE]
     whole = loaded.backend_tokenizer.encode(texts[0], add_special_tokens=False)
-    assert list(map(tuple, ldata.Tokenizer(loaded)._placed(texts).offsets([0]).tolist())) == whole.offsets
+    assert list(map(tuple, ldata.Tokenizer(loaded).encode_with_places(texts).offsets([0]).tolist())) == whole.offsets
 
 
 def test_a_long_text_is_not_taken_for_a_list_of_its_characters():
