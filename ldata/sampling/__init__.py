@@ -1,4 +1,4 @@
-"""From (seed, epoch, step) to a global batch of row ids, and from there to each rank."""
+"""Turns (seed, epoch, step) into a global batch of row ids, and that into each rank's share."""
 
 import lazy_loader
 

@@ -1,4 +1,4 @@
-"""Deals rows to ranks so that their tokens match, since every step waits for the rank that has most."""
+"""Shares out rows among ranks so that their tokens match, since every step waits for the rank that has most."""
 
 import heapq
 
@@ -10,17 +10,25 @@ RANKS_BALANCED_TOGETHER = 8  # so that a rank looks at the lengths of a bounded 
 
 
 def balance_across_ranks(costs: Array, counts: list[int]) -> Array:
-    """The rank of each row, where rank i gets `counts[i]` rows: the costliest first, each to the rank with least."""
-    loads, left = [(0, rank) for rank, count in enumerate(counts) if count], list(counts)
-    order, owners = np.argsort(-costs, kind="stable"), []
+    """Returns the rank of each row, such that rank i gets `counts[i]` rows and all get about the same cost.
+
+    The costliest row goes first, and each goes to the rank with the least load that has room for it. With two rows for
+    each of two ranks, costs of [9, 8, 2, 1] give [0, 1, 1, 0].
+    """
+    costliest_first = np.argsort(-costs, kind="stable")
     # A rank must take as many rows as the others, so it starts with the least that those will cost.
-    above_least = (costs[order] - costs[order[-1]]).tolist()
-    for cost in above_least:
+    costs_above_least = (costs[costliest_first] - costs[costliest_first[-1]]).tolist()
+
+    room = list(counts)
+    loads = [(0, rank) for rank, count in enumerate(counts) if count]  # a heap of the ranks that have room
+    ranks = []
+    for cost in costs_above_least:
         load, rank = heapq.heappop(loads)
-        owners.append(rank)
-        left[rank] -= 1
-        if left[rank]:
+        ranks.append(rank)
+        room[rank] -= 1
+        if room[rank]:
             heapq.heappush(loads, (load + cost, rank))
-    dealt = np.empty(len(costs), np.int64)
-    dealt[order] = owners
-    return dealt
+
+    rank_of_row = np.empty(len(costs), np.int64)
+    rank_of_row[costliest_first] = ranks
+    return rank_of_row

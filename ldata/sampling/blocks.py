@@ -1,4 +1,4 @@
-"""A shuffle that reads a store in long runs, for one that is larger than memory or on a network file system."""
+"""Shuffles so that a store is read in long runs, which suits one larger than memory or on a network file system."""
 
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -13,41 +13,54 @@ _STEPS_IN_A_ROUND = 16
 
 @dataclass(frozen=True)
 class Blocks:
-    """Blocks of `size` neighbours come in random order, and the rows of `at_once` of them are shuffled together."""
+    """A shuffle by blocks of neighbouring rows.
+
+    Blocks of `size` rows come in random order. Each `at_once` of them form a window, whose rows are shuffled together.
+    """
 
     size: int
     at_once: int
 
     def permute(self, key: int, count: int, positions: Array) -> Array:
-        """The items at `positions` of such an order of `range(count)`."""
-        span = self.size * self.at_once
-        windows, places = np.divmod(positions, span)
+        """Returns the items at `positions` of such a shuffle of `range(count)`."""
+        window_size = self.size * self.at_once
+        windows, places = np.divmod(positions, window_size)
         for window in np.unique(windows).tolist():
-            own = windows == window
-            places[own] = permute(derive_key(key, window), min(span, count - window * span), places[own])
-        return self.permute_whole(key, count, windows * span + places)
+            in_window = windows == window
+            rows_in_window = min(window_size, count - window * window_size)
+            places[in_window] = permute(derive_key(key, window), rows_in_window, places[in_window])
+        return self.permute_whole(key, count, windows * window_size + places)
 
     def permute_whole(self, key: int, count: int, positions: Array) -> Array:
-        """The same, with each block's rows left in order."""
+        """Returns the items at `positions` of a shuffle of `range(count)` that leaves each block's rows in order."""
+        full_blocks = count // self.size
         blocks, places = np.divmod(positions, self.size)
-        is_full = blocks < count // self.size
-        blocks[is_full] = permute(key, count // self.size, blocks[is_full])
-        return (blocks * self.size + places + key % count) % count  # so that each order has other borders
+        is_full = blocks < full_blocks  # a shorter last block stays last
+        blocks[is_full] = permute(key, full_blocks, blocks[is_full])
+        rotation = key % count  # so that each order has other borders
+        return (blocks * self.size + places + rotation) % count
 
 
 def interleave(key: int, steps: Array, step: int) -> tuple[int, int]:
-    """A step's pool, and its batch there. Pools take turns at random, while each goes through its batches in order.
+    """Returns the index of a step's pool, and that of its batch there. `steps` has each pool's number of batches.
 
-    An epoch is cut into rounds, to which each pool gives its share of batches; only a round is shuffled.
+    Pools take turns at random, while each goes through its batches in order. An epoch is cut into rounds, to which
+    each pool gives its share of batches; only a round is shuffled.
     """
     rounds = max(int(steps.sum()) // _STEPS_IN_A_ROUND, 1)
+    # Without a phase of its own, every pool with fewer batches than rounds would give one to the same last round.
     phases = (scramble(key, np.arange(len(steps))) % np.uint64(rounds)).astype(np.int64)
 
-    def done_before(number: int) -> Array:
-        return (number * steps + phases) // rounds
+    def batches_before(round_index: int) -> Array:
+        """Returns how many batches each pool gives to the rounds before that one."""
+        return (round_index * steps + phases) // rounds
 
-    number = bisect_right(range(rounds), step, key=lambda each: done_before(each).sum()) - 1
-    before, after = done_before(number), done_before(number + 1)
-    pools = np.arange(len(steps)).repeat(after - before)
-    pools = pools[permute(derive_key(key, number), len(pools), np.arange(step - before.sum() + 1))]
-    return int(pools[-1]), int(before[pools[-1]] + np.count_nonzero(pools[:-1] == pools[-1]))
+    this_round = bisect_right(range(rounds), step, key=lambda index: batches_before(index).sum()) - 1
+    done = batches_before(this_round)
+    turns = np.arange(len(steps)).repeat(batches_before(this_round + 1) - done)  # the pool of each of its batches
+    step_in_round = step - done.sum()
+    turns_so_far = turns[permute(derive_key(key, this_round), len(turns), np.arange(step_in_round + 1))]
+
+    pool = turns_so_far[-1]
+    earlier_turns = np.count_nonzero(turns_so_far[:-1] == pool)
+    return int(pool), int(done[pool] + earlier_turns)

@@ -1,4 +1,4 @@
-"""Mixtures: how many rows each task gives to an epoch, and which."""
+"""Decides how many rows each task of a mixture gives to an epoch, and which."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -12,25 +12,37 @@ from ldata.sampling.tasks import Task, TaskRows
 
 
 def quotas(tasks: TaskRows, temperature: float) -> dict[Task, int]:
-    """The temperature shares all rows out anew, in proportion to size ** (1 / temperature). Weights then multiply."""
-    sizes: Counter[str] = Counter()
+    """Returns how many rows each task gives to an epoch. A task of weight 0 is left out, and any other gives some.
+
+    The temperature shares all rows out anew among the sources, in proportion to size ** (1 / temperature). Weights
+    then multiply. At a temperature of 2, tasks of 90 and 10 rows give 75 and 25.
+    """
+    source_sizes: Counter[str] = Counter()
     for task, rows in tasks.items():
-        sizes[task.source] += len(rows) * bool(task.weight)
-    largest = max(*sizes.values(), 1)
-    shares = {source: (size / largest) ** (1 / temperature) for source, size in sizes.items() if size}
-    scale = sizes.total() / (sum(shares.values()) or 1)
-    return {
-        task: max(round(task.weight * scale * shares[task.source] * len(rows) / sizes[task.source]), 1)
-        for task, rows in tasks.items()
-        if task.weight
-    }
+        source_sizes[task.source] += len(rows) if task.weight else 0
+    largest = max(*source_sizes.values(), 1)
+    shares = {source: (size / largest) ** (1 / temperature) for source, size in source_sizes.items() if size}
+    rows_per_share = source_sizes.total() / (sum(shares.values()) or 1)
+
+    task_quotas = {}
+    for task, rows in tasks.items():
+        if task.weight:
+            quota = task.weight * rows_per_share * shares[task.source] * len(rows) / source_sizes[task.source]
+            task_quotas[task] = max(round(quota), 1)
+    return task_quotas
 
 
 @dataclass(frozen=True)
 class Streams:
-    """The tasks of a pool, each as its rows in one order after another without end. An epoch takes the next `quotas`.
+    """The tasks of a pool as endless streams, each of which goes through its task's rows pass after pass.
 
-    So a task that gives fewer rows than it has shows them all in turn, and one that gives more repeats them evenly.
+    An epoch takes the next rows of each stream. So a task that gives fewer rows than it has shows them all in turn,
+    and one that gives more repeats them evenly.
+
+    Attributes:
+        names: The name of each task, which seeds its stream.
+        sizes: The rows that each task has.
+        quotas: The rows that each task gives to an epoch.
     """
 
     names: tuple[str, ...]
@@ -40,11 +52,24 @@ class Streams:
     def indices(
         self, positions: Array, epoch: int, seed: int | None, permute: Callable[[int, int, Array], Array]
     ) -> Array:
-        """Into the pool's rows, for positions in an epoch's share."""
-        ends = np.cumsum(self.quotas)
-        tasks = np.searchsorted(ends, positions, side="right")
-        passes, places = np.divmod(positions - ends[tasks] + (epoch + 1) * self.quotas[tasks], self.sizes[tasks])
-        for task, number in set(zip(tasks.tolist(), passes.tolist(), strict=True)) if seed is not None else ():
-            own, key = (tasks == task) & (passes == number), derive_key(seed or 0, "stream", self.names[task], number)
-            places[own] = permute(key, int(self.sizes[task]), places[own])
-        return (np.cumsum(self.sizes) - self.sizes)[tasks] + places
+        """Maps positions in an epoch to indices into the pool's rows. Both count through one task after another.
+
+        With sizes of [3, 2], quotas of [2, 3] and no seed, the five positions give [0, 1, 3, 4, 3] in epoch 0, and
+        [2, 0, 4, 3, 4] in epoch 1.
+
+        Args:
+            seed: Gives each pass over a task an order of its own. With None, every pass is in file order.
+            permute: Makes those orders. It takes a key, the number of rows, and the positions to look up.
+        """
+        quota_ends = np.cumsum(self.quotas)
+        tasks = np.searchsorted(quota_ends, positions, side="right")
+        task_quotas = self.quotas[tasks]
+        places_in_quota = positions - (quota_ends[tasks] - task_quotas)
+        passes, places = np.divmod(epoch * task_quotas + places_in_quota, self.sizes[tasks])
+        if seed is not None:
+            for task, pass_number in set(zip(tasks.tolist(), passes.tolist(), strict=True)):
+                in_pass = (tasks == task) & (passes == pass_number)
+                key = derive_key(seed, "stream", self.names[task], pass_number)
+                places[in_pass] = permute(key, int(self.sizes[task]), places[in_pass])
+        first_rows = np.cumsum(self.sizes) - self.sizes
+        return first_rows[tasks] + places

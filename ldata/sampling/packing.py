@@ -1,5 +1,6 @@
-"""Packs: several rows in one sequence. They are planned once, and an epoch only changes their order."""
+"""Packs several rows into one sequence. Packs are planned once, and an epoch only changes their order."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -31,6 +32,7 @@ class Packs:
         return len(self.rows)
 
     def take(self, packs: Array) -> "Packs":
+        """Returns the packs with those indices."""
         return Packs(self.rows.take(packs), self.skips[packs], self.tokens[packs], self.continues[packs])
 
     def lay_out(self, values: Ragged, padding: int, size: int) -> Tensor:
@@ -48,62 +50,97 @@ class Packs:
 
     def as_arrays(self) -> list[Array]:
         """Returns flat arrays that a cache can keep, and from which `from_arrays` makes the packs again."""
-        starts, lengths = self.rows.starts, self.rows.lengths
-        return [self.rows.values, starts, lengths, self.skips, self.tokens, self.continues]
+        return [self.rows.values, self.rows.starts, self.rows.lengths, self.skips, self.tokens, self.continues]
 
     @staticmethod
     def from_arrays(arrays: list[Array]) -> "Packs":
-        return Packs(Ragged(*arrays[:3]), *arrays[3:])
+        """Returns the packs that `as_arrays` made those arrays of."""
+        row_ids, starts, lengths, skips, tokens, continues = arrays
+        return Packs(Ragged(row_ids, starts, lengths), skips, tokens, continues)
 
     @staticmethod
     def stack(parts: "list[Packs]") -> "Packs":
-        arrays = (np.concatenate([getattr(part, name) for part in parts]) for name in ("skips", "tokens", "continues"))
-        return Packs(Ragged.stack([part.rows for part in parts]), *arrays)
+        """Returns the packs of the first part, then those of the second, and so on."""
+        return Packs(
+            rows=Ragged.stack([part.rows for part in parts]),
+            skips=np.concatenate([part.skips for part in parts]),
+            tokens=np.concatenate([part.tokens for part in parts]),
+            continues=np.concatenate([part.continues for part in parts]),
+        )
 
 
 def pack_whole_rows(row_ids: Array, lengths: Array, size: int) -> Packs:
     """Packs whole rows by best fit: the longest first, each into the fullest pack that has room for it.
 
     Rows of equal length keep their order. With a `size` of 6, lengths of 2, 5, 1 and 3 make 5 + 1 and 3 + 2.
+
+    Raises:
+        UserError: If a row is longer than `size`.
     """
     if len(lengths) and lengths.max() > size:
         raise UserError(f"A row of {lengths.max()} tokens does not fit a pack of {size}. Cut or divide it in `encode`.")
     lengths = lengths.astype(np.int64, copy=False)
-    order = np.argsort(-lengths, kind="stable")
-    with_room: list[list[int]] = [[] for _ in range(size + 1)]
-    rooms = 0  # bit n: whether a pack has room for exactly n more tokens
-    pack_of, count = [], 0
-    for length in lengths[order].tolist():
-        if enough := rooms >> length:
-            room = length + (enough & -enough).bit_length() - 1
-            pack = with_room[room].pop()
-            if not with_room[room]:
-                rooms ^= 1 << room
-        else:
-            room, pack, count = size, count, count + 1
-        with_room[room - length].append(pack)
-        rooms |= 1 << (room - length)
-        pack_of.append(pack)
-    packs = np.array(pack_of, np.int64)
-    rows = Ragged.from_lengths(row_ids[order[np.argsort(packs, kind="stable")]], np.bincount(packs))
+    longest_first = np.argsort(-lengths, kind="stable")
+    pack_of_row = _best_fit(lengths[longest_first], size)
+
+    rows_per_pack = np.bincount(pack_of_row)
+    pack_after_pack = longest_first[np.argsort(pack_of_row, kind="stable")]
     return Packs(
-        rows, np.zeros(count, np.int64), np.bincount(packs, lengths[order]).astype(np.int64), np.zeros(count, bool)
+        rows=Ragged.from_lengths(row_ids[pack_after_pack], rows_per_pack),
+        skips=np.zeros(len(rows_per_pack), np.int64),
+        tokens=np.bincount(pack_of_row, lengths[longest_first]).astype(np.int64),
+        continues=np.zeros(len(rows_per_pack), bool),
     )
 
 
-def pack_as_stream(row_ids: Array, lengths: Array, size: int, is_label: Iterable[Array]) -> Packs:
-    """All rows end to end, cut every `size` tokens. A chunk in which no token predicts a label is left out.
+def _best_fit(lengths: Array, size: int) -> Array:
+    """Returns the index of each row's pack, where the rows are placed in the given order."""
+    packs_by_room: list[list[int]] = [[] for _ in range(size + 1)]
+    room_bits = 0  # bit n: whether a pack has room for exactly n more tokens
+    pack_count = 0
+    pack_of_row = []
+    for length in lengths.tolist():
+        spare_bits = room_bits >> length  # bit n: whether a pack would have n tokens to spare after this row
+        if spare_bits:
+            least_spare = (spare_bits & -spare_bits).bit_length() - 1  # the lowest bit that is set
+            room = length + least_spare
+            pack = packs_by_room[room].pop()
+            if not packs_by_room[room]:
+                room_bits ^= 1 << room
+        else:
+            room = size
+            pack = pack_count
+            pack_count += 1
+        packs_by_room[room - length].append(pack)
+        room_bits |= 1 << (room - length)
+        pack_of_row.append(pack)
+    return np.array(pack_of_row, np.int64)
 
-    `is_label` has a flag for each token, in blocks of any length.
+
+def pack_as_stream(row_ids: Array, lengths: Array, size: int, is_label: Iterable[Array]) -> Packs:
+    """Lays all rows end to end, and cuts them into a pack every `size` tokens.
+
+    With a `size` of 4, lengths of 3 and 5 make 3 + 1 and 4. The second pack skips one token of its only row.
+
+    Args:
+        is_label: A flag for each token, in blocks of any length. A pack in which no token predicts a label is left out.
     """
-    ends = np.cumsum(lengths, dtype=np.int64)
-    has_label, offset = np.zeros(-(-ends[-1] // size), bool), 0
+    row_ends = np.cumsum(lengths, dtype=np.int64)
+    total_tokens = row_ends[-1]
+    has_label = np.zeros(math.ceil(total_tokens / size), bool)
+    offset = 0
     for block in is_label:
-        chunks, columns = np.divmod(np.flatnonzero(block) + offset, size)
-        has_label[chunks[columns > 0]] = True
+        packs, columns = np.divmod(np.flatnonzero(block) + offset, size)
+        has_label[packs[columns > 0]] = True  # nothing predicts a pack's first token
         offset += len(block)
+
     starts = np.flatnonzero(has_label) * size
-    stops = np.minimum(starts + size, ends[-1])
-    first, last = np.searchsorted(ends, starts, side="right"), np.searchsorted(ends, stops, side="left")
-    rows, continues = Ragged(row_ids, first, last - first + 1), first == np.append(-1, last[:-1])
-    return Packs(rows, starts - (ends - lengths)[first], stops - starts, continues)
+    stops = np.minimum(starts + size, total_tokens)
+    first_rows = np.searchsorted(row_ends, starts, side="right")
+    last_rows = np.searchsorted(row_ends, stops, side="left")
+    return Packs(
+        rows=Ragged(row_ids, first_rows, last_rows - first_rows + 1),
+        skips=starts - (row_ends - lengths)[first_rows],
+        tokens=stops - starts,
+        continues=first_rows == np.append(-1, last_rows[:-1]),
+    )

@@ -1,4 +1,4 @@
-"""Plans: the order of an epoch, computed one step at a time."""
+"""Defines plans, which compute the order of an epoch one step at a time."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -115,8 +115,8 @@ class PackPlan(BasePlan):
         return self.packs.rows.take(np.asarray(self.order.row_ids(epoch, step))).flat()
 
     def batch(self, epoch: int, step: int) -> PlannedBatch:
-        of_packs = self.order.batch(epoch, step)
-        return PlannedBatch(of_packs.size, of_packs.ids_at)
+        batch = self.order.batch(epoch, step)
+        return PlannedBatch(batch.size, batch.ids_at)  # without its `row_of_only_task`, which is no row but a pack
 
     def rows_per_epoch(self) -> int:
         return self._cache.get("rows per epoch", self._count_distinct_rows)
@@ -131,7 +131,13 @@ class PackPlan(BasePlan):
 
 
 class PoolPlan(BasePlan):
-    """Batches that each come from one pool. A seed shuffles the rows of each pool, and all batches, every epoch."""
+    """Batches that each come from one pool.
+
+    Args:
+        pools: The pools, which hold the rows and the batch sizes.
+        seed: Shuffles the rows of each pool, and all batches, anew in every epoch. None keeps both in order.
+        blocks: Makes that a shuffle by blocks.
+    """
 
     def __init__(self, pools: Sequence[Pool], seed: int | None, blocks: Blocks | None = None) -> None:
         self.pools = list(pools)
@@ -147,14 +153,15 @@ class PoolPlan(BasePlan):
         return batch.ids_at(np.arange(batch.size))
 
     def batch(self, epoch: int, step: int) -> PlannedBatch:
-        index, within = self._place(epoch, step)
-        pool = self.pools[index]
-        start = pool.boundary(within)
+        pool_index, batch_index = self._locate(epoch, step)
+        pool = self.pools[pool_index]
+        start = pool.boundary(batch_index)
+        stop = pool.boundary(batch_index + 1)
 
         def ids_at(places: Array) -> Array:
-            return np.asarray(self._ids_at(epoch, index, places + start), np.int64)
+            return np.asarray(self._ids_at(epoch, pool_index, places + start), np.int64)
 
-        return PlannedBatch(pool.boundary(within + 1) - start, ids_at, pool.row_of_only_task)
+        return PlannedBatch(stop - start, ids_at, pool.row_of_only_task)
 
     def rows_per_epoch(self) -> int:
         return sum(pool.boundary(pool.steps) for pool in self.pools)
@@ -171,22 +178,26 @@ class PoolPlan(BasePlan):
     def has_each_once(self, count: int) -> bool:
         return self.rows_per_epoch() == count and not any(pool.streams for pool in self.pools)
 
-    def _place(self, epoch: int, step: int) -> tuple[int, int]:
-        """The index of a step's pool, and of its batch there."""
+    def _locate(self, epoch: int, step: int) -> tuple[int, int]:
+        """Returns the index of a step's pool, and that of its batch there."""
         if self._seed is not None:
             key = derive_key(self._seed, "batches", epoch)
             if self._blocks:
                 return interleave(key, np.diff(self._first_batch), step)
             [step] = permute(key, len(self), np.array([step]))
-        index = int(np.searchsorted(self._first_batch, step, side="right")) - 1
-        return index, int(step - self._first_batch[index])
+        pool_index = int(np.searchsorted(self._first_batch, step, side="right")) - 1
+        return pool_index, int(step - self._first_batch[pool_index])
 
-    def _ids_at(self, epoch: int, index: int, positions: Array) -> Array:
-        pool, blocks = self.pools[index], self._blocks
+    def _ids_at(self, epoch: int, pool_index: int, positions: Array) -> Array:
+        """Returns the ids of the rows at those positions of a pool's order in that epoch."""
+        pool = self.pools[pool_index]
+        blocks = self._blocks
         # One stream is shuffled already, with its repeats far apart.
-        if self._seed is not None and (pool.streams is None or len(pool.tasks) > 1 or blocks):
-            key = derive_key(self._seed, "rows", epoch, index)
-            positions = (blocks.permute if blocks else permute)(key, pool.size, positions)
+        is_one_stream = pool.streams is not None and len(pool.tasks) == 1
+        if self._seed is not None and (blocks or not is_one_stream):
+            shuffle_epoch = blocks.permute if blocks else permute
+            positions = shuffle_epoch(derive_key(self._seed, "rows", epoch, pool_index), pool.size, positions)
         if pool.streams:
-            positions = pool.streams.indices(positions, epoch, self._seed, blocks.permute_whole if blocks else permute)
+            shuffle_pass = blocks.permute_whole if blocks else permute
+            positions = pool.streams.indices(positions, epoch, self._seed, shuffle_pass)
         return pool.row_ids[positions]

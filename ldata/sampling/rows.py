@@ -41,16 +41,19 @@ class GlobalBatch:
 
     @cached_property
     def planned(self) -> PlannedBatch:
+        """The batch as the plan gives it, before any of its ids is computed."""
         return self.plan.batch(self.epoch, self.step)
 
     @cached_property
     def whole(self) -> "Rows":
+        """All its rows."""
         return self.rows_at(np.arange(self.planned.size))
 
     @cached_property
     def tasks(self) -> tuple[Task, ...]:
-        known = self.planned.row_of_only_task
-        row_ids = self.whole.stored_ids if known is None else np.array([known])
+        """The tasks that its rows belong to."""
+        row_of_only_task = self.planned.row_of_only_task
+        row_ids = self.whole.stored_ids if row_of_only_task is None else np.array([row_of_only_task])
         return self.splits.tasks_of(self.store.input_of(row_ids))
 
     def rows_at(self, places: Array) -> "Rows":
@@ -66,18 +69,28 @@ class GlobalBatch:
         if replicas.count == 1:
             return self.whole
         size = self.planned.size
-        each = math.ceil(size / replicas.count)
-        places = np.arange(replicas.index * each, (replicas.index + 1) * each)
+        share_size = math.ceil(size / replicas.count)
+        places = np.arange(replicas.index * share_size, (replicas.index + 1) * share_size)
         is_real = places < size
-        if self.split == "train" and each > 1 and is_real[0] and self.plan.packs is None:
-            first_replica = replicas.index - replicas.index % RANKS_BALANCED_TOGETHER
-            nearby = np.arange(first_replica * each, min((first_replica + RANKS_BALANCED_TOGETHER) * each, size))
-            costs = row_costs(self.rows_at(nearby))
-            if costs is not None:
-                counts = np.bincount(nearby // each - first_replica).tolist()
-                owners = first_replica + balance_across_ranks(np.asarray(costs), counts)
-                places[is_real] = nearby[owners == replicas.index]
+        if self.split == "train" and share_size > 1 and is_real[0] and self.plan.packs is None:
+            balanced_places = self._balanced_places(replicas.index, share_size, row_costs)
+            if balanced_places is not None:
+                places[is_real] = balanced_places
         return Rows(self, np.minimum(places, size - 1), is_real)
+
+    def _balanced_places(
+        self, replica: int, share_size: int, row_costs: Callable[["Rows"], Array | None]
+    ) -> Array | None:
+        """Returns the places of a replica's real rows once its group is balanced, or None if rows have no costs."""
+        first_replica = replica - replica % RANKS_BALANCED_TOGETHER
+        group_stop = min((first_replica + RANKS_BALANCED_TOGETHER) * share_size, self.planned.size)
+        group_places = np.arange(first_replica * share_size, group_stop)
+        costs = row_costs(self.rows_at(group_places))
+        if costs is None:
+            return None
+        rows_per_replica = np.bincount(group_places // share_size - first_replica).tolist()
+        replica_of_row = first_replica + balance_across_ranks(np.asarray(costs), rows_per_replica)
+        return group_places[replica_of_row == replica]
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,7 +144,9 @@ class Rows:
     @property
     def global_step(self) -> int:
         """The number of training batches before this one, over all epochs. It is 0 in evaluation."""
-        return self.epoch * len(self._batch.plan) + self.step if self.training else 0
+        if not self.training:
+            return 0
+        return self.epoch * len(self._batch.plan) + self.step
 
     @property
     def tasks(self) -> tuple[Task, ...]:
@@ -173,8 +188,9 @@ class Rows:
         """Where each row stands in the global batch."""
         if not self.packs or not self.global_batch.packs:
             return self._places
-        sizes = self.global_batch.packs.rows.lengths
-        return spans((np.cumsum(sizes) - sizes)[self._places], sizes[self._places])
+        rows_per_pack = self.global_batch.packs.rows.lengths
+        first_rows = np.cumsum(rows_per_pack) - rows_per_pack
+        return spans(first_rows[self._places], rows_per_pack[self._places])
 
     @cached_property
     def packs(self) -> Packs | None:

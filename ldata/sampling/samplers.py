@@ -1,4 +1,4 @@
-"""Samplers: the settings that turn a split's tasks into a plan."""
+"""Defines samplers, the settings that turn a split's tasks into a plan."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -53,17 +53,17 @@ class Sampler(ABC):
             raise UserError("data.sampler.blocks_at_once needs blocks. Set data.sampler.block_size.")
 
     def plan_training(self, tasks: TaskRows, seed: int) -> Plan:
-        shares = quotas(tasks, self.mix_temperature)
-        if not shares:
+        """Returns the plan of the training batches. Raises a `UserError` if every task has the weight 0."""
+        task_quotas = quotas(tasks, self.mix_temperature)
+        if not task_quotas:
             raise UserError("Every task has the weight 0. Raise one in data.tasks.")
-        pools = [
-            self.__training_pool(group, tasks, shares)
-            for group in hooks_of(self).group_tasks({task: tasks[task] for task in shares})
-        ]
+        groups = hooks_of(self).group_tasks({task: tasks[task] for task in task_quotas})
+        pools = [self.__training_pool(group, tasks, task_quotas) for group in groups]
         blocks = Blocks(self.block_size, self.blocks_at_once) if self.block_size else None
         return PoolPlan(pools, seed if hooks_of(self).shuffles() else None, blocks)
 
     def mixes(self, tasks: TaskRows) -> bool:
+        """Returns whether a temperature or any task's weight is set, so that an epoch is a mixture of the tasks."""
         return self.mix_temperature != 1 or any(task.weight != 1 for task in tasks)
 
     @abstractmethod
@@ -71,7 +71,7 @@ class Sampler(ABC):
         """Returns the groups of tasks whose training rows share batches."""
 
     def plan_evaluation(self, tasks: TaskRows, split: str = "validation") -> Plan:
-        """Every row once, in file order."""
+        """Returns a plan that holds every row once, in file order."""
         return PoolPlan([self.__pool(group, tasks, split) for group in _file_order(tasks)], seed=None)
 
     @hook
@@ -85,17 +85,21 @@ class Sampler(ABC):
         return task.batch_size or self.batch_size
 
     def __pool(self, group: Sequence[Task], tasks: TaskRows, split: str = "train") -> Pool:
-        size = min(map(hooks_of(self).batch_size_of, group))
-        rows = Chain([tasks[task] for task in group])
-        if split != "train":
-            return Pool(tuple(group), rows, (split == "test" and self.test_batch_size) or self.eval_batch_size or size)
-        return Pool(tuple(group), rows, size, self.drop_last, tuple(len(tasks[task]) for task in group))
+        batch_size = min(map(hooks_of(self).batch_size_of, group))
+        row_ids = Chain([tasks[task] for task in group])
+        if split == "train":
+            task_sizes = tuple(len(tasks[task]) for task in group)
+            return Pool(tuple(group), row_ids, batch_size, self.drop_last, task_sizes)
+        if split == "test" and self.test_batch_size:
+            return Pool(tuple(group), row_ids, self.test_batch_size)
+        return Pool(tuple(group), row_ids, self.eval_batch_size or batch_size)
 
-    def __training_pool(self, group: Sequence[Task], tasks: TaskRows, shares: Mapping[Task, int]) -> Pool:
+    def __training_pool(self, group: Sequence[Task], tasks: TaskRows, task_quotas: Mapping[Task, int]) -> Pool:
         pool = self.__pool(group, tasks)
-        sizes, own = np.array(pool.task_sizes), np.array([shares[task] for task in group])
-        if (sizes != own).any():
-            pool = replace(pool, streams=Streams(tuple(task.name for task in group), sizes, own))
+        sizes = np.array(pool.task_sizes)
+        group_quotas = np.array([task_quotas[task] for task in group])
+        if (sizes != group_quotas).any():
+            pool = replace(pool, streams=Streams(tuple(task.name for task in group), sizes, group_quotas))
         if not pool.steps:
             warn(
                 f"Task {pool.name} is never trained on: its {pool.size} rows do not fill a batch of {pool.batch_size}. "
@@ -106,7 +110,7 @@ class Sampler(ABC):
 
 @dataclass(frozen=True)
 class SequentialSampler(Sampler):
-    """File order, the same in every epoch."""
+    """Takes the rows in file order, which is the same in every epoch."""
 
     @hook
     def shuffles(self) -> bool:
@@ -119,7 +123,7 @@ class SequentialSampler(Sampler):
 
 @dataclass(frozen=True)
 class ShuffleSampler(Sampler):
-    """All rows shuffled together, whatever their task."""
+    """Shuffles all rows together, whatever their task."""
 
     @hook
     def group_tasks(self, tasks: TaskRows) -> list[list[Task]]:
@@ -183,6 +187,7 @@ class SameTaskSampler(Sampler):
 
 
 def _file_order(tasks: TaskRows) -> list[list[Task]]:
+    """Returns one group of all tasks if any rows may share a batch, and else a group for each task."""
     if tasks and all(task.kind is None for task in tasks):
         return [list(tasks)]
     return [[task] for task in tasks]

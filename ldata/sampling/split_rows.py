@@ -9,7 +9,7 @@ import numpy as np
 from ldata.common.errors import UserError, some, warn
 from ldata.common.ragged import Array, Ragged
 from ldata.common.randomness import derive_key, permute
-from ldata.common.split_names import SPLITS, TRAIN, UNPUBLISHED
+from ldata.common.split_names import HELD_OUT_SPLITS, SPLITS, TRAIN, UNPUBLISHED
 from ldata.sampling.splits import NoSplit, Split, count_overlap
 from ldata.sampling.tasks import Task
 from ldata.sources.inputs import Input
@@ -20,14 +20,17 @@ from ldata.store.store import Store, StoredInput
 
 @dataclass(frozen=True)
 class SplitRows:
-    """
+    """A store's rows, divided by split and by task.
+
     Attributes:
+        tasks: All tasks, whichever splits they have rows in.
         rows: For each split, the ids of the stored rows of the tasks that have any there.
         records: How many source records those come from. A chunked record has several stored rows.
-        stages: The split that each loader reads.
+        stages: The split that each loader reads. A loader, or stage, is named like the split that it reads by default.
         over_cap: For each capped task, the training records that it lost.
-        overlap: See `count_overlap`.
-        cache: For whatever is computed from these rows.
+        overlap: The result of `count_overlap`.
+        task_of_input: The task of each of the store's inputs, if it has one.
+        cache: Keeps whatever is computed from these rows.
     """
 
     tasks: list[Task]
@@ -40,14 +43,17 @@ class SplitRows:
     cache: DerivedCache
 
     def read_by(self, stage: str) -> dict[Task, Array]:
+        """Returns the row ids of each task that the loader of that stage reads."""
         return self.rows[self.stages[stage]]
 
     def count(self, stage: str) -> int:
+        """Returns the number of stored rows that the loader of that stage reads."""
         return sum(map(len, self.read_by(stage).values()))
 
     def tasks_of(self, inputs: Array) -> tuple[Task, ...]:
+        """Returns the distinct tasks of the inputs with those indices, in the store's order."""
         tasks = dict.fromkeys(self.task_of_input[index] for index in sorted(set(inputs.tolist())))
-        return tuple(filter(None, tasks))
+        return tuple(task for task in tasks if task is not None)
 
 
 def check_store_has_rows(store: Store, advice_for_dropped: Mapping[str, str]) -> None:
@@ -68,22 +74,40 @@ def check_store_has_rows(store: Store, advice_for_dropped: Mapping[str, str]) ->
 def split_rows(
     store: Store, tasks: Mapping[Task, Sequence[StoredInput]], split: Split, stages: Mapping[str, str], seed: int
 ) -> SplitRows:
-    """Divides the stored rows. Splits and caps count source records, whose rows stay together."""
+    """Divides the stored rows. Splits and caps count source records, whose rows stay together.
+
+    Args:
+        tasks: The inputs of each task.
+        stages: The split that each loader reads. Caps apply to that of the training loader.
+        seed: Decides which records a capped task keeps.
+    """
     published = _published_splits(store.listing.inputs, are_shards=_are_shards(tasks))
     caps = [[task.name, task.max_rows, stages["train"], seed] for task in tasks if task.max_rows]
     cache = store.cache.depending_on_options_of(split).depending_on(published, caps)
-    found = cache.get("division", lambda: _assign(store, tasks, split, published, stages["train"], seed))
+    assigned = cache.get("division", lambda: _assign(store, tasks, split, published, stages["train"], seed))
 
     rows: dict[str, dict[Task, Array]] = {}
     records: dict[str, dict[Task, int]] = {}
-    for name, (ids, sizes, counts) in found["splits"].items():
-        by_task = zip(tasks, Ragged.from_lengths(ids, sizes), counts, strict=True)
-        rows[name] = {task: own for task, own, count in by_task if count}
-        records[name] = {task: count for task, count in zip(tasks, counts, strict=True) if count}
-    by_name = {task.name: task for task in tasks}
-    over_cap = {by_name[name]: count for name, count in found["over_cap"].items()}
-    task_of_input = [by_name.get(stored.input.task) for stored in store.inputs]
-    return SplitRows(list(tasks), rows, records, stages, over_cap, found["overlap"], task_of_input, cache)
+    for name, (ids, row_counts, record_counts) in assigned["splits"].items():
+        rows[name] = {}
+        records[name] = {}
+        ids_by_task = Ragged.from_lengths(ids, row_counts)
+        for task, row_ids, record_count in zip(tasks, ids_by_task, record_counts, strict=True):
+            if record_count:
+                rows[name][task] = row_ids
+                records[name][task] = record_count
+
+    task_by_name = {task.name: task for task in tasks}
+    return SplitRows(
+        tasks=list(tasks),
+        rows=rows,
+        records=records,
+        stages=stages,
+        over_cap={task_by_name[name]: count for name, count in assigned["over_cap"].items()},
+        overlap=assigned["overlap"],
+        task_of_input=[task_by_name.get(stored.input.task) for stored in store.inputs],
+        cache=cache,
+    )
 
 
 def _assign(
@@ -91,37 +115,56 @@ def _assign(
     tasks: Mapping[Task, Sequence[StoredInput]],
     split: Split,
     published: list[int],
-    capped: str,
+    capped_split: str,
     seed: int,
 ) -> dict[str, Any]:
-    """For each split its row ids, task after task, with each task's number of rows and of records."""
-    is_first = store.starts_record()
-    sides, overlap = _sides(store, is_first, split, published)
-    splits, over_cap = {}, {}
-    for index, name in enumerate(SPLITS):
-        ids, filled, sizes, counts = np.empty(np.count_nonzero(sides == index), np.int64), 0, [], []
+    """Does the work of `split_rows`, and returns it in a form that the cache can keep.
+
+    Under "splits", each split has its row ids, task after task, and each task's number of rows and of records.
+    """
+    starts_record = store.starts_record()
+    split_of_row, overlap = _split_of_each_row(store, starts_record, split, published)
+    splits = {}
+    over_cap = {}
+    for split_index, name in enumerate(SPLITS):
+        ids = np.empty(np.count_nonzero(split_of_row == split_index), np.int64)
+        filled = 0
+        row_counts = []
+        record_counts = []
         for task, inputs in tasks.items():
-            chosen = np.concatenate([np.flatnonzero(sides[each.rows] == index) + each.first_row for each in inputs])
-            count = int(np.count_nonzero(is_first[chosen]))
-            if name == capped and task.max_rows and count > task.max_rows:
-                kept = permute(derive_key(seed, "cap", task.name), count, np.arange(task.max_rows))
-                chosen = chosen[np.isin(np.cumsum(is_first[chosen]) - 1, kept)]
-                over_cap[task.name], count = count - task.max_rows, task.max_rows
-            ids[filled : filled + len(chosen)], filled = chosen, filled + len(chosen)
-            sizes.append(len(chosen))
-            counts.append(count)
-        splits[name] = [ids[:filled], sizes, counts]
+            row_ids = np.concatenate(
+                [np.flatnonzero(split_of_row[stored.rows] == split_index) + stored.first_row for stored in inputs]
+            )
+            record_count = int(np.count_nonzero(starts_record[row_ids]))
+            if name == capped_split and task.max_rows and record_count > task.max_rows:
+                kept_records = permute(derive_key(seed, "cap", task.name), record_count, np.arange(task.max_rows))
+                row_ids = row_ids[np.isin(_record_of_each_row(starts_record[row_ids]), kept_records)]
+                over_cap[task.name] = record_count - task.max_rows
+                record_count = task.max_rows
+            ids[filled : filled + len(row_ids)] = row_ids
+            filled += len(row_ids)
+            row_counts.append(len(row_ids))
+            record_counts.append(record_count)
+        splits[name] = [ids[:filled], row_counts, record_counts]
     return {"splits": splits, "over_cap": over_cap, "overlap": overlap}
 
 
-def _sides(store: Store, is_first: Array, split: Split, published: list[int]) -> tuple[Array, dict[str, int]]:
-    """Each stored row's index into `SPLITS`, and the overlap among those."""
-    keys = store.keys(is_first)
-    counts = [np.count_nonzero(is_first[item.rows]) for item in store.inputs]
-    sides = split.assign(keys, np.repeat(np.array(published, np.int8), counts))
-    overlap = count_overlap(keys, sides) if max(published) > TRAIN else {}  # a drawn split has none
-    del keys
-    return sides[np.cumsum(is_first) - 1] if len(sides) < len(is_first) else sides, overlap
+def _split_of_each_row(
+    store: Store, starts_record: Array, split: Split, published: list[int]
+) -> tuple[Array, dict[str, int]]:
+    """Returns each stored row's index into `SPLITS`, and the overlap among the splits."""
+    keys = store.keys(starts_record)
+    records_per_input = [np.count_nonzero(starts_record[stored.rows]) for stored in store.inputs]
+    split_of_record = split.assign(keys, np.repeat(np.array(published, np.int8), records_per_input))
+    overlap = count_overlap(keys, split_of_record) if max(published) > TRAIN else {}  # a drawn split has none
+    del keys  # to free their memory for the next step
+    if len(split_of_record) < len(starts_record):  # some records have several rows
+        return split_of_record[_record_of_each_row(starts_record)], overlap
+    return split_of_record, overlap
+
+
+def _record_of_each_row(starts_record: Array) -> Array:
+    return np.cumsum(starts_record) - 1
 
 
 def _are_shards(tasks: Iterable[Task]) -> bool:
@@ -129,7 +172,13 @@ def _are_shards(tasks: Iterable[Task]) -> bool:
 
 
 def for_evaluation(splits: SplitRows, split: Split, *, generates: bool) -> SplitRows:
-    """Without a split, all rows are evaluated. Without test rows, generation takes the validation rows."""
+    """Returns the same rows, with each loader reading the split that a run which only evaluates needs.
+
+    Without a split, all rows are evaluated. Without test rows, generation takes the validation rows.
+
+    Raises:
+        UserError: If that leaves no row to evaluate.
+    """
     stages = dict(splits.stages)
     if isinstance(split, NoSplit):
         stages["validation"] = "train"
@@ -141,52 +190,95 @@ def for_evaluation(splits: SplitRows, split: Split, *, generates: bool) -> Split
 
 
 def _published_splits(inputs: Sequence[Input], *, are_shards: bool) -> list[int]:
-    """An input called "train" is a published split only beside held-out data: its task's own, or some for all tasks.
+    """Returns the index of each input's published split, or `UNPUBLISHED`.
 
-    The shards of a corpus are no tasks of their own, so any held-out one is for all.
+    An input called "train" is a published split only beside held-out data: its task's own, or some for all tasks.
+    Held-out data is for all if its task has no other inputs. The shards of a corpus are no tasks of their own, so any
+    held-out one is for all.
     """
-    held_out = {item.task for item in inputs if item.split in SPLITS[1:]}
-    for_all_tasks = bool(held_out - {item.task for item in inputs if item.split not in SPLITS[1:] and not are_shards})
-    return [
-        SPLITS.index(item.split) if item.split and (for_all_tasks or item.task in held_out) else UNPUBLISHED
-        for item in inputs
-    ]
+    held_out_tasks = {item.task for item in inputs if item.split in HELD_OUT_SPLITS}
+    if are_shards:
+        is_for_all_tasks = bool(held_out_tasks)
+    else:
+        training_tasks = {item.task for item in inputs if item.split not in HELD_OUT_SPLITS}
+        is_for_all_tasks = bool(held_out_tasks - training_tasks)
+
+    published = []
+    for item in inputs:
+        if item.split and (is_for_all_tasks or item.task in held_out_tasks):
+            published.append(SPLITS.index(item.split))
+        else:
+            published.append(UNPUBLISHED)
+    return published
 
 
 def check_for_training(splits: SplitRows, listing: Listing, split: Split, train_split_option: str) -> None:
-    held_out = [item.origin for item in listing.inputs if item.split in SPLITS[1:]]
-    by_name = " If their names only look like splits, set data.source.splits_from_names=false." * (
-        bool(held_out) and not listing.splits_are_stated
-    )
-    if not splits.read_by("train"):
-        if (name := splits.stages["train"]) != "train":
-            raise UserError(f"{train_split_option}: the {name} split is empty. Choose another, or raise its share.")
-        if len(held_out) == len(listing.inputs):
-            raise UserError(
-                f"The training split is empty: {some(held_out)} are all held out. Add training data.{by_name}"
-            )
-        rows = sum(sum(counts.values()) for counts in splits.records.values())
-        raise UserError(
-            f"The training split is empty: {split} holds out all {rows} rows of data.source.path. "
-            "Lower data.split.validation and data.split.test, add training data, or use data/split=none."
-        )
-    for stage, name in splits.stages.items():
-        if stage != "train" and name == splits.stages["train"]:
-            warn(f"The {stage} loader reads the {name} split, which is trained on. Its figures are not held-out ones.")
-        is_expected = stage != name or (stage == "validation" and not isinstance(split, NoSplit))
-        if is_expected and not splits.rows[name]:
-            fix = "use data/split=hash with data.split.from_train=true" * bool(held_out) or f"raise data.split.{name}"
-            warn(f"The {name} split is empty, so {stage} is skipped. To get one, {fix}.")
+    """Refuses an empty training split, and warns about splits that are empty or leak, and about untrained tasks.
+
+    Args:
+        train_split_option: The setting that chooses the split of the training loader, for the message.
+    """
+    _check_has_training_rows(splits, listing, split, train_split_option)
+    _warn_about_stages(splits, listing, split)
     for pair, count in splits.overlap.items():
         first, second = pair.split("/")
         warn(
             f"{count} {second} rows have a key that is also in the {first} split. Published splits stay as they are; "
             "for one without a leak, leave the held-out files out of data.source.path and use data/split=hash."
         )
+    _warn_about_untrained_tasks(splits, listing)
+
+
+def _check_has_training_rows(splits: SplitRows, listing: Listing, split: Split, train_split_option: str) -> None:
+    if splits.read_by("train"):
+        return
+    name = splits.stages["train"]
+    if name != "train":
+        raise UserError(f"{train_split_option}: the {name} split is empty. Choose another, or raise its share.")
+    held_out = [item.origin for item in _held_out_inputs(listing)]
+    if len(held_out) == len(listing.inputs):
+        advice = _advice_about_names(listing)
+        raise UserError(f"The training split is empty: {some(held_out)} are all held out. Add training data.{advice}")
+    rows = sum(sum(counts.values()) for counts in splits.records.values())
+    raise UserError(
+        f"The training split is empty: {split} holds out all {rows} rows of data.source.path. "
+        "Lower data.split.validation and data.split.test, add training data, or use data/split=none."
+    )
+
+
+def _warn_about_stages(splits: SplitRows, listing: Listing, split: Split) -> None:
+    """Warns about a loader that evaluates on training rows, or that has no rows although some are expected."""
+    for stage, name in splits.stages.items():
+        if stage != "train" and name == splits.stages["train"]:
+            warn(f"The {stage} loader reads the {name} split, which is trained on. Its figures are not held-out ones.")
+        expects_rows = stage != name or (stage == "validation" and not isinstance(split, NoSplit))
+        if expects_rows and not splits.rows[name]:
+            if _held_out_inputs(listing):
+                fix = "use data/split=hash with data.split.from_train=true"
+            else:
+                fix = f"raise data.split.{name}"
+            warn(f"The {name} split is empty, so {stage} is skipped. To get one, {fix}.")
+
+
+def _warn_about_untrained_tasks(splits: SplitRows, listing: Listing) -> None:
+    if listing.splits_are_stated:
+        return
     untrained = [task.name for task in splits.tasks if task not in splits.read_by("train")]
+    advice = _advice_about_names(listing)
     if _are_shards(splits.tasks):  # a small shard may be drawn whole, and that is no fault
-        named = [item.origin for item in listing.inputs if item.split in SPLITS[1:] and item.task in untrained]
-        if named and by_name:
-            warn(f"These files are held out because of their names: {some(named)}.{by_name}")
-    elif untrained and not listing.splits_are_stated:
-        warn(f"These tasks have held-out rows only, and are not trained on: {some(untrained)}.{by_name}")
+        held_out_by_name = [item.origin for item in _held_out_inputs(listing) if item.task in untrained]
+        if held_out_by_name:
+            warn(f"These files are held out because of their names: {some(held_out_by_name)}.{advice}")
+    elif untrained:
+        warn(f"These tasks have held-out rows only, and are not trained on: {some(untrained)}.{advice}")
+
+
+def _held_out_inputs(listing: Listing) -> list[Input]:
+    return [item for item in listing.inputs if item.split in HELD_OUT_SPLITS]
+
+
+def _advice_about_names(listing: Listing) -> str:
+    """Returns a sentence to append to a message if inputs are held out for their names alone, and else nothing."""
+    if _held_out_inputs(listing) and not listing.splits_are_stated:
+        return " If their names only look like splits, set data.source.splits_from_names=false."
+    return ""

@@ -1,4 +1,4 @@
-"""Which rows are for training, validation and test. Rows with equal keys always land together."""
+"""Decides which rows are for training, validation and test. Rows with equal keys always land together."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -13,17 +13,25 @@ from ldata.common.split_names import SPLITS, TEST, TRAIN, UNPUBLISHED, VALIDATIO
 
 
 class Split(ABC):
+    """Assigns each record of the source to the training, validation or test split."""
+
     @abstractmethod
     def assign(self, keys: Array, published: Array) -> Array:
-        """Each row's index into `SPLITS`, given the hash of its key and its published split (or `UNPUBLISHED`)."""
+        """Returns each record's split, as an index into `SPLITS`.
+
+        Args:
+            keys: The hash of each record's split key.
+            published: The index of the split that the source puts each record in, or `UNPUBLISHED`.
+        """
 
 
 @dataclass(frozen=True)
 class NoSplit(Split):
-    """Every row trains."""
+    """Trains on every row, and holds none out."""
 
     def assign(self, keys: Array, published: Array) -> Array:
-        if held_out := int((published > TRAIN).sum()):
+        held_out = int((published > TRAIN).sum())
+        if held_out:
             warn(
                 f"data/split=none trains on {held_out} rows that the source publishes for validation or test. "
                 "Use data/split=given to hold them out."
@@ -33,7 +41,7 @@ class NoSplit(Split):
 
 @dataclass(frozen=True)
 class GivenSplit(Split):
-    """The source's own splits and no others. Rows outside them train."""
+    """Keeps the source's own splits, and draws no others. Rows outside them train."""
 
     def assign(self, keys: Array, published: Array) -> Array:
         if not (published > TRAIN).any():
@@ -61,12 +69,16 @@ class _DrawnSplit(Split):
         check_flag("data.split.from_train", self.from_train)
 
     def assign(self, keys: Array, published: Array) -> Array:
-        fixed = published > TRAIN if self.from_train else published >= TRAIN
+        is_fixed = (published > TRAIN) if self.from_train else (published >= TRAIN)
         splits = published.copy()
-        splits[~fixed] = hooks_of(self).draw_splits(keys[~fixed] if fixed.any() else keys)
+        if not is_fixed.any():
+            splits[:] = hooks_of(self).draw_splits(keys)
+            return splits
+        splits[~is_fixed] = hooks_of(self).draw_splits(keys[~is_fixed])
         # A free row whose key is in a published split follows it there, or the draw itself would leak.
-        for split in (TRAIN, VALIDATION, TEST) if fixed.any() else ():
-            splits[(published == UNPUBLISHED) & np.isin(keys, keys[fixed & (published == split)])] = split
+        for split in (TRAIN, VALIDATION, TEST):
+            published_keys = keys[is_fixed & (published == split)]
+            splits[(published == UNPUBLISHED) & np.isin(keys, published_keys)] = split
         return splits
 
     @abstractmethod
@@ -122,45 +134,64 @@ class CountSplit(_DrawnSplit):
                 f"data.split.validation and data.split.test ask for {self.validation + self.test} rows, but only "
                 f"{len(hashes)} are outside the source's published splits: {hint}."
             )
-        _, key_of_row, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
-        splits = np.full(len(sizes), TRAIN)
+        _, key_of_row, rows_per_key = np.unique(hashes, return_inverse=True, return_counts=True)
+        split_of_key = np.full(len(rows_per_key), TRAIN)
         for split, count in ((VALIDATION, self.validation), (TEST, self.test)):
-            free = np.flatnonzero(splits == TRAIN)
-            chosen = _subset_with_sum(sizes[free], count)
+            free_keys = np.flatnonzero(split_of_key == TRAIN)
+            chosen = _subset_with_sum(rows_per_key[free_keys], count)
             if chosen is None:
                 raise UserError(
                     f"data.split.{SPLITS[split]}={count} cannot be met exactly, because rows with equal keys stay "
                     "together. Choose another count, or use data/split=hash."
                 )
-            splits[free[chosen]] = split
-        return splits[key_of_row]
+            split_of_key[free_keys[chosen]] = split
+        return split_of_key[key_of_row]
 
 
 def _subset_with_sum(sizes: Array, total: int) -> Array | None:
-    """Indices, early ones preferred, of sizes that add up to `total`."""
+    """Returns the indices of sizes that add up to `total`, early ones preferred, or None if there are none."""
     # Take a plain prefix up to near the total, then search for the rest; search everything only if that fails.
-    for searched in (1024, total):
-        taken = int(np.searchsorted(np.cumsum(sizes), total - searched, side="right"))
-        missing = total - int(sizes[:taken].sum())
-        reachable = [1]  # bit n of entry i: whether n is a sum of some of the first i sizes after the prefix
-        for size in sizes[taken:]:
-            if reachable[-1] >> missing:
-                break
-            reachable.append((reachable[-1] | reachable[-1] << int(size)) & ((2 << missing) - 1))
-        if reachable[-1] >> missing:
-            chosen = list(range(taken))
-            for index in reversed(range(len(reachable) - 1)):
-                if not reachable[index] >> missing & 1:
-                    chosen.append(taken + index)
-                    missing -= int(sizes[taken + index])
-            return np.array(chosen, np.int64)
+    for left_to_search in (1024, total):
+        prefix = int(np.searchsorted(np.cumsum(sizes), total - left_to_search, side="right"))
+        rest = _search_subset(sizes[prefix:], total - int(sizes[:prefix].sum()))
+        if rest is not None:
+            return np.array([*range(prefix), *(prefix + index for index in rest)], np.int64)
     return None
 
 
+def _search_subset(sizes: Array, total: int) -> list[int] | None:
+    """Returns the indices of such a subset, the last one first, or None. It looks at as few sizes as it can."""
+    reachable = [1]  # bit n of entry i: whether n is a sum of some of the first i sizes
+    bits_up_to_total = (2 << total) - 1
+    for size in sizes:
+        sums = reachable[-1]
+        if _has_bit(sums, total):
+            break
+        reachable.append((sums | (sums << int(size))) & bits_up_to_total)
+    if not _has_bit(reachable[-1], total):
+        return None
+
+    chosen = []
+    missing = total
+    for index in reversed(range(len(reachable) - 1)):
+        if not _has_bit(reachable[index], missing):  # the sizes before this one cannot make up what is missing
+            chosen.append(index)
+            missing -= int(sizes[index])
+    return chosen
+
+
+def _has_bit(bits: int, index: int) -> bool:
+    return bool((bits >> index) & 1)
+
+
 def count_overlap(keys: Array, splits: Array) -> dict[str, int]:
-    """For each two splits that share keys, how many rows of the second have a key of the first."""
+    """Returns, for each two splits that share keys, how many rows of the second have a key of the first.
+
+    For example, {"train/test": 3} says that three test rows have a key that is also trained on.
+    """
     overlap = {}
     for first, second in ((TRAIN, VALIDATION), (TRAIN, TEST), (VALIDATION, TEST)):
-        if shared := int(np.isin(keys[splits == second], keys[splits == first]).sum()):
+        shared = int(np.isin(keys[splits == second], keys[splits == first]).sum())
+        if shared:
             overlap[f"{SPLITS[first]}/{SPLITS[second]}"] = shared
     return overlap

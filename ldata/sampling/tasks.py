@@ -1,4 +1,4 @@
-"""Tasks: the named groups of rows that samplers work with."""
+"""Defines tasks, the named groups of rows that samplers work with, and the options that users give them."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, fields, replace
@@ -48,6 +48,7 @@ class TaskOptions:
 
     @classmethod
     def checked(cls, key: str, options: Any) -> Self:
+        """Returns the options of the entry `data.tasks.<key>`. Raises a `UserError` for a wrong name or value."""
         known = [option.name for option in fields(cls)]
         if not isinstance(options, Mapping) or not set(options) <= set(known):
             raise UserError(f"data.tasks.{key} is {options!r}. Give it some of: {', '.join(known)}.")
@@ -58,17 +59,24 @@ class TaskOptions:
 
     @classmethod
     def of_task(cls, name: str, entries: Mapping[str, Self]) -> Self:
-        """A task's own entry overrides its folder's."""
-        own = [vars(entries[key]) for key in sorted(entries, key=len) if is_within(name, key)]
-        return cls(**{option: value for entry in own for option, value in entry.items() if value is not None})
+        """Returns the options of the task of that name. Its own entry overrides its folder's, option by option."""
+        merged = {}
+        for key in sorted(entries, key=len):  # from the outermost folder to the task itself
+            if is_within(name, key):
+                merged.update({option: value for option, value in vars(entries[key]).items() if value is not None})
+        return cls(**merged)
 
     def apply(self, task: Task) -> Task:
-        weight = task.weight if self.weight is None else self.weight
-        cap, size = self.max_example_num_per_dataset or task.max_rows, self.batch_size or task.batch_size
-        return replace(task, weight=weight, max_rows=cap, batch_size=size)
+        """Returns the task with those of the options that are set in place of its own."""
+        return replace(
+            task,
+            weight=task.weight if self.weight is None else self.weight,
+            max_rows=self.max_example_num_per_dataset or task.max_rows,
+            batch_size=self.batch_size or task.batch_size,
+        )
 
     def row_fields(self) -> dict[str, Any]:
-        """Values that every row of the task gets."""
+        """Returns the fields that every row of the task gets. By default there are none."""
         return {}
 
     @classmethod
@@ -81,6 +89,7 @@ class TaskOptions:
 
 
 def is_within(task: str, key: str) -> bool:
+    """Returns whether `key` names that task or a folder above it: "a/b" is within "a", and "ab" is not."""
     return f"{task}/".startswith(f"{key.rstrip('/')}/")
 
 
