@@ -2,12 +2,14 @@
 
 import copy
 import io
+import math
 import pickle
 import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice, product
 from typing import Any
 from unittest import mock
@@ -24,8 +26,12 @@ from ldata.store.encode import DROP_REASONS, RECORD_INDEX
 from ldata.store.input_format import column_map_of, input_format_of
 from ldata.store.texts import SharedTexts
 
-_ROWS_READ, _ROWS_ENCODED, _STEPS_BUILT, _STEPS_PLANNED, _REPEATS = 5000, 24, 4, 2000, 8
-_GENERATORS: dict[str, Callable[[], Any]] = {
+_ROWS_READ = 5000  # from the start of the source
+_ROWS_ENCODED = 24  # picked evenly among those
+_STEPS_BUILT = 4  # the training batches that are collated
+_STEPS_PLANNED = 2000  # the steps of each plan whose row ids are looked at
+_REPEATS = 8  # how often a special token is spelled in a text, so that it stands out from those of a template
+_GLOBAL_GENERATOR_STATES: dict[str, Callable[[], Any]] = {
     "Python's": random.getstate,
     "NumPy's": np.random.get_state,
     "PyTorch's": torch.get_rng_state,
@@ -33,135 +39,190 @@ _GENERATORS: dict[str, Callable[[], Any]] = {
 
 
 def check_datamodule(data: DataModule) -> None:
-    """Raises an `AssertionError` that says what is wrong, and how to mend it.
+    """Checks that a data module keeps ldata's guarantees.
 
     It prepares the data, and then looks at its first rows and at a few batches, so a small source will do. That should
     hold each kind of row, and fill a few batches of each split.
+
+    Raises:
+        AssertionError: If it breaks any. The message says what is wrong, and how to mend it.
     """
     __tracebackhide__ = True
     with warnings.catch_warnings(action="ignore", category=DataWarning):
-        unused = _copier(data)
+        fresh_copy = _copier(data)
         data.prepare_data()
         data.setup()
-        rows = _some_rows(data)
-        # A batch that does not repeat would fail every later check too.
-        batch_checks = (_plans, _repeatable_batches, _shares_of_ranks, _loader, _pickling)
-        faults = [*_encoding(unused, rows), *_text(unused, rows), *_splits(data), *_checkpoint(data)]
-        faults += islice((fault for check in batch_checks for fault in check(data)), 1)
+        rows = _sample_rows(data)
+        faults = [
+            *_check_encoding(fresh_copy, rows),
+            *_check_text_stays_text(fresh_copy, rows),
+            *_check_splits(data),
+            *_check_state_dict(data),
+            *_first_fault_of_batches(data),
+        ]
     if faults:
-        raise AssertionError(f"{type(data).__name__} breaks ldata's guarantees:" + "".join(f"\n- {x}" for x in faults))
+        listed = "".join(f"\n- {fault}" for fault in faults)
+        raise AssertionError(f"{type(data).__name__} breaks ldata's guarantees:{listed}")
+
+
+def _first_fault_of_batches(data: DataModule) -> Iterator[str]:
+    """Yields one fault at most, since a batch that does not repeat would fail every later check too."""
+    for check in (_check_plans, _check_batches_repeat, _check_shares_of_ranks, _check_loaders, _check_pickling):
+        for fault in check(data):
+            yield fault
+            return
 
 
 def _copier(data: DataModule) -> Callable[[], DataModule]:
-    """Makes copies whose lists, dicts and sets are as they are now, before any hook has added to them."""
-    held = {name: copy.copy(value) for name, value in vars(data).items() if isinstance(value, list | dict | set)}
+    """Returns a function that makes copies whose lists, dicts and sets are as they were before any hook ran."""
+    containers = {name: copy.copy(value) for name, value in vars(data).items() if isinstance(value, list | dict | set)}
 
-    def make() -> DataModule:
-        vars(other := copy.copy(data)).update({name: copy.copy(value) for name, value in held.items()})
-        return other
+    def fresh_copy() -> DataModule:
+        duplicate = copy.copy(data)
+        vars(duplicate).update({name: copy.copy(value) for name, value in containers.items()})
+        return duplicate
 
-    return make
+    return fresh_copy
 
 
-def _unrepeatable(compute: Callable[[], Any]) -> str | None:
-    """Why its result would differ in another process."""
-    states, first, original = {name: get() for name, get in _GENERATORS.items()}, copy.deepcopy(compute()), hash
-    for name, get in _GENERATORS.items():
-        if difference(states[name], get()):
-            return f"draws from {name} global generator"
-    if place := difference(first, compute()):
+def _why_unrepeatable(compute: Callable[[], Any]) -> str | None:
+    """Returns why the result of `compute` would differ in another process, as the end of a sentence, or None."""
+    states_before = {owner: get_state() for owner, get_state in _GLOBAL_GENERATOR_STATES.items()}
+    first_result = copy.deepcopy(compute())
+    for owner, get_state in _GLOBAL_GENERATOR_STATES.items():
+        if difference(states_before[owner], get_state()):
+            return f"draws from {owner} global generator"
+    if place := difference(first_result, compute()):
         return f"gives another {place} the second time, so it keeps state or uses a generator or clock of its own"
 
-    def salted(value: Any) -> int:
+    real_hash = hash
+
+    def salted_hash(value: Any) -> int:
         is_for_a_dict = sys._getframe(1).f_code.co_name == "__hash__"  # noqa: SLF001
-        return original(value if is_for_a_dict or isinstance(value, int | float) else (value, "salt"))
+        if is_for_a_dict or isinstance(value, int | float):  # a number has the same hash in every process
+            return real_hash(value)
+        return real_hash((value, "salt"))
 
-    with mock.patch("builtins.hash", salted):
-        place = difference(first, compute())
-    return place and f"takes its {place} from Python's hash(), which differs in each process"
+    with mock.patch("builtins.hash", salted_hash):
+        place = difference(first_result, compute())
+    if place:
+        return f"takes its {place} from Python's hash(), which differs in each process"
+    return None
 
 
-def _some_rows(data: DataModule) -> list[Any]:
-    """Raw rows, from all over the start of the source."""
+def _sample_rows(data: DataModule) -> list[Any]:
+    """Returns a few raw rows, from all over the start of the source."""
     columns = column_map_of(data)
     inputs = pipeline_of(data).scan().inputs[:_ROWS_ENCODED]
-    read = (row for item in inputs for _, row in islice(item.all_rows(columns), _ROWS_READ // len(inputs)))
-    rows = [row for row in read if not isinstance(row, BadRow)]
-    return rows[:: -(-len(rows) // _ROWS_ENCODED)]
+    rows = []
+    for item in inputs:
+        for _, row in islice(item.all_rows(columns), _ROWS_READ // len(inputs)):
+            if not isinstance(row, BadRow):
+                rows.append(row)
+    stride = math.ceil(len(rows) / _ROWS_ENCODED)
+    return rows[::stride]
 
 
-def _stored(data: DataModule, rows: Sequence[Any]) -> dict[str, list[Any]]:
-    """The columns that raw rows become, with an entry for each stored row."""
+def _stored_columns(data: DataModule, rows: Sequence[Any]) -> dict[str, list[Any]]:
+    """Returns the columns that raw rows become, as lists with an entry for each stored row, and their split keys."""
     records = []
     for row in copy.deepcopy(rows):
         with suppress(BadRow):
-            for inner in data.unpack(row):
+            for unpacked in data.unpack(row):
                 with suppress(BadRow):
-                    records.append(data.parse(inner))
+                    records.append(data.parse(unpacked))
     encoded = data.encode(records) if records else {}
-    columns = {name: values for name, values in encoded.items() if name not in (RECORD_INDEX, DROP_REASONS)}
-    plain = {name: values.rows if isinstance(values, SharedTexts) else values for name, values in columns.items()}
-    listed = {name: [x.tolist() if hasattr(x, "tolist") else x for x in values] for name, values in plain.items()}
-    return listed | {"split_key": list(map(data.split_key, records))}
+
+    columns = {}
+    for name, values in encoded.items():
+        if name in (RECORD_INDEX, DROP_REASONS):
+            continue
+        entries = values.rows if isinstance(values, SharedTexts) else values
+        columns[name] = [entry.tolist() if hasattr(entry, "tolist") else entry for entry in entries]
+    columns["split_key"] = [data.split_key(record) for record in records]
+    return columns
 
 
-def _encoding(unused: Callable[[], DataModule], rows: Sequence[Any]) -> Iterator[str]:
-    _stored(unused(), rows[:1])  # whatever it loads on first use
-    if fault := _unrepeatable(lambda: _stored(unused(), rows)):
+def _check_encoding(fresh_copy: Callable[[], DataModule], rows: Sequence[Any]) -> Iterator[str]:
+    """Checks that what is stored for a record depends on that record alone."""
+    _stored_columns(fresh_copy(), rows[:1])  # so that whatever it loads on first use is loaded
+    if fault := _why_unrepeatable(lambda: _stored_columns(fresh_copy(), rows)):
         yield (
             f"Preparing rows {fault}. Let unpack, parse, split_key and encode depend on their argument alone, and draw "
             "at random in collate."
         )
         return
-    together, alone = _stored(data := unused(), rows), [_stored(unused(), [row]) for row in rows]
+
+    data = fresh_copy()
+    together = _stored_columns(data, rows)
+    one_by_one = [_stored_columns(fresh_copy(), [row]) for row in rows]
     for name in together.keys() - set(input_format_of(data).columns_across_records):
-        if difference(together[name], [value for each in alone for value in each.get(name, ())]):
+        joined = [entry for columns in one_by_one for entry in columns.get(name, ())]
+        if difference(together[name], joined):
             yield (
                 f"A record's {name!r} depends on the records that are prepared with it, and so on files, parts and "
                 "processes. Treat each alone: fix label ids in the constructor, and pad in collate."
             )
 
 
-def _text(unused: Callable[[], DataModule], rows: Sequence[Any]) -> Iterator[str]:
-    tokens = (data := unused()).tokenizer.special_tokens
+def _check_text_stays_text(fresh_copy: Callable[[], DataModule], rows: Sequence[Any]) -> Iterator[str]:
+    """Checks that spelling a special token in a field of the first row does not store that token."""
+    data = fresh_copy()
+    tokens = data.tokenizer.special_tokens
     name = next((name for name in ("mask_token", "eos_token", "sep_token") if name in tokens), None)
     if name is None or pipeline_of(data).settings.template.get("special_tokens_in_text"):
         return
+    spelling = tokens[name]
+    token_id = tokens[f"{name}_id"]
 
-    def count(row: Any) -> int:
-        columns = (np.asarray(entry) for entries in _stored(unused(), [row]).values() for entry in entries)
-        ids = (each for each in columns if each.dtype.kind == "i" and each.max(initial=0) > 1)  # rather than flags
-        return sum(int((each == tokens[f"{name}_id"]).sum()) for each in ids)
-
-    for field in (field for field, value in rows[0].items() if isinstance(value, str)):
+    row = rows[0]
+    for field, text in row.items():
+        if not isinstance(text, str):
+            continue
         try:
-            more = count(rows[0] | {field: tokens[name] * _REPEATS + rows[0][field]}) - count(rows[0])
+            count_with = _count_stored_token(fresh_copy(), row | {field: spelling * _REPEATS + text}, token_id)
+            count_without = _count_stored_token(fresh_copy(), row, token_id)
         except Exception:  # not every string is free text
             continue
-        if more >= _REPEATS:
+        if count_with - count_without >= _REPEATS:
             yield (
-                f"{tokens[name]} in a row's {field!r} becomes that special token. Tokenise with "
+                f"{spelling} in a row's {field!r} becomes that special token. Tokenise with "
                 "self.tokenizer.encode, which keeps text as text, and then self.tokenizer.framed."
             )
 
 
-def _splits(data: DataModule) -> Iterator[str]:
+def _count_stored_token(data: DataModule, row: Any, token_id: int) -> int:
+    count = 0
+    for entries in _stored_columns(data, [row]).values():
+        for entry in entries:
+            values = np.asarray(entry)
+            if values.dtype.kind == "i" and values.max(initial=0) > 1:  # ids, rather than flags
+                count += int((values == token_id).sum())
+    return count
+
+
+def _check_splits(data: DataModule) -> Iterator[str]:
+    """Checks that no key is in two splits."""
     prepared = pipeline_of(data).prepared
     if any(stored.input.split for stored in prepared.store.inputs):  # published splits stay as they are
         return
-    keys = {
-        split: np.concatenate([prepared.split_keys(ids) for ids in tasks.values()])
-        for split, tasks in prepared.splits.rows.items()
-        if tasks
-    }
+    keys = {}
+    for split, tasks in prepared.splits.rows.items():
+        if tasks:
+            keys[split] = np.concatenate([prepared.split_keys(row_ids) for row_ids in tasks.values()])
     for first, second in product(keys, keys):
-        if first < second and (shared := len(np.intersect1d(keys[first], keys[second]))):
+        if first >= second:  # each pair counts once
+            continue
+        shared = len(np.intersect1d(keys[first], keys[second]))
+        if shared:
             yield f"{shared} keys are in both the {first} and the {second} split. Assign rows by their key alone."
 
 
-def _checkpoint(data: DataModule) -> Iterator[str]:
+def _check_state_dict(data: DataModule) -> Iterator[str]:
+    """Checks that the data module's part of a checkpoint loads again, with `weights_only`."""
+    file = io.BytesIO()
     try:
-        torch.save(data.state_dict(), file := io.BytesIO())
+        torch.save(data.state_dict(), file)
         data.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     except Exception as error:
         yield (
@@ -172,53 +233,74 @@ def _checkpoint(data: DataModule) -> Iterator[str]:
         pipeline_of(data).has_checked_state = False
 
 
-def _plans(data: DataModule) -> Iterator[str]:
+def _check_plans(data: DataModule) -> Iterator[str]:
+    for split in SPLITS:
+        yield from _check_plan(data, split)
+
+
+def _check_plan(data: DataModule, split: str) -> Iterator[str]:
+    """Checks that a plan repeats, holds only its split's rows, and in evaluation holds each of them once."""
     pipeline = pipeline_of(data)
+    plan = pipeline.plans[split]
+
+    def plan_again() -> list[Any]:
+        new_plan = data.plan(split, pipeline.prepared.rows(split))
+        first_steps = range(min(len(new_plan), _STEPS_BUILT))
+        return [len(new_plan), [np.array(new_plan.row_ids(1, step)) for step in first_steps]]
+
+    no_ids = np.empty(0, np.int64)  # a split may have no rows, and a plan no steps
+    split_ids = np.concatenate([no_ids, *pipeline.prepared.rows(split).values()])
+    if fault := _why_unrepeatable(plan_again):
+        yield f"The {split} plan {fault}. Seed it with self.seed and epoch."
+
+    batches = [np.asarray(plan.row_ids(0, step)) for step in range(min(len(plan), _STEPS_PLANNED))]
+    if any(len(batch) == 0 for batch in batches):
+        yield f"The {split} plan has a step without rows. Leave such steps out."
+    planned_ids = np.concatenate([no_ids, *batches])
+    foreign = int((~np.isin(planned_ids, split_ids)).sum())
+    if foreign:
+        yield f"The {split} plan has {foreign} rows of other splits. Use only the row ids that `plan` is given."
+
+    # Packs may hold pieces of rows, and a test may have only those to generate from, or only its first ones.
+    evaluation = pipeline.evaluation
+    is_selection = split == "test" and (evaluation.generates or evaluation.max_test_rows is not None)
+    if split == "train" or len(batches) < len(plan) or plan.packs is not None or is_selection:
+        return
+    distinct = len(np.unique(planned_ids))
+    left_out = len(split_ids) - distinct
+    repeated = len(planned_ids) - distinct
+    if left_out or repeated:
+        yield (
+            f"The {split} plan leaves out {left_out} of {len(split_ids)} rows, and repeats {repeated}. "
+            "Let it hold each once: leave evaluation to super().plan."
+        )
+
+
+def _sample_steps(data: DataModule) -> Iterator[tuple[str, int]]:
+    """Yields (split, step) for the first and the last step of each split, and for some between them in training."""
     for split in SPLITS:
-        plan, own = pipeline.plans[split], np.concatenate([[-1], *pipeline.prepared.rows(split).values()])
-        steps = range(min(len(plan), _STEPS_PLANNED))
-
-        def remade(split: str = split) -> list[Any]:
-            again = data.plan(split, pipeline.prepared.rows(split))
-            return [len(again), [np.array(again.row_ids(1, step)) for step in range(min(len(again), _STEPS_BUILT))]]
-
-        if fault := _unrepeatable(remade):
-            yield f"The {split} plan {fault}. Seed it with self.seed and epoch."
-        batches = [np.asarray(plan.row_ids(0, step)) for step in steps]
-        if not all(map(len, batches)):
-            yield f"The {split} plan has a step without rows. Leave such steps out."
-        ids = np.concatenate([own[:0], *batches])
-        if foreign := int((~np.isin(ids, own[1:])).sum()):
-            yield f"The {split} plan has {foreign} rows of other splits. Use only the row ids that `plan` is given."
-        # Packs may hold pieces of rows, and a test may have only those to generate from, or only its first ones.
-        evaluation = pipeline.evaluation
-        is_selection = split == "test" and (evaluation.generates or evaluation.max_test_rows is not None)
-        is_whole = split != "train" and len(steps) == len(plan) and plan.packs is None and not is_selection
-        if is_whole and not len(ids) == (distinct := len(np.unique(ids))) == len(own) - 1:
-            yield (
-                f"The {split} plan leaves out {len(own) - 1 - distinct} of {len(own) - 1} rows, and repeats "
-                f"{len(ids) - distinct}. Let it hold each once: leave evaluation to super().plan."
-            )
+        steps = data.steps_per_epoch(split)
+        if not steps:
+            continue
+        count = _STEPS_BUILT if split == "train" else 2
+        evenly_spaced = np.linspace(0, steps - 1, count).astype(int).tolist()
+        for step in sorted(set(evenly_spaced)):
+            yield split, step
 
 
-def _some_steps(data: DataModule) -> Iterator[tuple[str, int]]:
-    for split in SPLITS:
-        if steps := data.steps_per_epoch(split):
-            count = _STEPS_BUILT if split == "train" else 2
-            yield from ((split, step) for step in sorted(set(np.linspace(0, steps - 1, count).astype(int).tolist())))
-
-
-def _repeatable_batches(data: DataModule) -> Iterator[str]:
-    for split, step in _some_steps(data):
-        if fault := _unrepeatable(lambda split=split, step=step: data.batch_at(step, split=split)):  # type: ignore[misc]
+def _check_batches_repeat(data: DataModule) -> Iterator[str]:
+    """Checks that a step's batch would be the same in any process."""
+    for split, step in _sample_steps(data):
+        if fault := _why_unrepeatable(partial(data.batch_at, step, split=split)):
             yield (
                 f"The {split} batch at step {step} {fault}. Workers would repeat one another, and a resumed run would "
                 "differ. Let the collator take (rows, rng), and draw from rng."
             )
 
 
-def _shares_of_ranks(data: DataModule) -> Iterator[str]:
-    for (split, step), world_size in product(_some_steps(data), (2, 3)):
+def _check_shares_of_ranks(data: DataModule) -> Iterator[str]:
+    """Checks that each of two or three ranks gets its part of the batch that a single rank gets."""
+    for (split, step), world_size in product(_sample_steps(data), (2, 3)):
         whole = data.batch_at(step, split=split)
         for rank in range(world_size):
             rows = pipeline_of(data).rows_at(split, 0, step, Replicas(rank, world_size))
@@ -231,26 +313,36 @@ def _shares_of_ranks(data: DataModule) -> Iterator[str]:
                 )
 
 
-def _loader(data: DataModule) -> Iterator[str]:
-    steps, other = data.steps_per_epoch(), copy.copy(data)
-    other.num_workers = 0
+def _check_loaders(data: DataModule) -> Iterator[str]:
+    """Checks that the loaders yield what `batch_at` gives, also when training resumes at the end of an epoch."""
+    steps = data.steps_per_epoch()
+    without_workers = copy.copy(data)
+    without_workers.num_workers = 0
     try:
-        loader = other.train_dataloader(rank=1, world_size=2, start_step=2 * steps - 1)
+        loader = without_workers.train_dataloader(rank=1, world_size=2, start_step=2 * steps - 1)
     except TypeError:
         yield "Its train_dataloader takes no start_step, so it cannot resume. Override plan or collate instead."
         return
-    batches = [*loader, next(iter(loader))]
-    expected = [data.batch_at(step, epoch=epoch, rank=1, world_size=2) for epoch, step in ((1, steps - 1), (2, 0))]
+    batches = list(loader)  # the rest of epoch 1, which is its last batch
+    batches.append(next(iter(loader)))
+    expected = [
+        data.batch_at(steps - 1, epoch=1, rank=1, world_size=2),
+        data.batch_at(0, epoch=2, rank=1, world_size=2),
+    ]
     if difference(expected, batches):
         yield "Its train_dataloader does not yield what batch_at gives. Override plan or collate instead."
-    for split, name in (("validation", "val_dataloader"), ("test", "test_dataloader")):
-        if data.steps_per_epoch(split) and difference(
-            data.batch_at(0, split=split), next(iter(getattr(other, name)()), None)
-        ):
-            yield f"Its {name} does not yield the {split} batches. Override plan or collate instead."
+
+    for split, method in (("validation", "val_dataloader"), ("test", "test_dataloader")):
+        if not data.steps_per_epoch(split):
+            continue
+        expected_batch = data.batch_at(0, split=split)
+        loader = getattr(without_workers, method)()
+        if difference(expected_batch, next(iter(loader), None)):
+            yield f"Its {method} does not yield the {split} batches. Override plan or collate instead."
 
 
-def _pickling(data: DataModule) -> Iterator[str]:
+def _check_pickling(data: DataModule) -> Iterator[str]:
+    """Checks that a pickled copy gives the same first batch. One that cannot be pickled only gives a warning."""
     try:
         received = pickle.loads(pickle.dumps(data))
     except Exception as error:

@@ -2,81 +2,148 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ldata.common.ragged import Array
 from ldata.sampling.rows import Rows
 
 
+class _Placement(NamedTuple):
+    """Where a rank's units, which are rows or packs, stand among those of the global batch."""
+
+    global_count: int
+    places: Array
+    are_real: Array
+
+
 def difference(one: Any, other: Any, place: str = "") -> str | None:
-    """The key of the first value that differs."""
-    one, other = _unwrapped(one), _unwrapped(other)
+    """Returns the dotted key of the first value that differs, in quotes, or None if the two are equal.
+
+    It looks into mappings, dataclasses, lists and tuples. `place` is the key of the two values themselves.
+    """
+    one = _dataclass_as_dict(one)
+    other = _dataclass_as_dict(other)
     if isinstance(one, Mapping) and isinstance(other, Mapping) and one.keys() == other.keys():
-        pairs = [(one[key], other[key], _within(place, key)) for key in one]
+        children = [(one[key], other[key], _dotted(place, key)) for key in one]
     elif isinstance(one, list | tuple) and isinstance(other, list | tuple) and len(one) == len(other):
-        pairs = [(first, second, place) for first, second in zip(one, other, strict=True)]
+        children = [(first, second, place) for first, second in zip(one, other, strict=True)]
+    elif _are_equal(one, other):
+        return None
     else:
-        return None if _are_equal(one, other) else repr(place or "value")
-    return next(filter(None, (difference(*pair) for pair in pairs)), None)
+        return repr(place or "value")
+
+    for first, second, child_place in children:
+        if differing_key := difference(first, second, child_place):
+            return differing_key
+    return None
 
 
 def row_difference(whole: Mapping[str, Any], all_rows: Rows, share: Mapping[str, Any], rows: Rows) -> str | None:
-    """The first key under which a rank's real rows, or packs, differ from the same ones in the global batch."""
-    layouts = [(len(all_rows.units()[0]), *rows.units()), (len(all_rows), rows.positions, rows.is_real)]
-    expected, actual = dict(_leaves(whole)), dict(_leaves(share))
+    """Returns the first key under which a rank's real rows, or packs, differ from the same ones in the global batch.
+
+    The key is in quotes, and None says that there is no difference.
+
+    Args:
+        whole: The global batch, which was made of `all_rows`.
+        share: The rank's batch, which was made of `rows`.
+    """
+    # A packed batch may hold some values for each pack, and others for each row.
+    all_places, _ = all_rows.units()
+    placements = [_Placement(len(all_places), *rows.units()), _Placement(len(all_rows), rows.positions, rows.is_real)]
+    expected = dict(_leaves(whole))
+    actual = dict(_leaves(share))
     for key in expected | actual:
         if key not in expected or key not in actual:
             return repr(key)
-        is_a_width = all(type(each[key]) is int and each[key] in _widths(each) for each in (expected, actual))
-        if not is_a_width and not _agree(expected[key], actual[key], layouts):
+        if _is_a_width(key, expected) and _is_a_width(key, actual):  # each rank pads to its own longest row
+            continue
+        if not _agree(expected[key], actual[key], placements):
             return repr(key)
     return None
 
 
-def _agree(whole: Any, share: Any, layouts: list[tuple[int, Any, Any]]) -> bool:
+def _agree(whole: Any, share: Any, placements: list[_Placement]) -> bool:
+    """Returns whether a rank's value is its part of the global batch's, by the first placement that fits both sizes."""
     if not (isinstance(whole, list) and isinstance(share, list)):
         return not difference(whole, share)
-    for count, places, are_real in layouts:
-        each, rest = divmod(len(whole), count)
-        if each and not rest and len(share) == each * len(places):
-            own = ((places[row] * each + at, row * each + at) for row in np.flatnonzero(are_real) for at in range(each))
-            return all(_same_but_for_padding(whole[there], share[here]) for there, here in own)
-    return len(whole) != len(share) or not difference(whole, share) or np.ndim(whole[0]) > 0  # it has no rows
+    for placement in placements:
+        per_unit, rest = divmod(len(whole), placement.global_count)
+        if per_unit and not rest and len(share) == per_unit * len(placement.places):
+            return _real_units_agree(whole, share, placement, per_unit)
+    # The value does not go by rows. It can be judged only if it is a flat list of the same length in both.
+    if len(whole) != len(share) or not difference(whole, share):
+        return True
+    return np.ndim(whole[0]) > 0
+
+
+def _real_units_agree(whole: list[Any], share: list[Any], placement: _Placement, per_unit: int) -> bool:
+    """Compares two lists that have `per_unit` consecutive entries for each unit, such as the passages of a query."""
+    for unit in np.flatnonzero(placement.are_real):
+        start_in_whole = placement.places[unit] * per_unit
+        start_in_share = unit * per_unit
+        for offset in range(per_unit):
+            if not _same_but_for_padding(whole[start_in_whole + offset], share[start_in_share + offset]):
+                return False
+    return True
 
 
 def _same_but_for_padding(whole: Any, share: Any) -> bool:
-    if not (isinstance(whole, np.ndarray) and isinstance(share, np.ndarray) and whole.ndim == share.ndim > 0):
+    """Returns whether the smaller of two arrays is the start or the end of the larger. Other values must be equal."""
+    are_arrays = isinstance(whole, np.ndarray) and isinstance(share, np.ndarray)
+    if not (are_arrays and whole.ndim == share.ndim and whole.ndim > 0):
         return not difference(whole, share)
     longer, shorter = (whole, share) if whole.size >= share.size else (share, whole)
-    ends = tuple(slice(most - size, None) for most, size in zip(longer.shape, shorter.shape, strict=True))
-    return _are_equal(longer[tuple(map(slice, shorter.shape))], shorter) or _are_equal(longer[ends], shorter)
+    start = tuple(slice(size) for size in shorter.shape)
+    end = tuple(slice(padded - size, None) for padded, size in zip(longer.shape, shorter.shape, strict=True))
+    return _are_equal(longer[start], shorter) or _are_equal(longer[end], shorter)
 
 
-def _widths(leaves: Mapping[str, Any]) -> set[int]:
-    firsts = (value[0] for value in leaves.values() if isinstance(value, list) and value)
-    return {len(row) for row in firsts if isinstance(row, np.ndarray)}
+def _is_a_width(key: str, leaves: Mapping[str, Any]) -> bool:
+    """Returns whether the value under `key` is an integer that equals the width of one of the batch's arrays."""
+    if type(leaves[key]) is not int:
+        return False
+    first_rows = [value[0] for value in leaves.values() if isinstance(value, list) and value]
+    return leaves[key] in {len(row) for row in first_rows if isinstance(row, np.ndarray)}
 
 
 def _leaves(node: Mapping[str, Any], place: str = "") -> Iterator[tuple[str, Any]]:
-    """An array comes as the list of its rows, and so do the arrays of one name in a list of sub-batches."""
+    """Yields each value of a nested batch under its dotted key.
+
+    An array comes as the list of its rows, and so do the arrays of one name in a list of sub-batches.
+    """
     for key, value in node.items():
-        value = dict(enumerate(value)) if isinstance(value, tuple) else _unwrapped(value)
-        if isinstance(value, list) and value and isinstance(value[0], Mapping) and _holds_tensors(value[0]):
-            value = {name: [row for part in value for row in _as_array(part[name])] for name in value[0]}
+        value = dict(enumerate(value)) if isinstance(value, tuple) else _dataclass_as_dict(value)
+        if _is_list_of_sub_batches(value):
+            value = _joined_sub_batches(value)
         if isinstance(value, Mapping):
-            yield from _leaves(value, _within(place, key))
+            yield from _leaves(value, _dotted(place, key))
+        elif getattr(value, "ndim", 0):
+            yield _dotted(place, key), list(_as_array(value))
         else:
-            yield _within(place, key), list(_as_array(value)) if getattr(value, "ndim", 0) else value
+            yield _dotted(place, key), value
 
 
-def _unwrapped(value: Any) -> Any:
-    return {each.name: getattr(value, each.name) for each in fields(value)} if is_dataclass(value) else value
+def _dataclass_as_dict(value: Any) -> Any:
+    if not is_dataclass(value):
+        return value
+    return {field.name: getattr(value, field.name) for field in fields(value)}
 
 
-def _holds_tensors(node: Mapping[str, Any]) -> bool:
-    return all(isinstance(value, torch.Tensor) and value.ndim > 1 for value in node.values())
+def _is_list_of_sub_batches(value: Any) -> bool:
+    if not (isinstance(value, list) and value and isinstance(value[0], Mapping)):
+        return False
+    return all(isinstance(entry, torch.Tensor) and entry.ndim > 1 for entry in value[0].values())
+
+
+def _joined_sub_batches(sub_batches: Any) -> dict[str, list[Any]]:
+    rows: dict[str, list[Any]] = {name: [] for name in sub_batches[0]}
+    for sub_batch in sub_batches:
+        for name in rows:
+            rows[name].extend(_as_array(sub_batch[name]))
+    return rows
 
 
 def _as_array(value: Any) -> Any:
@@ -86,11 +153,16 @@ def _as_array(value: Any) -> Any:
 
 
 def _are_equal(one: Any, other: Any) -> bool:
-    one, other = _as_array(one), _as_array(other)
+    """Returns whether two arrays or plain values are equal. NaN, the one value unequal to itself, equals NaN here."""
+    one = _as_array(one)
+    other = _as_array(other)
     if isinstance(one, np.ndarray) or isinstance(other, np.ndarray):
-        return np.shape(one) == np.shape(other) and bool(np.all((one == other) | (one != one) & (other != other)))
-    return bool(one == other or (one != one and other != other))  # NaN equals itself here
+        if np.shape(one) != np.shape(other):
+            return False
+        are_both_nan = (one != one) & (other != other)
+        return bool(np.all((one == other) | are_both_nan))
+    return bool(one == other or (one != one and other != other))
 
 
-def _within(place: str, key: Any) -> str:
+def _dotted(place: str, key: Any) -> str:
     return f"{place}.{key}" if place else str(key)

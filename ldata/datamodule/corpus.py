@@ -33,7 +33,8 @@ from ldata.text.words import CHINESE_WORDS
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-_TEXTS = (("text",), ("content", "raw_content", "document", "body", "article"), ("context", "sentence"))
+# The columns that may hold a document, in groups from the likeliest to the least likely.
+_TEXT_COLUMNS = (("text",), ("content", "raw_content", "document", "body", "article"), ("context", "sentence"))
 
 
 def chunking_of(rows: Rows) -> Chunking:
@@ -48,7 +49,7 @@ def padded_texts(rows: Rows, *, to_max_length: bool = False) -> PaddedTexts:
 
 
 class CorpusDataModule(DataModule):
-    """Documents (`{"text": ...}`, or the lines of a text file) as chunks of tokens. A row of a batch is a chunk.
+    """Cuts documents (`{"text": ...}`, or the lines of a text file) into chunks of tokens. A batch's row is a chunk.
 
     Args:
         max_length: The most tokens in a chunk, special tokens included.
@@ -87,10 +88,14 @@ class CorpusDataModule(DataModule):
         self.__chunking = Chunking(max_length, long_texts, chinese_words, keep_text)
         if train_test_validation is not None:
             self.split = _with_shares(self.split, train_test_validation)
-        chosen = {"train": train_datasets_field, "val": val_datasets_field, "test": test_datasets_field}
-        for stage, split in chosen.items():
-            check_choice(f"data.{stage}_datasets_field", split, SPLITS)
-        self.__loader_splits = dict(zip(SPLITS, chosen.values(), strict=True))
+        check_choice("data.train_datasets_field", train_datasets_field, SPLITS)
+        check_choice("data.val_datasets_field", val_datasets_field, SPLITS)
+        check_choice("data.test_datasets_field", test_datasets_field, SPLITS)
+        self.__loader_splits = {
+            "train": train_datasets_field,
+            "validation": val_datasets_field,
+            "test": test_datasets_field,
+        }
 
     @hook
     def length_option(self) -> str:
@@ -106,14 +111,16 @@ class CorpusDataModule(DataModule):
     def input_format(self) -> InputFormat:
         return InputFormat(
             name="CorpusDataModule",
-            known_columns=(*self.fields, *chain(*_TEXTS), "input_ids"),
+            known_columns=(*self.fields, *chain(*_TEXT_COLUMNS), "input_ids"),
             reads_text_files=True,
             describe_row=_describe_row,
             advice_for_columns={"text": "A corpus keeps its text only with data.keep_text=true."},
         )
 
     def parse(self, row: Row) -> str:
-        if column := choose_column(row, "text", *_TEXTS):
+        """Returns a row's document: its text, or else the text that its `input_ids` stand for."""
+        column = choose_column(row, "text", *_TEXT_COLUMNS)
+        if column:
             return fields.joined(row, column)
         if "input_ids" in row:
             return _decoded(row, self.tokenizer)
@@ -127,12 +134,13 @@ class CorpusDataModule(DataModule):
 
     @hook
     def recipe_settings(self) -> RecipeSettings:
-        chunking, option = hooks_of(self).chunking(), hooks_of(self).length_option()
+        chunking = hooks_of(self).chunking()
+        option = hooks_of(self).length_option()
         self.tokenizer.warn_if_too_long(option, chunking.max_length)
-        special = sum(map(len, self.tokenizer.frame))
-        if chunking.max_length <= special:
+        frame_length = sum(map(len, self.tokenizer.frame))
+        if chunking.max_length <= frame_length:
             raise UserError(
-                f"{option}={chunking.max_length} leaves no room beside the tokenizer's {special} special tokens. "
+                f"{option}={chunking.max_length} leaves no room beside the tokenizer's {frame_length} special tokens. "
                 "Raise it."
             )
         options = asdict(chunking)
@@ -166,7 +174,10 @@ class CorpusDataModule(DataModule):
         return [_Example({name: row[name] for name in row if name != "word_starts"}) for row in rows]
 
     def report(self) -> dict[str, Any]:
-        """Here `rows` counts documents. `chunks`, `tokens` and `rows_per_epoch` count what batches are made of."""
+        """Returns the counts of `DataModule.report`, and those of chunks, tokens and cuts.
+
+        Here `rows` counts documents. `chunks`, `tokens` and `rows_per_epoch` count what batches are made of.
+        """
         prepared = pipeline_of(self).prepared
         sentences_cut = sum(prepared.total("_cuts_sentence", split) for split in SPLITS)
         return super().report() | count_chunks(prepared) | {"sentences_cut": sentences_cut}
@@ -189,11 +200,12 @@ class CorpusDataModule(DataModule):
 
 
 def _describe_row(row: Row) -> str:
-    return f"documents in {choose_column(row, 'text', *_TEXTS) or 'input_ids'}"
+    column = choose_column(row, "text", *_TEXT_COLUMNS) or "input_ids"
+    return f"documents in {column}"
 
 
 def _decoded(row: Row, tokenizer: Tokenizer) -> str:
-    """Words and sentences are found in text, so a tokenised row is turned back into one that gives its ids."""
+    """Returns a text that gives a tokenised row's ids, since words and sentences are found in text."""
     ids = fields.token_ids(row, "input_ids", len(tokenizer.is_ordinary))
     ids = list(compress(ids, fields.flags(row, "attention_mask", len(ids))))
     opening, closing = (side.tolist() for side in tokenizer.frame)
@@ -201,7 +213,8 @@ def _decoded(row: Row, tokenizer: Tokenizer) -> str:
         ids.pop()
     if ids[: len(opening)] == opening:
         ids = ids[len(opening) :]
-    if (text := tokenizer.text_of(ids)) is None:
+    text = tokenizer.text_of(ids)
+    if text is None:
         raise BadRow(
             f"field 'input_ids' holds ids that {tokenizer} gives for no text. Use the tokenizer that made them, or "
             "give the text itself.",
@@ -211,17 +224,22 @@ def _decoded(row: Row, tokenizer: Tokenizer) -> str:
 
 
 class _Example(dict[str, Any]):
+    """A chunk as a collator of one argument gets it. Asked for a key that it lacks, it says which ones it has."""
+
     def __missing__(self, key: str) -> Any:
-        hint = ", and keeps its text only with data.keep_text=true" * (key == "text")
+        hint = ", and keeps its text only with data.keep_text=true" if key == "text" else ""
         raise KeyError(f"A chunk has {list(self)}{hint}; not {key!r}.")
 
 
 def _with_shares(split: Split, setting: str | Sequence[float]) -> Split:
+    """Returns the default hash split with the shares that `data.train_test_validation` sets."""
+    shares = setting.split(",") if isinstance(setting, str) else setting
     try:
-        train, test, validation = map(float, setting.split(",") if isinstance(setting, str) else setting)
+        train, test, validation = map(float, shares)
     except (ValueError, TypeError):
-        train = test = validation = math.nan
-    if not (min(train, test, validation) >= 0 and 0 < (total := train + test + validation) < math.inf):
+        train = test = validation = math.nan  # which fails the check below
+    total = train + test + validation
+    if not (min(train, test, validation) >= 0 and 0 < total < math.inf):
         raise UserError(
             f"data.train_test_validation is {setting!r}. Set it to the shares of train, test and validation, in that "
             "order, such as 950,49,1."

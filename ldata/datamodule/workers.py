@@ -12,17 +12,22 @@ _KNOWS_SENDERS = hasattr(signal, "sigwaitinfo")
 
 @contextmanager
 def signals_held_back() -> Iterator[None]:
-    """Around the start of workers, which inherit that."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS) if _KNOWS_SENDERS else None
+    """Blocks the stop signals for a while. Workers that start meanwhile inherit that, so none can end them early."""
+    if not _KNOWS_SENDERS:
+        yield
+        return
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
-        if before is not None:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
 
 def obey_only_the_rank(rank_process: int) -> None:
-    """A worker cannot just ignore the signal, since that is how its rank ends it."""
+    """Makes the calling worker exit on a stop signal only if the process with that id sent it.
+
+    A worker cannot just ignore the signal, since that is how its rank ends it.
+    """
 
     def listen() -> None:
         while signal.sigwaitinfo(STOP_SIGNALS).si_pid != rank_process:

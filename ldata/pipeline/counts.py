@@ -1,8 +1,8 @@
-"""Accounts for every row that was read."""
+"""Accounts for every row that was read, in the report and in warnings."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,61 +13,70 @@ from ldata.common.split_names import SPLITS
 from ldata.pipeline.prepared import Prepared
 from ldata.sampling.plan import BasePlan
 from ldata.sources.columns import plain_column_name
-from ldata.store.store import Store
+from ldata.store.store import Store, StoredInput
 from ldata.text.tokenizer import Tokenizer
 
-_STRETCHES, _STRETCH_ROWS = 8, 25
+# Unknown tokens are counted in this many stretches of this many rows, and a larger share of them gives a warning.
+_STRETCHES = 8
+_STRETCH_ROWS = 25
 _MOST_UNKNOWN = 0.1
 
 
 def build_report(prepared: Prepared, plan: BasePlan) -> dict[str, Any]:
     """Returns the result of `DataModule.report`, given the training plan."""
-    store, splits = prepared.store, prepared.splits
-    dropped = _dropped(store)
+    store = prepared.store
+    splits = prepared.splits
+    dropped = _dropped_by_reason(store)
     if splits.over_cap:
         dropped["over_task_cap"] = sum(splits.over_cap.values())
-
-    rows = {split: sum(counts.values()) for split, counts in splits.records.items()}
-    given = plan.rows_by_task()
-    if plan.packs is not None and len(given) == 1 < len(prepared.rows("train")):  # all tasks are packed together
-        given = {}
-    total = sum(given.values())
-    batch_sizes = {task: pool.batch_size for pool in plan.pools for task in pool.tasks}
-
     return {
         "rows_read": sum(stored.manifest.rows_read for stored in store.inputs),
         "rows_dropped": dict(dropped),
-        "rows": rows,
+        "rows": {split: sum(counts.values()) for split, counts in splits.records.items()},
         "rows_per_epoch": plan.rows_per_epoch(),
         "steps_per_epoch": len(plan),
         "overlap": splits.overlap,
         "published_splits": {item.origin: item.split for item in store.listing.inputs if item.split},
-        "inputs": [
-            {
-                "path": stored.input.origin,
-                "task": stored.input.task,
-                "split": stored.input.split,
-                "format": stored.input.description,
-                "shapes": stored.manifest.shapes,
-                "records": stored.manifest.rows_read - stored.manifest.unpacked,
-                "rows_read": stored.manifest.rows_read,
-                "rows_kept": stored.manifest.rows_read - sum(each.count for each in stored.manifest.dropped.values()),
-                "rows_dropped": {reason: each.count for reason, each in stored.manifest.dropped.items()},
-            }
-            for stored in store.inputs
-        ],
-        "rejected_rows": store.rejected and str(store.rejected),
+        "inputs": [_report_input(stored) for stored in store.inputs],
+        "rejected_rows": str(store.rejected) if store.rejected else None,
         "files_skipped": store.listing.skipped,
         "store": str(store.folder),
-        "tasks": {
-            task.name: {
-                "rows": {split: counts.get(task, 0) for split, counts in splits.records.items()},
-                "batch_size": batch_sizes.get(task),
-                "share": round(given.get(task, 0) / total, 4) if given else None,
-            }
-            for task in splits.tasks
-        },
+        "tasks": _report_tasks(prepared, plan),
     }
+
+
+def _report_input(stored: StoredInput) -> dict[str, Any]:
+    manifest = stored.manifest
+    dropped = {reason: entry.count for reason, entry in manifest.dropped.items()}
+    return {
+        "path": stored.input.origin,
+        "task": stored.input.task,
+        "split": stored.input.split,
+        "format": stored.input.description,
+        "shapes": manifest.shapes,
+        "records": manifest.rows_read - manifest.unpacked,
+        "rows_read": manifest.rows_read,
+        "rows_kept": manifest.rows_read - sum(dropped.values()),
+        "rows_dropped": dropped,
+    }
+
+
+def _report_tasks(prepared: Prepared, plan: BasePlan) -> dict[str, Any]:
+    """Returns each task's rows in each split, and its batch size and its share of an epoch where those are known."""
+    epoch_rows = plan.rows_by_task()
+    are_packed_together = plan.packs is not None and len(epoch_rows) == 1 and len(prepared.rows("train")) > 1
+    knows_shares = bool(epoch_rows) and not are_packed_together
+    total = sum(epoch_rows.values())
+    batch_sizes = {task: pool.batch_size for pool in plan.pools for task in pool.tasks}
+
+    report = {}
+    for task in prepared.splits.tasks:
+        report[task.name] = {
+            "rows": {split: counts.get(task, 0) for split, counts in prepared.splits.records.items()},
+            "batch_size": batch_sizes.get(task),
+            "share": round(epoch_rows.get(task, 0) / total, 4) if knows_shares else None,
+        }
+    return report
 
 
 def count_chunks(prepared: Prepared) -> dict[str, Any]:
@@ -89,50 +98,84 @@ def describe_chunks(report: Mapping[str, Any]) -> str:
 
 
 def warn_about_inputs(store: Store) -> None:
-    listing = store.listing
-    if listing.skipped:
-        warn(f"Passed over files that are not data of a kind that the source reads: {some(listing.skipped)}.")
-    filled = {stored.input.origin for stored in store.inputs if stored.manifest.rows_read}
-    if empty := list(dict.fromkeys(item.origin for item in listing.inputs if item.origin not in filled)):
+    """Warns about files that were skipped, are empty or look like copies, an unused split column, and dropped rows."""
+    skipped = store.listing.skipped
+    if skipped:
+        warn(f"Passed over files that are not data of a kind that the source reads: {some(skipped)}.")
+    _warn_about_empty_inputs(store)
+    _warn_about_copies(store)
+    _warn_about_split_column(store)
+    _warn_about_dropped_rows(store)
+
+
+def _warn_about_empty_inputs(store: Store) -> None:
+    with_rows = {stored.input.origin for stored in store.inputs if stored.manifest.rows_read}
+    empty = list(dict.fromkeys(item.origin for item in store.listing.inputs if item.origin not in with_rows))
+    if empty:
         warn(f"These inputs hold no rows: {some(empty)}.")
-    first_of: dict[tuple[str, str | None], str] = {}
-    if twins := [
-        f"{first} and {item.origin}"
-        for item in listing.inputs
-        if item.files and (first := first_of.setdefault((item.full_name, item.split), item.origin)) != item.origin
-    ]:
+
+
+def _warn_about_copies(store: Store) -> None:
+    first_origins: dict[tuple[str, str | None], str] = {}
+    twins = []
+    for item in store.listing.inputs:
+        if not item.files:
+            continue
+        first_origin = first_origins.setdefault((item.full_name, item.split), item.origin)
+        if first_origin != item.origin:
+            twins.append(f"{first_origin} and {item.origin}")
+    if twins:
         warn(f"These files differ only in their endings, and each is read: {some(twins)}. Leave out any copy.")
-    unsplit = (stored for stored in store.inputs if not stored.input.split)
-    named = (
-        (stored, name) for stored in unsplit for name in stored.manifest.columns if plain_column_name(name) == "split"
-    )
-    for stored, name in islice(named, 1):
-        warn(f"{stored.input.origin} has a column {name!r}. To go by it, set data.source.split_column=split.")
-    firsts = {
-        reason: stored.input.place(entry.first)
-        for stored in reversed(store.inputs)
-        for reason, entry in stored.manifest.dropped.items()
-    }
-    if dropped := [f"{count} for {reason} (first: {firsts[reason]})" for reason, count in _dropped(store).items()]:
-        warn(f"Dropped rows: {', '.join(dropped)}." + f" They are listed in {store.rejected}." * bool(store.rejected))
+
+
+def _warn_about_split_column(store: Store) -> None:
+    """Warns once, about the first input that is in no published split but has a column called "split"."""
+    for stored in store.inputs:
+        if stored.input.split:
+            continue
+        for name in stored.manifest.columns:
+            if plain_column_name(name) == "split":
+                warn(f"{stored.input.origin} has a column {name!r}. To go by it, set data.source.split_column=split.")
+                return
+
+
+def _warn_about_dropped_rows(store: Store) -> None:
+    dropped = _dropped_by_reason(store)
+    if not dropped:
+        return
+    first_places: dict[str, str] = {}
+    for stored in store.inputs:
+        for reason, entry in stored.manifest.dropped.items():
+            first_places.setdefault(reason, stored.input.place(entry.first))
+    counts = [f"{count} for {reason} (first: {first_places[reason]})" for reason, count in dropped.items()]
+    message = f"Dropped rows: {', '.join(counts)}."
+    if store.rejected:
+        message += f" They are listed in {store.rejected}."
+    warn(message)
 
 
 def warn_about_unknown_tokens(store: Store, tokenizer: Tokenizer) -> None:
-    """Goes by a few stretches of the column `input_ids`, since each place that is read maps megabytes around it."""
+    """Warns if many tokens in the column `input_ids` are the tokenizer's unknown token.
+
+    It looks at a few stretches of rows only, since each place that is read maps megabytes around it.
+    """
     loaded = tokenizer.pretrained
     if loaded.unk_token_id in (None, loaded.eos_token_id):
         return
-    starts = np.arange(0, len(store), -(-len(store) // _STRETCHES))
-    ids = store.read("input_ids", spans(starts, np.minimum(np.diff(starts, append=len(store)), _STRETCH_ROWS))).flat()
+    starts = np.arange(0, len(store), math.ceil(len(store) / _STRETCHES))
+    lengths = np.minimum(np.diff(starts, append=len(store)), _STRETCH_ROWS)
+    ids = store.read("input_ids", spans(starts, lengths)).flat()
     unknown = int((ids == loaded.unk_token_id).sum())
-    if (share := unknown / max(unknown + int(tokenizer.is_ordinary[ids].sum()), 1)) > _MOST_UNKNOWN:
+    ordinary = int(tokenizer.is_ordinary[ids].sum())
+    share = unknown / max(unknown + ordinary, 1)
+    if share > _MOST_UNKNOWN:
         warn(
             f"About {share:.0%} of the tokens are unknown to the tokenizer, and teach nothing. "
             "Set model.name to a model for the language of the text."
         )
 
 
-def _dropped(store: Store) -> Counter[str]:
+def _dropped_by_reason(store: Store) -> Counter[str]:
     dropped: Counter[str] = Counter()
     for stored in store.inputs:
         dropped.update({reason: entry.count for reason, entry in stored.manifest.dropped.items()})
