@@ -1,4 +1,4 @@
-"""Parquet files, Arrow files and `datasets` objects."""
+"""Reads the rows of Parquet files, Arrow files and `datasets` objects."""
 
 import json
 from abc import abstractmethod
@@ -25,6 +25,8 @@ _ROWS_AT_ONCE = 128
 
 @dataclass(frozen=True, kw_only=True)
 class _ArrowRows(Input):
+    """An input whose rows come in Arrow's record batches."""
+
     unit = "row"
 
     @property
@@ -32,32 +34,37 @@ class _ArrowRows(Input):
         return True
 
     @abstractmethod
-    def record_batches(self, part: Part) -> Iterator[Any]: ...
+    def record_batches(self, part: Part) -> Iterator[Any]:
+        """Yields the rows of a part as record batches or tables, of any size."""
 
     @abstractmethod
-    def read_schema(self) -> pa.Schema: ...
+    def read_schema(self) -> pa.Schema:
+        """Returns the schema, with its metadata."""
 
     def rows(self, part: Part, advance: Advance) -> NumberedRows:
-        first, expanded, size = part.first, 0, self.size
-        with self.opening():
-            for whole in self.record_batches(part):
-                for start in range(0, whole.num_rows, _ROWS_AT_ONCE):
-                    batch = whole.slice(start, _ROWS_AT_ONCE)
-                    for index in range(batch.num_rows) if batch.nbytes > self.reading.max_record_bytes else ():
-                        self.reading.check_size(batch.slice(index, 1).nbytes, self.place(first + index))
-                    if self.files and not _has_dictionary(batch.schema):
-                        check_expansion(expanded := expanded + batch.nbytes, size, self.origin, self.reading)
-                    advance(batch.nbytes)
-                    yield from enumerate(_as_rows(batch), first)
-                    first += batch.num_rows
+        first_number = part.first
+        stored_bytes = self.size
+        expanded_bytes = 0
+        with self.explaining_errors():
+            for batch in self._small_batches(part):
+                self._check_row_sizes(batch, first_number)
+                if self.files and not _has_dictionary(batch.schema):
+                    expanded_bytes += batch.nbytes
+                    check_expansion(expanded_bytes, stored_bytes, self.origin, self.reading)
+                advance(batch.nbytes)
+                yield from enumerate(_as_rows(batch), first_number)
+                first_number += batch.num_rows
 
     def class_names(self, column: str) -> Sequence[str]:
-        with self.opening():
-            described = json.loads((self.read_schema().metadata or {}).get(b"huggingface", "{}"))
-        return described.get("info", {}).get("features", {}).get(column, {}).get("names", ())
+        with self.explaining_errors():
+            metadata = self.read_schema().metadata or {}
+            description = json.loads(metadata.get(b"huggingface", "{}"))
+        features = description.get("info", {}).get("features", {})
+        return features.get(column, {}).get("names", ())
 
     @contextmanager
-    def opening(self) -> Iterator[None]:
+    def explaining_errors(self) -> Iterator[None]:
+        """Turns the errors of reading a damaged file into a `UserError` that names it."""
         try:
             yield
         except (pa.ArrowException, OSError, UnicodeError, KeyError) as error:
@@ -65,22 +72,38 @@ class _ArrowRows(Input):
                 f"{self.origin} does not read as {self.container} ({first_line(error)}). Write or fetch it again."
             ) from None
 
+    def _small_batches(self, part: Part) -> Iterator[Any]:
+        for batch in self.record_batches(part):
+            for start in range(0, batch.num_rows, _ROWS_AT_ONCE):
+                yield batch.slice(start, _ROWS_AT_ONCE)
+
+    def _check_row_sizes(self, batch: Any, first_number: int) -> None:
+        if batch.nbytes <= self.reading.max_record_bytes:
+            return
+        for index in range(batch.num_rows):
+            self.reading.check_size(batch.slice(index, 1).nbytes, self.place(first_number + index))
+
 
 @dataclass(frozen=True, kw_only=True)
 class ParquetInput(_ArrowRows):
-    """A part is some of its row groups."""
+    """A Parquet file. The `start` and `stop` of its parts count row groups."""
 
     form = container = "Parquet"
 
     def parts(self, digest: str) -> Iterator[Part]:
-        with self.opening(), self._open() as file:
+        with self.explaining_errors(), self._open() as file:
             groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
-        start, first, size = 0, 1, 0
+        start = 0
+        first_number = 1
+        size = 0
         for stop, group in enumerate(groups, 1):
-            if (size := size + group.total_byte_size) >= inputs.PART_BYTES and stop < len(groups):
-                yield Part(digest_of([digest, start, stop]), size, start, stop, first)
-                start, first, size = stop, first + sum(each.num_rows for each in groups[start:stop]), 0
-        yield Part(digest_of([digest, start, len(groups)]), size, start, len(groups), first)
+            size += group.total_byte_size
+            if size >= inputs.PART_BYTES and stop < len(groups):
+                yield Part(digest_of([digest, start, stop]), size, start, stop, first_number)
+                first_number += sum(finished.num_rows for finished in groups[start:stop])
+                start = stop
+                size = 0
+        yield Part(digest_of([digest, start, len(groups)]), size, start, len(groups), first_number)
 
     def record_batches(self, part: Part) -> Iterator[Any]:
         with self._open() as file:
@@ -99,14 +122,18 @@ class ParquetInput(_ArrowRows):
 
 @dataclass(frozen=True, kw_only=True)
 class ArrowInput(_ArrowRows):
-    """In the file format, which is also Feather's, or in the stream format that `datasets` writes."""
+    """A file in Arrow's file format, which is also Feather's, or in the stream format that `datasets` writes."""
 
     form = container = "Arrow"
 
     def record_batches(self, part: Part) -> Iterator[Any]:
         with self._open() as reader:
             is_stream = isinstance(reader, pa.RecordBatchReader)
-            yield from reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+            if is_stream:
+                yield from reader
+            else:
+                for index in range(reader.num_record_batches):
+                    yield reader.get_batch(index)
 
     def read_schema(self) -> pa.Schema:
         with self._open() as reader:
@@ -122,6 +149,8 @@ class ArrowInput(_ArrowRows):
 
 @dataclass(frozen=True, kw_only=True)
 class DatasetInput(_ArrowRows):
+    """One split of a saved, Hub or in-memory dataset. The `start` and `stop` of its parts count rows."""
+
     form = "row"
     container = "a dataset"
 
@@ -132,6 +161,7 @@ class DatasetInput(_ArrowRows):
         return self.dataset.data.nbytes
 
     def digest(self, memo_dir: Path) -> str:
+        """Returns the digest of the dataset's files or, if it has none, of its features and rows."""
         if self.files:
             return super().digest(memo_dir)
         hasher = xxhash.xxh3_128(repr(self.dataset.features).encode())
@@ -140,12 +170,12 @@ class DatasetInput(_ArrowRows):
         return hasher.hexdigest()
 
     def parts(self, digest: str) -> Iterator[Part]:
-        count = len(self.dataset)
-        row_size = max(self.size // max(count, 1), 1)
-        each = max(inputs.PART_BYTES // row_size, 1)
-        for start in range(0, max(count, 1), each):
-            stop = min(start + each, count)
-            yield Part(digest_of([digest, start, stop]), (stop - start) * row_size, start, stop, start + 1)
+        row_count = len(self.dataset)
+        row_bytes = max(self.size // max(row_count, 1), 1)
+        rows_per_part = max(inputs.PART_BYTES // row_bytes, 1)
+        for start in range(0, max(row_count, 1), rows_per_part):  # an empty dataset still has one part
+            stop = min(start + rows_per_part, row_count)
+            yield Part(digest_of([digest, start, stop]), (stop - start) * row_bytes, start, stop, start + 1)
 
     def record_batches(self, part: Part) -> Iterator[Any]:
         # As Arrow, so that image and audio columns that no recipe reads are not decoded.
@@ -158,7 +188,10 @@ class DatasetInput(_ArrowRows):
 
 
 def _as_rows(batch: Any) -> list[dict[str, Any]]:
-    """A column that Python cannot hold, such as dates out of range, is missing to a recipe that reads it."""
+    """Returns the rows of a record batch as dicts.
+
+    A column that Python cannot hold, such as dates out of range, is left out. Only a recipe that reads it will miss it.
+    """
     columns = {}
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         with suppress(OverflowError, KeyError):
@@ -167,5 +200,5 @@ def _as_rows(batch: Any) -> list[dict[str, Any]]:
 
 
 def _has_dictionary(schema: pa.Schema) -> bool:
-    """Each slice of such a column counts the whole dictionary among its bytes."""
+    """Returns whether a column is dictionary-encoded. Each slice of one counts the whole dictionary among its bytes."""
     return any(pa.types.is_dictionary(column.type) for column in schema)

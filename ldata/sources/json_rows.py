@@ -1,4 +1,4 @@
-"""From a JSON value to a row."""
+"""Parses JSON, and turns a JSON value into a row."""
 
 import gc
 import json
@@ -12,35 +12,44 @@ from ldata.sources.reading import Reading
 
 
 def parse_json(content: bytes) -> Any:
+    """Returns the value of a JSON text, which may hold NaN and Infinity. Raises `ValueError` if it is broken."""
     try:
         return msgspec.json.decode(content)
     except msgspec.DecodeError:
         if b"NaN" not in content and b"Infinity" not in content:
             raise
-    # Not JSON, but Python writes them. Let the field that holds one be named, or pass if no recipe reads it.
+    # They are not JSON, but Python writes them. Let the field that holds one be named, or pass if no recipe reads it.
     value = json.loads(content)
     msgspec.json.encode(value)  # refuses half a surrogate pair, which `json` lets through
     return value
 
 
 def as_row(value: Any, reading: Reading) -> Row | BadRow:
+    """Returns a JSON value as a row, or what is wrong with it.
+
+    An object is a row as it is. A list gets the names in `reading.column_names`. Without those, a list of several
+    values that starts with a string is numbered: `["q", "p"]` gives `{"column_1": "q", "column_2": "p"}`.
+    """
     if is_too_deep([value], reading):
         return reading.too_deep()
     if isinstance(value, dict):
         return value
-    if isinstance(value, list) and reading.column_names:
-        if len(value) == len(reading.column_names):
-            return dict(zip(reading.column_names, value, strict=True))
-        return BadRow(
-            f"it has {len(value)} values for the columns {list(reading.column_names)}. Mend it.", "wrong_width"
-        )
-    if isinstance(value, list) and len(value) > 1 and isinstance(value[0], str):
-        return {f"column_{number}": item for number, item in enumerate(value, 1)}
+    if isinstance(value, list):
+        names = reading.column_names
+        if names:
+            if len(value) != len(names):
+                return BadRow(f"it has {len(value)} values for the columns {list(names)}. Mend it.", "wrong_width")
+            return dict(zip(names, value, strict=True))
+        if len(value) > 1 and isinstance(value[0], str):
+            return {f"column_{number}": item for number, item in enumerate(value, 1)}
     return BadRow("it is not a JSON object. Write each row as {...}.", "not_an_object")
 
 
 def is_too_deep(values: list[Any], reading: Reading) -> bool:
+    """Returns whether any of the values has more than `reading.max_depth` lists and objects within one another."""
+    level = values
     for _ in range(reading.max_depth):
-        if not (values := gc.get_referents(*values)):  # the members of all lists and dicts, without a Python loop
+        level = gc.get_referents(*level)  # the members of all lists and dicts, without a Python loop
+        if not level:
             return False
-    return any(isinstance(value, dict | list) for value in values)
+    return any(isinstance(value, dict | list) for value in level)

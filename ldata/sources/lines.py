@@ -1,4 +1,4 @@
-"""Files with a row on each line: JSON Lines and plain text."""
+"""Reads files with a row on each line: JSON Lines and plain text."""
 
 from abc import abstractmethod
 from codecs import BOM_UTF8
@@ -17,104 +17,130 @@ from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row, unrepo
 from ldata.sources.json_rows import as_row, is_too_deep, parse_json
 from ldata.sources.reading import not_utf8
 
-_RUN_BYTES = 1 << 16  # of lines that are decoded together
-_OBJECTS = msgspec.json.Decoder(dict)
+_RUN_BYTES = 1 << 16  # a run is a stretch of lines that are decoded together
+_OBJECT_DECODER = msgspec.json.Decoder(dict)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _LinesInput(Input):
+    """A file with a row on each line. Its parts end at line breaks, and their `start` and `stop` count bytes."""
+
     unit = "line"
 
     def parts(self, digest: str) -> Iterator[Part]:
-        """Each is known by its own bytes, so that a file that has grown keeps its earlier parts."""
-        return self._parts(inputs.PART_BYTES, carry=not self.text_file.is_plain())
+        """Yields parts that are known by their own bytes, so that a file that has grown keeps its earlier parts."""
+        return self._parts(inputs.PART_BYTES, with_content=not self.text_file.is_plain())
 
     def rows(self, part: Part, advance: Advance) -> NumberedRows:
-        if (block := part.content) is None:
-            with self.files[0].open("rb") as file:
-                file.seek(part.start)
-                block = file.read(part.size)
-            if self._part_digest(block, part.first) != part.digest:
-                raise self.changed_error()
-        start, first = 0, part.first
-        while start < len(block):
-            stop = block.find(b"\n", start + _RUN_BYTES) + 1 or len(block)
-            run = block[start:stop].removesuffix(b"\n")
+        content = self._content_of(part)
+        first_number = part.first
+        start = 0
+        while start < len(content):
+            line_break = content.find(b"\n", start + _RUN_BYTES)
+            stop = len(content) if line_break == -1 else line_break + 1
+            run = content[start:stop].removesuffix(b"\n")
             lines = run.split(b"\n")
             if len(run) > self.reading.max_record_bytes:
-                for number, line in enumerate(lines, first):
+                for number, line in enumerate(lines, first_number):
                     self.reading.check_size(len(line), self.place(number))
             advance(stop - start)
-            if (rows := self.decode_all(lines)) is not None:
-                yield from enumerate(rows, first)
-            else:
-                decoded = enumerate(map(self._decode_alone, lines), first)
-                yield from ((number, row) for number, row in decoded if row is not None)
-            start, first = stop, first + len(lines)
 
-    def decode_all(self, lines: list[bytes]) -> Sequence[Row] | None:
-        """A faster way, for a run in which each line is a sound row."""
-        return None
+            rows = self.decode_all(lines)
+            if rows is None:
+                yield from self._decode_one_by_one(lines, first_number)
+            else:
+                yield from enumerate(rows, first_number)
+            first_number += len(lines)
+            start = stop
+
+    def first_rows(self) -> NumberedRows:
+        for part in self._parts(_RUN_BYTES, with_content=True):
+            yield from self.rows(part, unreported)
 
     @abstractmethod
     def decode(self, line: bytes) -> Row | BadRow | None:
-        """None for a line that is no row."""
+        """Returns a line's row, what is wrong with it, or None if it is no row. Raises `UnicodeError` if not UTF-8."""
 
-    def _decode_alone(self, line: bytes) -> Row | BadRow | None:
-        try:
-            return self.decode(line.removeprefix(BOM_UTF8))
-        except UnicodeError:
-            return not_utf8()
+    def decode_all(self, lines: list[bytes]) -> Sequence[Row] | None:
+        """Returns the rows faster than `decode` if every line is a sound row. None leaves them to `decode`."""
+        return None
 
-    def first_rows(self) -> NumberedRows:
-        return (row for part in self._parts(_RUN_BYTES, carry=True) for row in self.rows(part, unreported))
+    def _decode_one_by_one(self, lines: list[bytes], first_number: int) -> NumberedRows:
+        for number, line in enumerate(lines, first_number):
+            try:
+                row = self.decode(line.removeprefix(BOM_UTF8))
+            except UnicodeError:
+                row = not_utf8()
+            if row is not None:
+                yield number, row
 
-    def _parts(self, size: int, *, carry: bool) -> Iterator[Part]:
-        start, first, limit = 0, 1, self.reading.max_record_bytes
+    def _content_of(self, part: Part) -> bytes:
+        if part.content is not None:
+            return part.content
+        with self.files[0].open("rb") as file:
+            file.seek(part.start)
+            content = file.read(part.size)
+        if self._part_digest(content, part.first) != part.digest:
+            raise self.changed_error()
+        return content
+
+    def _parts(self, size: int, *, with_content: bool) -> Iterator[Part]:
+        """Yields parts of `size` bytes and the rest of their last line. An empty file has one empty part."""
+        limit = self.reading.max_record_bytes
+        first_number = 1
+        start = 0
         with self.text_file.open() as file:
-            while (block := file.read(size)) or not start:
-                rest = file.readline(limit + 2)
-                if len(rest) > limit + 1:
-                    raise self.reading.too_large(self.place(first + block.count(b"\n")))
-                block += rest
-                digest, stop = self._part_digest(block, first), start + len(block)
-                yield Part(digest, len(block), start, stop, first, block if carry else None)
-                if not block:
-                    return
-                start, first = stop, first + _count_lines(block)
+            content = file.read(size)
+            while True:
+                rest_of_line = file.readline(limit + 2)
+                if len(rest_of_line) > limit + 1:
+                    raise self.reading.too_large(self.place(first_number + content.count(b"\n")))
+                content += rest_of_line
+                stop = start + len(content)
+                digest = self._part_digest(content, first_number)
+                yield Part(digest, len(content), start, stop, first_number, content if with_content else None)
 
-    def _part_digest(self, block: bytes, first: int) -> str:
-        return digest_of([*self.how_it_is_read(), xxhash.xxh3_128_hexdigest(block), first])
+                first_number += _count_line_breaks(content)
+                start = stop
+                content = file.read(size)
+                if not content:
+                    return
+
+    def _part_digest(self, content: bytes, first_number: int) -> str:
+        return digest_of([*self.how_it_is_read(), xxhash.xxh3_128_hexdigest(content), first_number])
 
 
 @dataclass(frozen=True, kw_only=True)
 class JsonLinesInput(_LinesInput):
+    """A JSON Lines file. Blank lines are passed over."""
+
     form = "line"
     container = "JSON Lines"
 
-    def decode_all(self, lines: list[bytes]) -> Sequence[Row] | None:
-        try:
-            rows = list(map(_OBJECTS.decode, lines))
-        except (ValueError, RecursionError):
-            return None
-        return None if is_too_deep(rows, self.reading) else rows
-
     def decode(self, line: bytes) -> Row | BadRow | None:
-        if not (line := line.strip()):
+        line = line.strip()
+        if not line:
             return None
         try:
             return as_row(parse_json(line), self.reading)
-        except UnicodeError:
+        except UnicodeError:  # which is a `ValueError` too
             raise
         except RecursionError:
             return self.reading.too_deep()
         except ValueError as error:
             return BadRow(f"the line is not valid JSON ({error}). Write one whole object on each line.", "broken_json")
 
+    def decode_all(self, lines: list[bytes]) -> Sequence[Row] | None:
+        try:
+            rows = list(map(_OBJECT_DECODER.decode, lines))
+        except (ValueError, RecursionError):
+            return None
+        return None if is_too_deep(rows, self.reading) else rows
+
 
 @dataclass(frozen=True, kw_only=True)
 class TextLinesInput(_LinesInput):
-    """Each line is a row with the one column `text`."""
+    """A text file in which each line is a row with the one column `text`."""
 
     form = "text line"
     container = "text by line"
@@ -123,7 +149,7 @@ class TextLinesInput(_LinesInput):
         return {"text": line.rstrip(b"\r").decode()}
 
 
-def _count_lines(block: bytes) -> int:
-    """Several times as fast as `bytes.count`."""
-    codes = np.frombuffer(block, np.uint8)
-    return sum(int(np.count_nonzero(codes[piece] == ord("\n"))) for piece in blocks(len(codes), 1 << 18))
+def _count_line_breaks(content: bytes) -> int:
+    """Counts them several times as fast as `bytes.count` does."""
+    codes = np.frombuffer(content, np.uint8)
+    return sum(int(np.count_nonzero(codes[block] == ord("\n"))) for block in blocks(len(codes), 1 << 18))

@@ -10,7 +10,8 @@ from ldata.common.errors import BadRow, UserError, check_choice, check_int, chec
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """
+    """The options of a source that say how its files are read, and how much they may hold.
+
     Args:
         encoding: For text files that are not UTF-8 and have no byte order mark.
         delimiter: Between the cells of a table; by default a comma, semicolon or tab, as its header shows.
@@ -32,26 +33,12 @@ class Reading:
     max_expansion: float = 250
 
     def __post_init__(self) -> None:
-        try:
-            b"".decode(self.encoding or "utf-8"), codecs.lookup(self.encoding or "utf-8")
-        except (LookupError, TypeError):
-            raise UserError(
-                f"data.source.encoding is {self.encoding!r}. Set it to one such as cp1252 or gbk."
-            ) from None
+        _check_encoding(self.encoding)
         if self.delimiter in ("tab", "\\t"):
             object.__setattr__(self, "delimiter", "\t")
-        if self.delimiter is not None and not (
-            isinstance(self.delimiter, str) and len(self.delimiter) == 1 and self.delimiter not in '"\r\n'
-        ):
-            raise UserError(f"data.source.delimiter is {self.delimiter!r}. Set it to one character, or to tab.")
+        _check_delimiter(self.delimiter)
         check_choice("data.source.quoting", self.quoting, (True, False, None))
-        names = self.column_names
-        if names is not None and not (
-            isinstance(names, list | tuple)
-            and all(isinstance(name, str) for name in names)
-            and 0 < len(names) == len(set(names))
-        ):
-            raise UserError(f"data.source.column_names is {names!r}. Set it to different names, such as [query,pos].")
+        _check_column_names(self.column_names)
         check_choice("data.source.text_rows", self.text_rows, ("line", "paragraph", "file"))
         check_number("data.source.max_record_mb", self.max_record_mb, 1e-6, 2000)
         check_int("data.source.max_depth", self.max_depth)
@@ -59,25 +46,28 @@ class Reading:
 
     @property
     def max_record_bytes(self) -> int:
+        """The size of the largest row, in bytes."""
         return int(self.max_record_mb * 10**6)
 
     def stated(self) -> dict[str, Any]:
-        """The options that are not at their defaults."""
+        """Returns the options of `Reading` that are not at their defaults, by name."""
         values = {option.name: getattr(self, option.name) for option in fields(Reading)}
         return {name: value for name, value in values.items() if value != getattr(Reading, name)}
 
     def check_size(self, size: int, place: str) -> None:
+        """Raises `UserError` if a row of `size` bytes is larger than `max_record_mb` allows."""
         if size > self.max_record_bytes:
             raise self.too_large(place)
 
     def too_large(self, place: str) -> UserError:
-        # Not a row to skip: finding its end could take for ever.
+        """Returns the error for a row that is too large. It is no row to skip: finding its end could take for ever."""
         return UserError(
             f"{place}: the row is larger than {self.max_record_mb:g} MB. If the file is sound, and its rows are "
             "divided as you meant, raise data.source.max_record_mb."
         )
 
     def too_deep(self) -> BadRow:
+        """Returns the error for a row that is nested more deeply than `max_depth` allows."""
         return BadRow(
             f"the row is nested more than {self.max_depth} levels deep. Flatten it, or raise data.source.max_depth.",
             "too_deep",
@@ -85,4 +75,29 @@ class Reading:
 
 
 def not_utf8() -> BadRow:
+    """Returns the error for a row with bytes that are not UTF-8."""
     return BadRow("it is not UTF-8. Name the file's encoding, as in data.source.encoding=cp1252 or gbk.", "not_utf8")
+
+
+def _check_encoding(encoding: str | None) -> None:
+    name = encoding or "utf-8"
+    try:
+        b"".decode(name)
+        codecs.lookup(name)
+    except (LookupError, TypeError):
+        raise UserError(f"data.source.encoding is {encoding!r}. Set it to one such as cp1252 or gbk.") from None
+
+
+def _check_delimiter(delimiter: object) -> None:
+    if delimiter is None:
+        return
+    if not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n':
+        raise UserError(f"data.source.delimiter is {delimiter!r}. Set it to one character, or to tab.")
+
+
+def _check_column_names(names: Any) -> None:
+    if names is None:
+        return
+    are_strings = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+    if not are_strings or not names or len(set(names)) < len(names):
+        raise UserError(f"data.source.column_names is {names!r}. Set it to different names, such as [query,pos].")

@@ -1,10 +1,10 @@
-"""CSV and TSV. Every cell is text."""
+"""Reads CSV and TSV files. Every cell is text."""
 
 import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -15,23 +15,37 @@ from ldata.sources.columns import list_columns, plain_column_name
 from ldata.sources.fields import Cell
 from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row, unreported
 from ldata.sources.reading import not_utf8
-from ldata.sources.streams import is_whole_text
+from ldata.sources.streams import was_utf8
+from ldata.sources.table_headers import LONGEST_COLUMN_NAME, Evidence, find_header
 
 _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs"}
-_ROWS_SEEN, _MOST_TITLE_ROWS = 60, 20
-_REPORTED_CHARACTERS = 1 << 16
-_STATED_DELIMITER = re.compile(r'"?sep=(.)"?\r?\n', re.IGNORECASE)  # Excel's
+_HEAD_BYTES = 1 << 18
+_RECORDS_SAMPLED = 60
+_CHARACTERS_PER_REPORT = 1 << 16
+_SEP_LINE = re.compile(r'"?sep=(.)"?\r?\n', re.IGNORECASE)  # a first line that tells Excel the delimiter
 _QUOTED_CELL = re.compile(r'"(?:[^"]++|"")*+"')
 
 
 class _Layout(NamedTuple):
+    """How a table is written. It is part of the input's digest, as JSON.
+
+    Attributes:
+        delimiter: The character between cells.
+        names: The column names.
+        header_line: The last line of the header. Without a header it is True after a "sep=" line and else False, which
+            count as 1 and 0 lines, but must stay booleans for the digest.
+        has_crlf: Whether lines end as on Windows.
+    """
+
     delimiter: str
     names: list[str]
-    header_line: int  # the header's last; 0 without one
+    header_line: int
     has_crlf: bool
 
 
 class _Record(NamedTuple):
+    """The cells of one row, or why they cannot be read. A quoted line break makes a record span several lines."""
+
     first_line: int
     last_line: int
     cells: list[str] | csv.Error
@@ -39,10 +53,11 @@ class _Record(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class TableInput(Input):
-    """
+    """A CSV or TSV file. A row has the number of its first line.
+
     Attributes:
         likely_delimiter: The one that the file's name suggests.
-        known: Column names that the recipe reads, as `plain_name` gives them. They tell a header from a title.
+        known: Column names that the recipe reads, as `plain_column_name` gives them. They tell a header from a title.
     """
 
     unit = "line"
@@ -53,180 +68,208 @@ class TableInput(Input):
 
     @property
     def description(self) -> str:
-        delimiter, _, line, _ = self._layout
-        header = " and no header" if not line else f" and its header on line {line}" if line > 1 else ""
-        return f"a table with {_DELIMITERS.get(delimiter, repr(delimiter))}{header}"
+        layout = self._layout
+        table = f"a table with {_DELIMITERS.get(layout.delimiter, repr(layout.delimiter))}"
+        if not layout.header_line:
+            return f"{table} and no header"
+        if layout.header_line > 1:
+            return f"{table} and its header on line {layout.header_line}"
+        return table
 
     def rows(self, part: Part, advance: Advance) -> NumberedRows:
-        return self._rows(self._is_quoted(None), advance)
+        return self._rows(self._is_quoted(most_records=None), advance)
 
     def first_rows(self) -> NumberedRows:
-        return self._rows(self._is_quoted(_ROWS_SEEN), unreported)
+        return self._rows(self._is_quoted(most_records=_RECORDS_SAMPLED), unreported)
 
     def how_it_is_read(self) -> list[Any]:
         return [*super().how_it_is_read(), self._layout]
 
+    # From records to rows
+
     def _rows(self, is_quoted: bool, advance: Advance) -> NumberedRows:
-        for first, last, cells in self._body(is_quoted, advance):
+        for first_line, last_line, cells in self._records_after_header(is_quoted, advance):
             if isinstance(cells, list):
-                yield first, self._row(cells)
+                yield first_line, self._as_row(cells)
                 continue
             fault = (
                 f"its quotes do not pair up ({cells}). Mend them, or if they are text set data.source.quoting=false."
             )
-            if last > first:  # not a row to skip: it has swallowed an unknown number of others
-                raise UserError(f"{self.place(first)}, read up to line {last}: {fault}")
-            yield first, BadRow(fault, "broken_quotes")
+            if last_line > first_line:  # not a row to skip: it has swallowed an unknown number of others
+                raise UserError(f"{self.place(first_line)}, read up to line {last_line}: {fault}")
+            yield first_line, BadRow(fault, "broken_quotes")
 
-    def _row(self, cells: list[str]) -> Row | BadRow:
-        names, joined = self._layout.names, "".join(cells)
-        if not is_whole_text(joined):
+    def _as_row(self, cells: list[str]) -> Row | BadRow:
+        names = self._layout.names
+        all_text = "".join(cells)
+        if not was_utf8(all_text):
             return not_utf8()
-        if not self._fits(cells):
+        if not self._fits_columns(cells):
             return BadRow(
                 f"it has {len(cells)} cells for the columns {list_columns(names)}. Quote a cell that holds the "
-                "delimiter or "
-                "a line break; or set data.source.delimiter, or for a table without a header data.source.column_names.",
+                "delimiter or a line break; or set data.source.delimiter, or for a table without a header "
+                "data.source.column_names.",
                 "wrong_width",
             )
-        if plain_column_name(cells[0][:99].lstrip("\ufeff")) == plain_column_name(names[0]) and self._is_header(cells):
+        # The first cell alone rules out nearly every row, at little cost.
+        first_cell = cells[0][:LONGEST_COLUMN_NAME].lstrip("\ufeff")
+        if plain_column_name(first_cell) == plain_column_name(names[0]) and self._repeats_header(cells):
             return UnwantedRow("it repeats the header.", "repeated_header")
-        if self._layout.has_crlf and "\r\n" in joined:
+        if self._layout.has_crlf and "\r\n" in all_text:
             cells = [cell.replace("\r\n", "\n") for cell in cells]
         return {name: Cell(cell) if cell[:1] in ("[", "{") else cell for name, cell in zip(names, cells, strict=False)}
 
-    def _is_header(self, cells: list[str]) -> bool:
-        # With one column, a row may well be that word.
-        return len(cells) > 1 and list(map(plain_column_name, cells)) == list(
-            map(plain_column_name, self._layout.names)
-        )
-
-    def _fits(self, cells: list[str]) -> bool:
+    def _fits_columns(self, cells: list[str]) -> bool:
+        """Returns whether there is a cell for every column, and any further ones are empty."""
         width = len(self._layout.names)
         return len(cells) >= width and not any(cells[width:])
 
-    def _body(self, is_quoted: bool, advance: Advance = unreported) -> Iterator[_Record]:
+    def _repeats_header(self, cells: list[str]) -> bool:
+        if len(cells) == 1:  # with one column, a row may well be that word
+            return False
+        return list(map(plain_column_name, cells)) == list(map(plain_column_name, self._layout.names))
+
+    # From text to records
+
+    def _records_after_header(self, is_quoted: bool, advance: Advance = unreported) -> Iterator[_Record]:
         with self.text_file.open_text() as file:
             for _ in range(self._layout.header_line):
                 file.readline()
             yield from self._records(file, self._layout.delimiter, is_quoted, self._layout.header_line, advance)
 
     def _records(
-        self, file: io.TextIOBase, delimiter: str, is_quoted: bool, before: int = 0, advance: Advance = unreported
+        self, file: io.TextIOBase, delimiter: str, is_quoted: bool, lines_before: int = 0, advance: Advance = unreported
     ) -> Iterator[_Record]:
-        """Those that are not blank."""
-        limit, first, size = self.reading.max_record_bytes, before + 1, 0
+        """Yields the records that are not blank, from a file of which `lines_before` have been read."""
+        limit = self.reading.max_record_bytes
+        first_line = lines_before + 1
+        record_size = 0
+        unreported_size = 0
 
-        def lines() -> Iterator[str]:
-            nonlocal size
+        def lines_within_limit() -> Iterator[str]:
+            nonlocal record_size
             while line := file.readline(limit + 1):
-                if (size := size + len(line)) > limit:
-                    raise self.reading.too_large(self.place(first))
+                record_size += len(line)
+                if record_size > limit:
+                    raise self.reading.too_large(self.place(first_line))
                 yield line
 
-        csv.field_size_limit(max(csv.field_size_limit(), limit))  # the process's, so it is only ever raised
+        csv.field_size_limit(max(csv.field_size_limit(), limit))  # it is the process's, so it is only ever raised
         reader = csv.reader(
-            lines(), delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE, strict=True
+            lines_within_limit(),
+            delimiter=delimiter,
+            quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+            strict=True,
         )
-        pending = 0
         while True:
             cells: list[str] | csv.Error
             try:
                 cells = next(reader)
             except StopIteration:
-                advance(pending)
+                advance(unreported_size)
                 return
             except csv.Error as error:
                 cells = error
-            if (pending := pending + size) >= _REPORTED_CHARACTERS:
-                advance(pending)
-                pending = 0
+            unreported_size += record_size
+            if unreported_size >= _CHARACTERS_PER_REPORT:
+                advance(unreported_size)
+                unreported_size = 0
+            last_line = lines_before + reader.line_num
             if isinstance(cells, csv.Error) or any(map(str.strip, cells)):
-                yield _Record(first, before + reader.line_num, cells)
-            first, size = before + reader.line_num + 1, 0
+                yield _Record(first_line, last_line, cells)
+            first_line = last_line + 1
+            record_size = 0
 
-    def _is_quoted(self, rows: int | None) -> bool:
-        """Spreadsheets quote the cells of a TSV; scripts do not, and a quote at a cell's start must not merge rows."""
-        if self.reading.quoting is not None or self._layout.delimiter != "\t":
+    # Whether quotes enclose cells
+
+    def _is_quoted(self, most_records: int | None) -> bool:
+        """Returns whether `"` encloses cells, judging by the first `most_records` or by all.
+
+        Only a TSV leaves doubt. Spreadsheets quote its cells; scripts do not, and there a quote at a cell's start must
+        not merge rows. So it is read both ways, and the way that loses fewer lines wins.
+        """
+        if self.reading.quoting is not None:
             return self.reading.quoting is not False
-        misfits, has_bare_quote = 0, False
-        for record in islice(self._body(is_quoted=False), rows):
-            cells = record.cells if isinstance(record.cells, list) else []
-            misfits += not self._fits(cells)
-            has_bare_quote = has_bare_quote or any('"' in cell and not _QUOTED_CELL.fullmatch(cell) for cell in cells)
-        if not misfits and not has_bare_quote:
+        if self._layout.delimiter != "\t":
             return True
-        lost, spanning = 0, None
-        for first, last, quoted in islice(self._body(is_quoted=True), rows):
-            lost += (last - first + 1) * (isinstance(quoted, csv.Error) or not self._fits(quoted))
-            spanning = spanning or (first if last > first else None)
-        if spanning and not lost and not misfits and rows is None:
+        lost_unquoted, has_bare_quote = self._try_unquoted(most_records)
+        if not lost_unquoted and not has_bare_quote:
+            return True
+        lost_quoted, first_spanning_line = self._try_quoted(most_records)
+        reads_either_way = not lost_quoted and not lost_unquoted
+        if reads_either_way and first_spanning_line is not None and most_records is None:
             raise UserError(
-                f"{self.place(spanning)}: a quote opens here and closes on a later line, and the file reads either "
-                "way. Set data.source.quoting=true if that is one cell, or false if quotes are text."
+                f"{self.place(first_spanning_line)}: a quote opens here and closes on a later line, and the file reads "
+                "either way. Set data.source.quoting=true if that is one cell, or false if quotes are text."
             )
-        return lost < misfits
+        return lost_quoted < lost_unquoted
+
+    def _try_unquoted(self, most_records: int | None) -> tuple[int, bool]:
+        """Returns how many lines are lost if quotes are text, and whether any cell has a quote but is not quoted."""
+        lost_lines = 0
+        has_bare_quote = False
+        for _, _, cells in islice(self._records_after_header(is_quoted=False), most_records):
+            if isinstance(cells, csv.Error):
+                lost_lines += 1
+                continue
+            if not self._fits_columns(cells):
+                lost_lines += 1
+            if not has_bare_quote:
+                has_bare_quote = any('"' in cell and not _QUOTED_CELL.fullmatch(cell) for cell in cells)
+        return lost_lines, has_bare_quote
+
+    def _try_quoted(self, most_records: int | None) -> tuple[int, int | None]:
+        """Returns how many lines are lost if quotes enclose cells, and where the first record of several lines is."""
+        lost_lines = 0
+        first_spanning_line = None
+        for first_line, last_line, cells in islice(self._records_after_header(is_quoted=True), most_records):
+            if isinstance(cells, csv.Error) or not self._fits_columns(cells):
+                lost_lines += last_line - first_line + 1
+            if first_spanning_line is None and last_line > first_line:
+                first_spanning_line = first_line
+        return lost_lines, first_spanning_line
+
+    # The delimiter and the header
 
     @cached_property
     def _layout(self) -> _Layout:
-        head = self.text_file.head(min(1 << 18, self.reading.max_record_bytes)).decode(errors="surrogateescape")
-        has_crlf, stated = head.partition("\n")[0].endswith("\r"), _STATED_DELIMITER.match(head)
-        given = self.reading.delimiter or (stated and stated[1])
-        layouts = []
-        for delimiter in [given] if given else dict.fromkeys([self.likely_delimiter, *_DELIMITERS]):
-            for is_quoted in (True, False) if self.reading.quoting is None else (self.reading.quoting,):
-                records = islice(
-                    self._records(io.StringIO(head, newline=""), delimiter, is_quoted), bool(stated), _ROWS_SEEN
-                )
-                evidence, names, line = self._header([item for item in records if isinstance(item.cells, list)])
-                layouts.append((evidence, _Layout(delimiter, names, line or bool(stated), has_crlf)))
-        layout = max(layouts, key=lambda pair: pair[0])[1]
-        if not is_whole_text("".join(layout.names)):
+        """The layout under which the start of the file reads best as a table. A tie goes to the likelier one."""
+        head = self.text_file.head(min(_HEAD_BYTES, self.reading.max_record_bytes)).decode(errors="surrogateescape")
+        quotings = (True, False) if self.reading.quoting is None else (self.reading.quoting,)
+        trials = []
+        for delimiter in self._possible_delimiters(head):
+            for is_quoted in quotings:
+                trials.append(self._try_layout(head, delimiter, is_quoted))
+        _, layout = max(trials, key=lambda trial: trial[0])
+        self._check_names(layout)
+        return layout
+
+    def _possible_delimiters(self, head: str) -> list[str]:
+        if self.reading.delimiter:
+            return [self.reading.delimiter]
+        if sep_line := _SEP_LINE.match(head):
+            return [sep_line[1]]
+        return list(dict.fromkeys([self.likely_delimiter, *_DELIMITERS]))
+
+    def _try_layout(self, head: str, delimiter: str, is_quoted: bool) -> tuple[Evidence, _Layout]:
+        """Returns how well the start of the file reads as a table in this way, and the layout that it then has."""
+        has_sep_line = bool(_SEP_LINE.match(head))
+        records = self._records(io.StringIO(head, newline=""), delimiter, is_quoted)
+        readable_cells = []
+        last_lines = []
+        for record in islice(records, 1 if has_sep_line else 0, _RECORDS_SAMPLED):
+            if isinstance(record.cells, list):
+                readable_cells.append(record.cells)
+                last_lines.append(record.last_line)
+
+        header = find_header(readable_cells, self.reading.column_names, self.known)
+        header_line = has_sep_line if header.record_index is None else last_lines[header.record_index]
+        has_crlf = head.partition("\n")[0].endswith("\r")
+        return header.evidence, _Layout(delimiter, header.names, header_line, has_crlf)
+
+    def _check_names(self, layout: _Layout) -> None:
+        if not was_utf8("".join(layout.names)):
             raise UserError(f"{self.place(layout.header_line)}: {not_utf8()}")
         for name, count in Counter(layout.names).items():
             if count > 1 and plain_column_name(name) in self.known:
                 raise UserError(f"{self.place(layout.header_line)}: two columns are called {name!r}. Rename one.")
-        return layout
-
-    def _header(self, records: list[Any]) -> tuple[tuple[Any, ...], list[str], int]:
-        """How well these records read as a table, then its column names and the last line of its header."""
-        if not records:
-            return (-1,), [""], 0
-        if names := self.reading.column_names:
-            return (0, _share_of_width(records, len(names))), list(names), 0
-        width = Counter(len(record.cells) for record in reversed(records)).most_common(1)[0][0]
-        chosen = self._header_index([record.cells for record in records[:_MOST_TITLE_ROWS]], width)
-        names = [name.strip() for name in records[chosen].cells]
-        evidence = (self._count_known(names), len(names) > 1 and _share_of_width(records[chosen:], len(names)), -chosen)
-        while len(names) > 1 and not names[-1]:
-            names.pop()
-        return evidence, names, records[chosen].last_line
-
-    def _header_index(self, top: list[list[str]], width: int) -> int:
-        """`width` is that of most rows. A title fills fewer cells, unless it happens to hold the delimiter."""
-        known = list(map(self._count_known, top))
-        full = [index for index, cells in enumerate(top) if _may_be_header(cells, width)]
-        first = full[0] if full else 0
-        if known[first]:
-            return first
-        if width == 1:  # where titles are as wide as the header
-            return next((index for index in full if known[index]), first)
-        if len(full) > 1 and known[full[1]] > 1:
-            return full[1]
-        # Rows can be wider than their header, as when a lone column has the delimiter in its texts.
-        return next((index for index in range(first) if known[index] and not _is_padded(top[index])), first)
-
-    def _count_known(self, cells: Iterable[str]) -> int:
-        return sum(len(cell) < 99 and plain_column_name(cell) in self.known for cell in cells)
-
-
-def _share_of_width(records: list[Any], width: int) -> float:
-    return sum(len(record.cells) == width for record in records) / len(records)
-
-
-def _may_be_header(cells: list[str], width: int) -> bool:
-    return len(cells) == width and (width == 1 or any(cells[1:]))
-
-
-def _is_padded(cells: list[str]) -> bool:
-    return len(cells) > 1 and not any(cells[1:])
