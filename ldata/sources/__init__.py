@@ -1,4 +1,8 @@
-"""Where rows come from: JSON and text files, saved datasets and the Hugging Face Hub."""
+"""Turns a path into numbered raw rows: JSON, tables, text, Parquet, Arrow, saved datasets and the Hugging Face Hub.
+
+A `Source` lists the `Input`s at a path. An input yields its rows one `Part` at a time, a `ColumnMap` gives their
+columns the names that a recipe looks for, and the functions of `fields` read those as the types that it declares.
+"""
 
 import lazy_loader
 

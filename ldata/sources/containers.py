@@ -1,4 +1,7 @@
-"""Tells what kind of data each file holds, and opens it as an input."""
+"""Tells what kind of data each file holds, and opens it as an input.
+
+A stray is a file that lies among the data and is passed over, such as a README or a config.
+"""
 
 import re
 from collections import defaultdict
@@ -31,21 +34,32 @@ SUFFIXES = {
     **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
 }
 
-_ABOUT_THE_DATA = re.compile(
+# Two kinds of input beside `FORMATS`.
+_UNKNOWN = "unknown"  # a file that the user named, whose content must tell its format
+_WHOLE_FILES = "files"  # text files that are one row each
+
+_STRAY_NAME = re.compile(
     r"(readme|licen[cs]e|notice|copying|changelog|requirements)(\.\w+)?|(dataset_infos?|config)\.json|~\$.*",
     re.IGNORECASE,
 )
-_JSON_OBJECT = re.compile(rb'\s*\{\s*"[^"]*"\s*:')
-_WRAPPER = re.compile(rf'"({"|".join(WRAPPERS)})"\s*:\s*\['.encode())
-_SQUAD = (re.compile(rb'"paragraphs"\s*:\s*\[\s*\{'), re.compile(rb'"qas"\s*:\s*\['))
+_JSON_OBJECT_START = re.compile(rb'\s*\{\s*"[^"]*"\s*:')
+_JSON_START_OR_BLANK = re.compile(rb'\s*(\{\s*["}]|\[\s*[\[{"\]]|\Z)')
+_WRAPPED_ARRAY = re.compile(rf'"({"|".join(WRAPPERS)})"\s*:\s*\['.encode())
+_SQUAD_KEYS = (re.compile(rb'"paragraphs"\s*:\s*\[\s*\{'), re.compile(rb'"qas"\s*:\s*\['))
+
+# Files that are opened together, under their kind and the path that names them.
+_Groups = dict[tuple[str, PurePosixPath], list[File]]
 
 
 @dataclass(frozen=True)
 class Opener:
-    """
+    """Opens files and datasets as inputs, for one source and one recipe.
+
     Args:
+        storage: Fetches the files.
+        reading: The options that every input gets.
         stated: The one format to read, if the user chose one.
-        known: The column names that the recipe reads, as `plain_name` gives them.
+        known: The column names that the recipe reads, as `plain_column_name` gives them.
         reads_text: Whether the recipe can use rows that are only a text. To others, text files are strays.
     """
 
@@ -56,95 +70,93 @@ class Opener:
     reads_text: bool
 
     def open(self, files: Sequence[File]) -> tuple[list[Input], list[str]]:
-        """The inputs among the files, and the origins of the rest. What a name rules out is not fetched."""
+        """Returns the inputs among the files, and the origins of the strays. What a name rules out is not fetched."""
         saved = _saved_datasets(files)
-        groups: dict[tuple[str, PurePosixPath], list[File]] = defaultdict(list)
-        skipped: dict[str, None] = {}
-        for file in files:
-            folder = (
-                next((parent for parent in reversed(file.name.parents) if parent in saved), None) if saved else None
-            )
-            if folder and self.stated in (None, "saved"):
-                groups["saved", folder].append(file)
-            elif folder or not (form := self._form(file)):
-                skipped[saved[folder].origin if folder else file.origin] = None
-            elif form == "text" and (self.reading.text_rows == "file" or _suffix(file) == ".story"):
-                groups["files", _stem(file) if split_named(_stem(file).name) else file.name.parent].append(file)
-            else:
-                groups[form, file.name].append(file)
+        groups, strays = self._group_by_name(files, saved)
         self.storage.fetch([file for group in groups.values() for file in group])
 
         inputs: list[Input] = []
-        for (form, name), group in groups.items():
+        for (kind, name), group in groups.items():
             try:
-                if form == "saved":
-                    inputs += self.datasets(saved[name].origin, str(name), hf_datasets.open_saved(saved[name].path))
-                elif item := self._whole_files(name, group) if form == "files" else self._input(group[0], form):
+                if kind == "saved":
+                    folder = saved[name]
+                    inputs += self.datasets(folder.origin, str(name), hf_datasets.open_saved(folder.path))
+                elif kind == _WHOLE_FILES:
+                    inputs.append(self._open_whole_files(name, group))
+                elif item := self._open_file(group[0], kind):
                     inputs.append(item)
                 else:
-                    skipped[group[0].origin] = None
+                    strays.add(group[0].origin)
             except OSError as error:
                 fault = f"{group[0].origin} cannot be read ({error.strerror})"
                 raise UserError(f"{self.storage.option}: {fault}. Make it readable, or leave it out.") from error
-        return inputs, sorted(skipped)
+        return inputs, sorted(strays)
 
     def datasets(self, origin: str, name: str, parts: Mapping[str, Any]) -> Iterator[Input]:
-        for part, dataset in sorted(parts.items()):
-            alone = not part or (len(parts) == 1 and split_named(part))
+        """Yields an input for each split of a dataset. `parts` holds them by name, and a lone `Dataset` under ""."""
+        for split, dataset in sorted(parts.items()):
+            is_whole_dataset = not split or (len(parts) == 1 and split_named(split))
             yield DatasetInput(
-                origin=f"{origin}/{part}" if part else origin,
-                full_name=name if alone else f"{name}/{part}",
+                origin=f"{origin}/{split}" if split else origin,
+                full_name=name if is_whole_dataset else f"{name}/{split}",
                 files=hf_datasets.files_of(dataset),
                 reading=self.reading,
                 dataset=dataset,
             )
 
-    def _form(self, file: File) -> str | None:
-        """By name; "unknown" for a file that the user named, whose content must then tell."""
-        by_name = SUFFIXES.get(_suffix(file))
+    def _group_by_name(self, files: Sequence[File], saved: Mapping[PurePosixPath, File]) -> tuple[_Groups, set[str]]:
+        """Returns the groups of files to open, and the origins of the strays, as far as names tell."""
+        groups: _Groups = defaultdict(list)
+        strays: set[str] = set()
+        for file in files:
+            saved_folder = _outermost_saved_folder(file, saved)
+            if saved_folder is not None:
+                if self.stated in (None, "saved"):
+                    groups["saved", saved_folder].append(file)
+                else:
+                    strays.add(saved[saved_folder].origin)
+                continue
+            kind = self._kind_by_name(file)
+            if kind is None:
+                strays.add(file.origin)
+            elif kind == "text" and (self.reading.text_rows == "file" or _suffix(file) == ".story"):
+                # The files of a folder make one input, but one that is called after a split stays apart.
+                name = _stem(file) if split_named(_stem(file).name) else file.name.parent
+                groups[_WHOLE_FILES, name].append(file)
+            else:
+                groups[kind, file.name].append(file)
+        return groups, strays
+
+    def _kind_by_name(self, file: File) -> str | None:
+        """Returns the format of a file outside any saved dataset, or `_UNKNOWN`, or None for a stray."""
         if file.is_named:
-            form = self.stated or by_name or "unknown"
-        elif _ABOUT_THE_DATA.fullmatch(file.name.name):
-            return None
-        elif self.stated and self.stated != "text" and by_name not in (self.stated, "text"):
-            form = self.stated if not _suffix(file) else ""
+            kind: str | None = self.stated or SUFFIXES.get(_suffix(file), _UNKNOWN)
         else:
-            form = self.stated or by_name or ""
-        if form == "text" and not self.reads_text:
-            return "unknown" if file.is_named and not self.stated else None
-        return None if form in ("", "saved") else form
+            kind = self._format_in_a_folder(file)
+        if kind == "text" and not self.reads_text:
+            return _UNKNOWN if file.is_named and not self.stated else None
+        return None if kind == "saved" else kind
 
-    def _input(self, file: File, form: str) -> Input | None:
-        """None for a stray."""
-        where: dict[str, Any] = {"origin": file.origin, "full_name": str(_stem(file)), "files": (file.path,)}
-        where["reading"] = self.reading
-        if form == "unknown":
-            form = self._form_by_content(file)
-        if form in ("parquet", "arrow"):
-            return (ParquetInput if form == "parquet" else ArrowInput)(**where)
-        if form == "csv":
-            return TableInput(**where, likely_delimiter="," if _suffix(file) == ".csv" else "\t", known=self.known)
-        head = TextFile(file.path, file.origin, self.reading).head()
-        if form == "text":
-            if not self.stated and _JSON_OBJECT.match(head):
-                raise UserError(
-                    f"{file.origin} looks like JSON Lines. Name it .jsonl, or read it as plain text with "
-                    "data/source=text."
-                )
-            return (TextLinesInput if self.reading.text_rows == "line" else ParagraphsInput)(**where)
-        if not file.is_named and _suffix(file) == ".json" and self._is_about_the_data(head):
+    def _format_in_a_folder(self, file: File) -> str | None:
+        """Returns the format of a file that a folder or a glob has reached, or None for a stray."""
+        if _STRAY_NAME.fullmatch(file.name.name):
             return None
-        if not _is_document(head, _suffix(file)):
-            return JsonLinesInput(**where)
-        squad = SquadParagraphsInput if self.reads_text else SquadInput
-        return (squad if all(key.search(head) for key in _SQUAD) else JsonDocumentInput)(**where, known=self.known)
+        suffix = _suffix(file)
+        if not self.stated:
+            return SUFFIXES.get(suffix)
+        # Any file can be read as text, and a text file or one without a suffix can hold any format.
+        if self.stated == "text" or not suffix or SUFFIXES.get(suffix) in (self.stated, "text"):
+            return self.stated
+        return None
 
-    def _form_by_content(self, file: File) -> str:
+    def _format_by_content(self, file: File) -> str:
         with file.path.open("rb") as raw:
             magic = raw.read(6)
-        if magic.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
-            return "parquet" if magic.startswith(b"PAR1") else "arrow"
-        if re.match(rb'\s*(\{\s*["}]|\[\s*[\[{"\]]|\Z)', TextFile(file.path, file.origin, self.reading).head()):
+        if magic.startswith(b"PAR1"):
+            return "parquet"
+        if magic.startswith((b"ARROW1", b"\xff\xff\xff\xff")):
+            return "arrow"
+        if _JSON_START_OR_BLANK.match(self._head(file)):
             return "json"
         choices = "csv, or for a corpus data/source=text" if self.reads_text else "csv if it is a table"
         raise UserError(
@@ -152,64 +164,130 @@ class Opener:
             f"Set data.source.format={choices}."
         )
 
-    def _is_about_the_data(self, head: bytes) -> bool:
-        """Such as a config or a list of labels: one small JSON value in which the recipe knows no column."""
-        value = _parsed(head)
-        if isinstance(value, dict):
-            holds_rows = any(isinstance(value.get(key), list) for key in WRAPPERS)
-            return bool(self.known) and not holds_rows and self.known.isdisjoint(map(plain_column_name, value))
-        return isinstance(value, list) and bool(value) and not any(isinstance(item, dict | list) for item in value)
+    def _open_file(self, file: File, kind: str) -> Input | None:
+        """Returns a file as an input, or None if its content shows it to be a stray."""
+        if kind == _UNKNOWN:
+            kind = self._format_by_content(file)
+        if kind == "parquet":
+            return ParquetInput(**self._arguments_for(file))
+        if kind == "arrow":
+            return ArrowInput(**self._arguments_for(file))
+        if kind == "csv":
+            delimiter = "," if _suffix(file) == ".csv" else "\t"
+            return TableInput(**self._arguments_for(file), likely_delimiter=delimiter, known=self.known)
+        if kind == "text":
+            return self._open_text(file)
+        return self._open_json(file)
 
-    def _whole_files(self, name: PurePosixPath, files: Sequence[File]) -> Input:
+    def _open_text(self, file: File) -> Input:
+        head = self._head(file)
+        if not self.stated and _JSON_OBJECT_START.match(head):
+            raise UserError(
+                f"{file.origin} looks like JSON Lines. Name it .jsonl, or read it as plain text with data/source=text."
+            )
+        if self.reading.text_rows == "line":
+            return TextLinesInput(**self._arguments_for(file))
+        return ParagraphsInput(**self._arguments_for(file))
+
+    def _open_json(self, file: File) -> Input | None:
+        head = self._head(file)
+        if not file.is_named and _suffix(file) == ".json" and self._is_stray_json(head):
+            return None
+        arguments = self._arguments_for(file)
+        if not _is_json_document(head, _suffix(file)):
+            return JsonLinesInput(**arguments)
+        if not all(key.search(head) for key in _SQUAD_KEYS):
+            return JsonDocumentInput(**arguments, known=self.known)
+        if self.reads_text:
+            return SquadParagraphsInput(**arguments, known=self.known)
+        return SquadInput(**arguments, known=self.known)
+
+    def _open_whole_files(self, name: PurePosixPath, files: Sequence[File]) -> Input:
         return WholeFilesInput(
-            origin=files[0].origin if len(files) == 1 else files[0].origin.rpartition("/")[0] or ".",
+            origin=files[0].origin if len(files) == 1 else _origin_of_folder(files[0]),
             full_name=str(name),
             files=tuple(file.path for file in files),
             reading=self.reading,
             origins=tuple(file.origin for file in files),
         )
 
+    def _is_stray_json(self, head: bytes) -> bool:
+        """Returns whether a file is one small JSON value with no column that the recipe knows, such as a config."""
+        value = _parse_or_none(head)
+        if isinstance(value, dict):
+            holds_rows = any(isinstance(value.get(key), list) for key in WRAPPERS)
+            if holds_rows or not self.known:
+                return False
+            return self.known.isdisjoint(map(plain_column_name, value))
+        if isinstance(value, list) and value:  # such as a list of labels
+            return not any(isinstance(item, dict | list) for item in value)
+        return False
 
-def _uncompressed(file: File) -> PurePosixPath:
+    def _head(self, file: File) -> bytes:
+        return TextFile(file.path, file.origin, self.reading).head()
+
+    def _arguments_for(self, file: File) -> dict[str, Any]:
+        return {"origin": file.origin, "full_name": str(_stem(file)), "files": (file.path,), "reading": self.reading}
+
+
+def _uncompressed_name(file: File) -> PurePosixPath:
     return file.name.with_suffix("") if file.name.suffix.lower() in COMPRESSED_SUFFIXES else file.name
 
 
 def _suffix(file: File) -> str:
-    return _uncompressed(file).suffix.lower()
+    """Returns the suffix that tells the format: ".jsonl" for /data/nq.JSONL.gz."""
+    return _uncompressed_name(file).suffix.lower()
 
 
 def _stem(file: File) -> PurePosixPath:
-    return _uncompressed(file).with_suffix("") if _suffix(file) in SUFFIXES else _uncompressed(file)
+    """Returns the path without the suffixes of its format and compression: /data/nq for /data/nq.jsonl.gz."""
+    name = _uncompressed_name(file)
+    return name.with_suffix("") if _suffix(file) in SUFFIXES else name
+
+
+def _origin_of_folder(file: File) -> str:
+    return file.origin.rpartition("/")[0] or "."
 
 
 def _saved_datasets(files: Sequence[File]) -> dict[PurePosixPath, File]:
-    """The folders that `save_to_disk` wrote."""
+    """Returns the folders that `save_to_disk` wrote, by their names."""
     names = {file.name for file in files}
-    return {
-        file.name.parent: File(file.origin.rpartition("/")[0] or ".", file.name.parent, file.path.parent)
-        for file in files
-        if file.name.name == "dataset_dict.json"
-        or (file.name.name == "state.json" and file.name.with_name("dataset_info.json") in names)
-    }
+    folders = {}
+    for file in files:
+        marks_dataset_dict = file.name.name == "dataset_dict.json"
+        marks_dataset = file.name.name == "state.json" and file.name.with_name("dataset_info.json") in names
+        if marks_dataset_dict or marks_dataset:
+            folders[file.name.parent] = File(_origin_of_folder(file), file.name.parent, file.path.parent)
+    return folders
 
 
-def _is_document(head: bytes, suffix: str) -> bool:
-    """Rather than JSON Lines, whose first line may itself be broken."""
-    first, second, *_ = [*filter(bytes.strip, head.split(b"\n", 64)), b"", b""]
-    first = first.strip()
+def _outermost_saved_folder(file: File, saved: Mapping[PurePosixPath, File]) -> PurePosixPath | None:
+    if not saved:
+        return None
+    return next((folder for folder in reversed(file.name.parents) if folder in saved), None)
+
+
+def _is_json_document(head: bytes, suffix: str) -> bool:
+    """Returns whether a file is a JSON document rather than JSON Lines, whose first line may itself be broken."""
+    lines = [line for line in head.split(b"\n", 64) if line.strip()]
+    if not lines:
+        return False
+    first = lines[0].strip()
+    second = lines[1] if len(lines) > 1 else b""  # with its indentation, which a row of JSON Lines does not have
+
     if first.startswith(b"["):
-        is_one_of_many = second.strip() or (suffix != ".json" and first.startswith(b'["'))
-        return not (is_one_of_many and _parsed(first) is not None)
+        may_be_a_row = bool(second) or (suffix != ".json" and first.startswith(b'["'))
+        return not may_be_a_row or _parse_or_none(first) is None
     if first == b"{":
         return True
     if not first.startswith(b"{"):
         return False
     if not second:
-        return suffix == ".json" or bool(_WRAPPER.search(first))
-    return suffix == ".json" and not second.startswith(b"{") and _parsed(first) is None
+        return suffix == ".json" or bool(_WRAPPED_ARRAY.search(first))
+    return suffix == ".json" and not second.startswith(b"{") and _parse_or_none(first) is None
 
 
-def _parsed(content: bytes) -> Any:
+def _parse_or_none(content: bytes) -> Any:
     try:
         return parse_json(content)
     except (ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""Inputs whose rows are worked out from another input's."""
+"""Inputs whose rows are worked out from those of another input."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,13 +9,16 @@ from typing import Any, Self
 from ldata.common.errors import BadRow
 from ldata.common.files import digest_of
 from ldata.sources.columns import ColumnMap
-from ldata.sources.inputs import Advance, Input, NumberedRows, Part
+from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row
 from ldata.sources.names import split_named
 
 
 @dataclass(frozen=True, kw_only=True)
 class DerivedInput(Input):
-    """It is one part, since a row may depend on any other.
+    """An input whose rows are worked out from another's, as when a table of ids is joined with its texts.
+
+    A subclass sets `form` and implements `mapped_rows`, and `settings` if it has options. The input is read as one
+    part, since a row may depend on any other.
 
     Attributes:
         inner: The input whose rows and row numbers it has.
@@ -26,8 +29,10 @@ class DerivedInput(Input):
     others: tuple[Input, ...] = ()
 
     @classmethod
-    def of(cls, inner: Input, **own: Any) -> Self:
-        return cls(**{option.name: getattr(inner, option.name) for option in fields(Input)} | own, inner=inner)
+    def of(cls, inner: Input, **attributes: Any) -> Self:
+        """Returns an input derived from `inner`, with the same origin, task and so on, except for `attributes`."""
+        inherited = {field.name: getattr(inner, field.name) for field in fields(Input)}
+        return cls(**(inherited | attributes), inner=inner)
 
     @property
     def size(self) -> int:
@@ -46,7 +51,8 @@ class DerivedInput(Input):
         return self.inner.row_origins
 
     @abstractmethod
-    def mapped_rows(self, part: Part, advance: Advance, columns: ColumnMap) -> NumberedRows: ...
+    def mapped_rows(self, part: Part, advance: Advance, columns: ColumnMap) -> NumberedRows:
+        """Yields the derived rows, each after its number in `inner`. `columns` is for the rows that it reads."""
 
     def rows(self, part: Part, advance: Advance) -> NumberedRows:
         return self.mapped_rows(part, advance, ColumnMap({}, ()))
@@ -55,18 +61,25 @@ class DerivedInput(Input):
         return self.inner.class_names(column)
 
     def digest(self, memo_dir: Path) -> str:
-        return digest_of([self.form, self.settings(), *(item.digest(memo_dir) for item in (self.inner, *self.others))])
+        """Returns a digest of its form, its settings and every input that it reads."""
+        settings = self.settings()
+        input_digests = [item.digest(memo_dir) for item in (self.inner, *self.others)]
+        return digest_of([self.form, settings, *input_digests])
 
     def first_rows(self) -> NumberedRows:
+        """Yields the first rows of `inner`, as they are before anything is derived from them."""
         return self.inner.first_rows()
 
     def settings(self) -> Any:
-        """JSON values that its rows depend on."""
+        """Returns JSON values for the options that its rows depend on."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SplitOfInput(DerivedInput):
-    """The rows whose column names its `stated_split`. The training one also has those that name none."""
+    """The rows of an input whose `column` names this `stated_split`.
+
+    Bad rows, and those that name no split, go to the training split alone, so that each is reported once.
+    """
 
     form = "split"
 
@@ -77,40 +90,57 @@ class SplitOfInput(DerivedInput):
         return f"{self.inner.description}, divided by its column {self.column!r}"
 
     def mapped_rows(self, part: Part, advance: Advance, columns: ColumnMap) -> NumberedRows:
-        finder = ColumnMap({"split": self.column}, ())
+        split_map = ColumnMap({"split": self.column}, ())
         for number, row in self.inner.all_rows(columns, advance):
+            split = "train"
             if isinstance(row, dict):
-                value = finder.apply({name: row[name] for name in row if name != "split" or name == self.column})
-                if split := split_named(str(value.get("split")).strip()):
-                    if split == self.stated_split:
-                        yield number, row
-                    continue
-                row = BadRow(
-                    f"data.source.split_column: its {self.column!r} is {value.get('split')!r}. Make it train, "
-                    "validation or test.",
-                    "unknown_split",
-                )
-            if self.stated_split == "train":
+                value = self._split_value(row, split_map)
+                if named_split := split_named(str(value).strip()):
+                    split = named_split
+                else:
+                    row = BadRow(
+                        f"data.source.split_column: its {self.column!r} is {value!r}. Make it train, validation or "
+                        "test.",
+                        "unknown_split",
+                    )
+            if split == self.stated_split:
                 yield number, row
 
     def settings(self) -> Any:
         return [self.column, self.stated_split]
 
+    def _split_value(self, row: Row, split_map: ColumnMap) -> Any:
+        # A column that happens to be called "split" must not stand in where the chosen one is missing.
+        if self.column != "split":
+            row = {column: value for column, value in row.items() if column != "split"}
+        return split_map.apply(row).get("split")
+
 
 @dataclass(frozen=True, kw_only=True)
 class WithFields(DerivedInput):
-    """Each row with the same further values. Rows do not depend on one another, so it keeps its parts."""
+    """An input with the same `values` added to every row.
+
+    Its rows do not depend on one another, so it keeps the parts of `inner`, under the digests "VALUES-PART".
+    """
 
     form = "with fields"
 
     values: Mapping[str, Any]
 
     def parts(self, digest: str) -> Iterator[Part]:
-        return (replace(part, digest=f"{digest_of(self.values)}-{part.digest}") for part in self.inner.parts(digest))
+        inner_parts = self.inner.parts(digest)
+        return (replace(part, digest=f"{digest_of(self.values)}-{part.digest}") for part in inner_parts)
 
     def mapped_rows(self, part: Part, advance: Advance, columns: ColumnMap) -> NumberedRows:
-        rows = self.inner.mapped_rows(replace(part, digest=part.digest.partition("-")[2]), advance, columns)
-        return ((number, row | dict(self.values) if isinstance(row, dict) else row) for number, row in rows)
+        _, _, inner_digest = part.digest.partition("-")
+        inner_rows = self.inner.mapped_rows(replace(part, digest=inner_digest), advance, columns)
+        return self._with_values(inner_rows)
 
     def settings(self) -> Any:
         return self.values
+
+    def _with_values(self, rows: NumberedRows) -> NumberedRows:
+        for number, row in rows:
+            if isinstance(row, dict):
+                row = row | dict(self.values)
+            yield number, row

@@ -1,4 +1,4 @@
-"""Saved and Hub datasets, opened through `datasets`. Its import is slow, so only these functions pay for it."""
+"""Opens saved and Hub datasets through `datasets`. Its import is slow, so only these functions pay for it."""
 
 import sys
 from pathlib import Path
@@ -11,17 +11,20 @@ if TYPE_CHECKING:
 
 
 def open_saved(path: Path) -> dict[str, "Dataset"]:
-    """The splits of a `save_to_disk` folder by name; a single dataset has the name ""."""
+    """Returns the splits of a `save_to_disk` folder by name. A single dataset has the name ""."""
     import datasets
 
     try:
         loaded = datasets.load_from_disk(str(path), keep_in_memory=False)
     except (OSError, ValueError, KeyError, IndexError) as error:
         raise UserError(f"{path} does not open as a saved dataset ({first_line(error)}). Save it again.") from error
-    return {str(name): part for name, part in loaded.items()} if isinstance(loaded, dict) else {"": loaded}
+    if isinstance(loaded, dict):
+        return {str(split): dataset for split, dataset in loaded.items()}
+    return {"": loaded}
 
 
 def open_hub(name: str, config: str | None, revision: str | None) -> dict[str, "Dataset"]:
+    """Returns the splits of a Hub dataset by name. Raises `UserError` if it does not load."""
     import datasets
 
     try:
@@ -31,16 +34,21 @@ def open_hub(name: str, config: str | None, revision: str | None) -> dict[str, "
             f"data.source.path: {name} is no local file or folder, and does not load as a Hub dataset "
             f"({first_line(error)}). Check the spelling; data/source=hub takes a config and a revision."
         ) from error
-    return {str(split): part for split, part in loaded.items()}
+    return {str(split): dataset for split, dataset in loaded.items()}
 
 
-def given_splits(value: object) -> dict[str, "Dataset"] | None:
-    """The splits of a loaded `Dataset` or `DatasetDict`; None for anything else."""
-    datasets = sys.modules.get("datasets")  # whoever has one has imported it
-    if datasets and isinstance(value, datasets.Dataset):
+def loaded_splits(value: object) -> dict[str, "Dataset"] | None:
+    """Returns the splits of a `DatasetDict` by name, a `Dataset` under the name "", and None for anything else."""
+    datasets = sys.modules.get("datasets")  # whoever has a dataset has imported it
+    if datasets is None:
+        return None
+    if isinstance(value, datasets.Dataset):
         return {"": value}
-    return dict(value) if datasets and isinstance(value, datasets.DatasetDict) else None
+    if isinstance(value, datasets.DatasetDict):
+        return dict(value)
+    return None
 
 
 def files_of(dataset: "Dataset") -> tuple[Path, ...]:
+    """Returns the Arrow files that hold a dataset. There are none for one that is only in memory."""
     return tuple(Path(entry["filename"]) for entry in dataset.cache_files)

@@ -1,4 +1,4 @@
-"""What the name of a file or dataset split says about its task and its split."""
+"""Reads a task and a split from the name of a file, or of a dataset's split."""
 
 import re
 
@@ -10,24 +10,34 @@ _SPLIT_WORDS = {
     "dev": "validation",
     "test": "test",
 }
-_WORD = "|".join(_SPLIT_WORDS)
-# At the end, else at the start, else within.
-_SPLIT_WORD = [
-    re.compile(pattern, re.IGNORECASE)
-    for pattern in (rf"(?:^split=|^|[-_. ])({_WORD})$", rf"^({_WORD})[-_. ]", rf"[-_. ]({_WORD})(?=[-_. ])")
-]
-_SHARD_NUMBER = re.compile(r"^[-_. ]?(\d+(-of-\d+(-[0-9a-f]+)?)?|raw|tokens)$")
+_ANY_SPLIT_WORD = "|".join(_SPLIT_WORDS)
+# The places of a split's word in a name, in the order in which they are tried.
+_SPLIT_PATTERNS = (
+    re.compile(rf"(?:^split=|^|[-_. ])({_ANY_SPLIT_WORD})$", re.IGNORECASE),  # at the end
+    re.compile(rf"^({_ANY_SPLIT_WORD})[-_. ]", re.IGNORECASE),  # at the start
+    re.compile(rf"[-_. ]({_ANY_SPLIT_WORD})(?=[-_. ])", re.IGNORECASE),  # within
+)
+# What may follow a split's word without naming a task, as in "train-00001-of-00004" and "wiki.train.raw".
+_SHARD_SUFFIX = re.compile(r"^[-_. ]?(\d+(-of-\d+(-[0-9a-f]+)?)?|raw|tokens)$")
 
 
 def split_named(word: str) -> str | None:
+    """Returns the split that a word stands for, or None if it names none: "Dev" gives "validation"."""
     return _SPLIT_WORDS.get(word.lower())
 
 
 def task_and_split(name: str) -> tuple[str, str | None]:
-    """`nq/dev`, `dev/nq` and `nq_dev-01` all give ("nq", "validation"). `dev` and `dev-0001` leave no task name."""
-    parts = name.split("/")
-    for index in reversed(range(len(parts))):
-        if match := next(filter(None, (word.search(parts[index]) for word in _SPLIT_WORD)), None):
-            parts[index] = parts[index][: match.start()] + _SHARD_NUMBER.sub("", parts[index][match.end() :])
-            return "/".join(filter(None, parts)), split_named(match[1])
+    """Returns a path without the last word that names a split, and that split, or None if it names none.
+
+    `nq/dev`, `dev/nq` and `nq_dev-01` all give ("nq", "validation"). `dev` and `dev-0001` leave no task name.
+    """
+    segments = name.split("/")
+    for index in reversed(range(len(segments))):
+        segment = segments[index]
+        for pattern in _SPLIT_PATTERNS:
+            if match := pattern.search(segment):
+                before = segment[: match.start()]
+                after = _SHARD_SUFFIX.sub("", segment[match.end() :])
+                segments[index] = before + after
+                return "/".join(filter(None, segments)), split_named(match[1])
     return name, None

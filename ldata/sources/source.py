@@ -1,7 +1,8 @@
-"""Sources turn `data.source.path` into a sorted list of inputs."""
+"""Turns `data.source.path` into a sorted list of inputs, each with its task and its split."""
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
@@ -29,15 +30,26 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 @dataclass
 class Listing:
+    """What a source holds.
+
+    Attributes:
+        inputs: Its inputs, each with its task and its split.
+        skipped: The origins of the files that were passed over.
+        splits_are_stated: Whether the user has given the splits, which are otherwise read from names.
+        is_recalled: Whether it comes from an earlier run, so that its inputs cannot be read.
+    """
+
     inputs: list[Input] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
-    splits_are_stated: bool = False  # by the user, rather than read from names
-    is_recalled: bool = False  # from an earlier run, so that its inputs cannot be read
+    splits_are_stated: bool = False
+    is_recalled: bool = False
 
 
 @dataclass(frozen=True)
 class Source(Reading):
-    """Files, saved datasets and Hub datasets, told apart by looking at each path. `Reading` has further options.
+    """Reads files, saved datasets and Hub datasets, which it tells apart by looking at each path.
+
+    `Reading` has the further options, such as `encoding` and `delimiter`.
 
     Args:
         path: A file, folder, glob, URL or Hub id; a list of them; a mapping from split names to either; or rows in
@@ -71,13 +83,13 @@ class Source(Reading):
         check_choice("data.source.format", self.format, (None, *FORMATS))
         check_int("data.source.retries", self.retries, 0)
         check_flag("data.source.prepared_only", self.prepared_only)
-        names = self.columns.values() if isinstance(self.columns, Mapping) else [0]
-        if not all(isinstance(name, str | None) for name in names):
+        if not _is_column_map(self.columns):
             raise UserError(f"data.source.columns is {self.columns!r}. Set data.source.columns.FIELD=COLUMN.")
         if not isinstance(self.storage_options, Mapping):
             raise UserError("data.source.storage_options is no mapping. Set data.source.storage_options.NAME=VALUE.")
 
     def storage(self, option: str, cache_dir: Location | None) -> Storage:
+        """Returns a `Storage` with this source's options for URLs. Its messages name the setting `option`."""
         return Storage(option, cache_folder(cache_dir), self.storage_options, self.retries)
 
     def scan(
@@ -89,57 +101,75 @@ class Source(Reading):
         cache_dir: Location | None = None,
         option: str = "data.source.path",
     ) -> Listing:
-        """
+        """Finds and fetches what is at `path`, and returns it as inputs, each with its task and its split.
+
         Args:
             known: The column names that the recipe reads.
             text_files: Whether the recipe can use rows that are only a text.
             adapt: Replaces the inputs whose rows the recipe cannot read one by one.
+            cache_dir: The cache that holds downloads.
+            option: The setting that gave the path, for messages.
         """
-        mapped = (
-            name for column in self.columns.values() if column for name in (column, re.split(r"[.\[]", column)[0])
+        opener = Opener(
+            storage=self.storage(option, cache_dir),
+            reading=Reading(**self.stated()),
+            stated=self.format,
+            known=_wanted_columns(known, self.columns),
+            reads_text=text_files,
         )
-        names = frozenset(map(plain_column_name, (*known, *mapped)))
-        opener = Opener(self.storage(option, cache_dir), Reading(**self.stated()), self.format, names, text_files)
-        by_split = self._by_split()
-        listing = Listing(splits_are_stated=bool(by_split[0][0] or self.split_column))
-        for split, value in by_split:
-            found = _in_memory(value, split, opener) or [
-                item
-                for location in _locations(value)
-                for item in hooks_of(self).inputs_at(location, opener, listing.skipped)
-            ]
-            listing.inputs += [replace(item, stated_split=split) for item in found]
-        _refuse_repeats(listing.inputs)
-        listing.inputs = self._name(adapt(self._name(self._by_column(listing.inputs))))
-        return listing
+        paths_by_split = self._paths_by_split()
+        inputs: list[Input] = []
+        skipped: list[str] = []
+        for split, path in paths_by_split:
+            inputs_of_split = _inputs_in_memory(path, split, opener)
+            if not inputs_of_split:
+                for location in _locations(path):
+                    inputs_of_split += hooks_of(self).inputs_at(location, opener, skipped)
+            inputs += [replace(item, stated_split=split) for item in inputs_of_split]
+        _refuse_repeats(inputs)
+
+        if self.split_column is not None:
+            inputs = _divide_by_column(inputs, self.split_column)
+        # `adapt` gets inputs with tasks and splits. It may merge or drop some, so what it returns is named again.
+        inputs = _with_tasks_and_splits(inputs, self.splits_from_names)
+        inputs = _with_tasks_and_splits(adapt(inputs), self.splits_from_names)
+        splits_are_stated = bool(self.split_column) or any(split for split, _ in paths_by_split)
+        return Listing(inputs, skipped, splits_are_stated)
 
     def locations(self) -> list[tuple[str | None, str]]:
-        """Each after its stated split. Empty where any rows are in memory."""
-        by_split = self._by_split()
-        if any(hf_datasets.given_splits(value) or _are_rows(value) for _, value in by_split):
+        """Returns each path, glob, URL or Hub id after its stated split, or nothing if any rows are in memory."""
+        paths_by_split = self._paths_by_split()
+        if any(hf_datasets.loaded_splits(path) or _are_rows(path) for _, path in paths_by_split):
             return []
-        return [(split, location) for split, value in by_split for location in _locations(value)]
+        return [(split, location) for split, path in paths_by_split for location in _locations(path)]
 
     def rows_at(
         self, location: str, option: str, known: Collection[str], cache_dir: Location | None, columns: Any = None
     ) -> Iterator[tuple[str, Row]]:
-        """The rows of another source, each after its place. Its `columns` are by default mapped like these."""
+        """Yields the rows at another location, each after its place. Raises `UserError` at the first bad one.
+
+        Args:
+            location: A file, folder, glob, URL or Hub id. It is fetched with this source's options for URLs.
+            option: The setting that gave the location, for messages.
+            known: The column names that the caller reads.
+            cache_dir: The cache that holds downloads.
+            columns: The column map for those rows; by default this source's.
+        """
+        if columns is None:
+            columns = self.columns
         other = Source(location, storage_options=self.storage_options, retries=self.retries)
-        for item in other.scan(known=known, text_files=True, cache_dir=cache_dir, option=option).inputs:
-            for number, row in item.all_rows(ColumnMap(self.columns if columns is None else columns, known)):
+        listing = other.scan(known=known, text_files=True, cache_dir=cache_dir, option=option)
+        for item in listing.inputs:
+            for number, row in item.all_rows(ColumnMap(columns, known)):
                 if isinstance(row, BadRow):
                     raise UserError(f"{option}: {item.place(number)}: {row}")
                 yield item.place(number), row
 
-    def _by_split(self) -> list[tuple[str | None, Any]]:
-        object.__setattr__(self, "path", _kept(self.path))
-        stated: Any = self.path if isinstance(self.path, Mapping) and not hf_datasets.given_splits(self.path) else {}
-        return [(_stated_split(word), value) for word, value in stated.items()] or [(None, self.path)]
-
     @hook
     def inputs_at(self, location: str, opener: Opener, skipped: list[str]) -> list[Input]:
         """Returns the inputs at one path, glob, URL or Hub id, and adds the files that it passes over to `skipped`."""
-        if (files := opener.storage.find(location)) is None:
+        files = opener.storage.find(location)
+        if files is None:
             if self.format is None and _is_hub_id(location):
                 return list(opener.datasets(location, location, hf_datasets.open_hub(location, None, None)))
             raise UserError(
@@ -148,53 +178,21 @@ class Source(Reading):
             )
         inputs, strays = opener.open(files)
         if not inputs:
-            wanted = (
-                "saved dataset" if self.format == "saved" else f"{self.format or 'data'} file that this recipe reads"
-            )
-            raise UserError(
-                f"{opener.storage.option}: {location} holds no {wanted}. Point it at data, or say what kind it is with "
-                "data.source.format." + (f" Passed over: {some(strays)}." if strays else "")
-            )
+            raise _holds_no_data(opener.storage.option, location, self.format, strays)
         skipped += strays
         return inputs
 
-    def _by_column(self, inputs: list[Input]) -> list[Input]:
-        if self.split_column is None:
-            return inputs
-        divided: list[Input] = []
-        for item in inputs:
-            columns = ColumnMap({"split": self.split_column}, ())
-            item.first_row(columns)
-            if self.split_column in columns.seen and not item.stated_split:
-                divided += [SplitOfInput.of(item, column=self.split_column, stated_split=split) for split in SPLITS]
-            else:
-                divided.append(item)
-        if len(divided) == len(inputs):
-            raise UserError(
-                f"data.source.split_column: no input has a column {self.split_column!r}. Check its spelling."
-            )
-        return divided
-
-    def _name(self, inputs: list[Input]) -> list[Input]:
-        """Names each input by its path below the folder that all of them share."""
-        paths = [Path(item.full_name) for item in inputs]
-        parents = {
-            anchor: [path.parent for path in paths if path.anchor == anchor] for anchor in {p.anchor for p in paths}
-        }
-        roots = {anchor: os.path.commonpath(folders) for anchor, folders in parents.items()}  # Hub ids have no anchor
-        # An input that comes alone is simply the data, whatever it is called.
-        by_name = self.splits_from_names and len(inputs) > 1
-        named = []
-        for item, path in zip(inputs, paths, strict=True):
-            name = path.relative_to(roots[path.anchor]).as_posix()
-            task, split = task_and_split(name) if by_name or item.stated_split else (name, None)
-            named.append(replace(item, task=task or "data", split=item.stated_split or split))
-        return named
+    def _paths_by_split(self) -> list[tuple[str | None, Any]]:
+        """Returns each stated split with its part of `path`, or `[(None, path)]` if no splits are stated."""
+        object.__setattr__(self, "path", _without_iterators(self.path))
+        if isinstance(self.path, Mapping) and self.path and not hf_datasets.loaded_splits(self.path):
+            return [(_stated_split(word), path) for word, path in self.path.items()]
+        return [(None, self.path)]
 
 
 @dataclass(frozen=True)
 class HubSource(Source):
-    """Whatever `datasets.load_dataset` loads.
+    """Reads whatever `datasets.load_dataset` loads.
 
     Args:
         config: The dataset's configuration (its `name`).
@@ -209,59 +207,100 @@ class HubSource(Source):
     @hook
     def inputs_at(self, location: str, opener: Opener, skipped: list[str]) -> list[Input]:
         # `load_dataset` would take local text files too, but it guesses types and so alters text such as "007".
-        path = Path(location)
-        if path.is_file() or (
-            path.is_dir() and any(SUFFIXES.get(file.suffix) in ("json", "csv") for file in path.iterdir())
-        ):
+        if _is_local_data(Path(location)):
             raise UserError(f"data/source=hub needs a Hub id, and {location} is local data. Use data/source=auto.")
-        parts = hf_datasets.open_hub(location, self.config, self.revision)
-        wanted = [self.splits] if isinstance(self.splits, str) else self.splits or list(parts)
-        if unknown := [name for name in wanted if name not in parts]:
-            raise UserError(f"data.source.splits: {location} has no {unknown[0]!r}. Choose from: {', '.join(parts)}.")
-        return list(opener.datasets(location, location, {name: parts[name] for name in wanted}))
+        datasets = hf_datasets.open_hub(location, self.config, self.revision)
+        wanted = self.splits
+        if isinstance(wanted, str):
+            wanted = [wanted]
+        elif not wanted:
+            wanted = list(datasets)
+        for split in wanted:
+            if split not in datasets:
+                raise UserError(f"data.source.splits: {location} has no {split!r}. Choose from: {', '.join(datasets)}.")
+        return list(opener.datasets(location, location, {split: datasets[split] for split in wanted}))
+
+
+def _is_column_map(columns: object) -> bool:
+    return isinstance(columns, Mapping) and all(isinstance(column, str | None) for column in columns.values())
+
+
+def _wanted_columns(known: Collection[str], mapped: Mapping[str, str | None]) -> frozenset[str]:
+    """Returns the plain names of all columns that will be read. A path such as "answers.text" adds "answers" too."""
+    names = list(known)
+    for column in mapped.values():
+        if column:
+            first_step = re.split(r"[.\[]", column)[0]
+            names += [column, first_step]
+    return frozenset(map(plain_column_name, names))
 
 
 def _stated_split(word: str) -> str:
-    if not (split := split_named(word)):
+    split = split_named(word)
+    if split is None:
         raise UserError(f"data.source.path names the split {word!r}. Use train, validation or test.")
     return split
 
 
-def _kept(path: Any) -> Any:
-    """With iterators as lists, since a source may be scanned again, or be sent to another process."""
-    if hf_datasets.given_splits(path):
+def _without_iterators(path: Any) -> Any:
+    """Returns a `path` with iterators as lists, since a source may be scanned again, or be sent to another process."""
+    if hf_datasets.loaded_splits(path):
         return path
     if hasattr(path, "iterrows"):  # pandas' DataFrame, which iterates over its column names
         return path.to_dict("records")
     if isinstance(path, Mapping):
-        return {split: _kept(value) for split, value in path.items()}
-    return list(path) if isinstance(path, Iterable) and not isinstance(path, Sequence) else path
+        return {split: _without_iterators(value) for split, value in path.items()}
+    if isinstance(path, Iterable) and not isinstance(path, Sequence):
+        return list(path)
+    return path
 
 
-def _in_memory(value: Any, split: str | None, opener: Opener) -> list[Input]:
-    if loaded := hf_datasets.given_splits(value):
+def _inputs_in_memory(path: Any, split: str | None, opener: Opener) -> list[Input]:
+    """Returns the inputs for a `path` that is a loaded dataset or a list of rows, and none for any other."""
+    label = split or "given"
+    if datasets := hf_datasets.loaded_splits(path):
         # Its files say nothing of a filter or a renaming since it was loaded, so its rows are hashed instead.
-        return [replace(item, files=()) for item in opener.datasets(f"the {split or 'given'} dataset", "data", loaded)]
-    if _are_rows(value):
-        return [RowsInput(origin=f"the {split or 'given'} rows", full_name="data", files=(), items=value)]
+        return [replace(item, files=()) for item in opener.datasets(f"the {label} dataset", "data", datasets)]
+    if _are_rows(path):
+        return [RowsInput(origin=f"the {label} rows", full_name="data", files=(), items=path)]
     return []
 
 
-def _are_rows(value: Any) -> bool:
-    return isinstance(value, Sequence) and bool(value) and isinstance(value[0], Mapping)
+def _are_rows(path: Any) -> bool:
+    return isinstance(path, Sequence) and bool(path) and isinstance(path[0], Mapping)
 
 
-def _locations(value: Any) -> Iterator[str]:
-    for location in value if value and isinstance(value, Sequence) and not isinstance(value, str) else [value]:
+def _locations(path: Any) -> Iterator[str]:
+    """Yields the one location, or the list of them, that a `path` is. Raises `UserError` for anything else."""
+    is_list = isinstance(path, Sequence) and not isinstance(path, str)
+    locations = path if is_list and path else [path]  # so that an empty list is refused below
+    for location in locations:
         if not location or not isinstance(location, str | os.PathLike):
             raise UserError(f"data.source.path holds {location!r}. Set it to a file, folder, glob, URL or Hub id.")
         yield os.fspath(location)
 
 
 def _is_hub_id(location: str) -> bool:
-    """Whether a path that does not exist is worth a request, rather than plainly a mistyped local one."""
-    is_local = Path(location).parent.exists() or Path(location).suffix.lower() in (*SUFFIXES, *COMPRESSED_SUFFIXES)
-    return bool(_HUB_ID.fullmatch(location)) and not is_local
+    """Returns whether a path that does not exist is worth a request, rather than plainly a mistyped local one."""
+    path = Path(location)
+    looks_local = path.parent.exists() or path.suffix.lower() in (*SUFFIXES, *COMPRESSED_SUFFIXES)
+    return bool(_HUB_ID.fullmatch(location)) and not looks_local
+
+
+def _is_local_data(path: Path) -> bool:
+    if path.is_file():
+        return True
+    return path.is_dir() and any(SUFFIXES.get(file.suffix) in ("json", "csv") for file in path.iterdir())
+
+
+def _holds_no_data(option: str, location: str, stated_format: str | None, strays: list[str]) -> UserError:
+    wanted = "saved dataset" if stated_format == "saved" else f"{stated_format or 'data'} file that this recipe reads"
+    message = (
+        f"{option}: {location} holds no {wanted}. Point it at data, or say what kind it is with data.source.format."
+    )
+    if strays:
+        message += f" Passed over: {some(strays)}."
+    return UserError(message)
 
 
 def _refuse_repeats(inputs: Sequence[Input]) -> None:
@@ -271,3 +310,47 @@ def _refuse_repeats(inputs: Sequence[Input]) -> None:
         if files & seen:
             raise UserError(f"data.source.path reaches {item.origin} twice. List it once.")
         seen |= files
+
+
+def _divide_by_column(inputs: list[Input], split_column: str) -> list[Input]:
+    """Replaces each input that has the column, and no stated split, with one input for each split."""
+    divided: list[Input] = []
+    for item in inputs:
+        if _has_column(item, split_column) and not item.stated_split:
+            divided += [SplitOfInput.of(item, column=split_column, stated_split=split) for split in SPLITS]
+        else:
+            divided.append(item)
+    if len(divided) == len(inputs):
+        raise UserError(f"data.source.split_column: no input has a column {split_column!r}. Check its spelling.")
+    return divided
+
+
+def _has_column(item: Input, split_column: str) -> bool:
+    column_map = ColumnMap({"split": split_column}, ())
+    item.first_row(column_map)  # which fills `seen`
+    return split_column in column_map.seen
+
+
+def _with_tasks_and_splits(inputs: list[Input], splits_from_names: bool) -> list[Input]:
+    """Returns the inputs with the task and the split that their relative names give."""
+    # An input that comes alone is simply the data, whatever it is called.
+    names_tell_splits = splits_from_names and len(inputs) > 1
+    named = []
+    for item, name in zip(inputs, _relative_names(inputs), strict=True):
+        task = name
+        split = None
+        if names_tell_splits or item.stated_split:
+            task, split = task_and_split(name)
+        named.append(replace(item, task=task or "data", split=item.stated_split or split))
+    return named
+
+
+def _relative_names(inputs: list[Input]) -> list[str]:
+    """Returns each input's path below the folder that all share: /d/nq/dev and /d/fever give "nq/dev" and "fever"."""
+    paths = [Path(item.full_name) for item in inputs]
+    # Hub ids have no anchor, and so share a root only with one another.
+    folders_by_anchor = defaultdict(list)
+    for path in paths:
+        folders_by_anchor[path.anchor].append(path.parent)
+    roots = {anchor: os.path.commonpath(folders) for anchor, folders in folders_by_anchor.items()}
+    return [path.relative_to(roots[path.anchor]).as_posix() for path in paths]
