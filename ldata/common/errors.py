@@ -8,7 +8,8 @@ from contextvars import ContextVar
 
 from ldata.common.urls import redact
 
-_records: ContextVar[tuple[list[str], ...]] = ContextVar("records", default=())
+# One list for each `recorded_warnings` block that is open.
+_recordings: ContextVar[tuple[list[str], ...]] = ContextVar("recordings", default=())
 
 
 class UserError(ValueError):
@@ -38,23 +39,26 @@ class DataWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    for record in _records.get():
-        record.append(redact(message))
-    warnings.warn(redact(message), DataWarning, stacklevel=2)
+    """Gives a `DataWarning`, with the credentials of any URL in it hidden."""
+    message = redact(message)
+    for messages in _recordings.get():
+        messages.append(message)
+    warnings.warn(message, DataWarning, stacklevel=2)
 
 
 @contextmanager
 def recorded_warnings() -> Iterator[list[str]]:
-    """The messages of `warn`, which are given as usual."""
-    record: list[str] = []
-    token = _records.set((*_records.get(), record))
+    """Yields a list that collects the messages of `warn` within the block. The warnings are still given as usual."""
+    messages: list[str] = []
+    token = _recordings.set((*_recordings.get(), messages))
     try:
-        yield record
+        yield messages
     finally:
-        _records.reset(token)
+        _recordings.reset(token)
 
 
 def check_int(option: str, value: object, minimum: int = 1, *, optional: bool = False) -> None:
+    """Raises `UserError` unless an option is a whole number of at least `minimum`, or None if it is `optional`."""
     if value is None and optional:
         return
     if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
@@ -62,32 +66,41 @@ def check_int(option: str, value: object, minimum: int = 1, *, optional: bool = 
 
 
 def check_number(option: str, value: object, low: float = 0, high: float = math.inf) -> None:
+    """Raises `UserError` unless an option is a number from `low` to `high`, both included."""
     if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value <= high:
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise UserError(f"{option} is {value!r}. Set it to a number {bounds}.")
 
 
 def check_choice(option: str, value: object, choices: Collection[object]) -> None:
+    """Raises `UserError` unless an option is one of the choices."""
     if value not in list(choices):
         names = ", ".join("null" if choice is None else str(choice).lower() for choice in choices)
         raise UserError(f"{option} is {value!r}. Set it to one of: {names}.")
 
 
 def check_flag(option: str, value: object) -> None:
+    """Raises `UserError` unless an option is true or false."""
     check_choice(option, value, (True, False))
 
 
 def check_format(subject: str, version: int, newest: int, other_fix: str = "") -> None:
-    """Refuses what a later ldata wrote. `subject` is followed by "format N"."""
+    """Raises `UserError` for a format version that a later ldata wrote.
+
+    The message starts "SUBJECT format N", and `other_fix` continues its advice, "Upgrade ldata".
+    """
     if version > newest:
         raise UserError(f"{subject} format {version}, and this ldata reads up to {newest}. Upgrade ldata{other_fix}.")
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's error says, without the pages of advice that often follow."""
+    """Returns what a library's error says, without the pages of advice that often follow."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def some(items: Sequence[str], most: int = 5) -> str:
-    """A list for a message."""
-    return ", ".join(items[:most]) + (f" and {len(items) - most} more" if len(items) > most else "")
+    """Returns the first few items as text for a message: `some(["a", "b", "c"], 2)` is "a, b and 1 more"."""
+    listed = ", ".join(items[:most])
+    if len(items) > most:
+        return f"{listed} and {len(items) - most} more"
+    return listed

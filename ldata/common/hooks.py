@@ -45,8 +45,8 @@ def class_of_hook(cls: type, name: str) -> type | None:
     for base in cls.__mro__:
         member = vars(base).get(name)
         if getattr(member, _MARK, False) is True:
-            for each in unmarked:
-                _warn_once(each.__qualname__, name)
+            for subclass in unmarked:
+                _warn_once(subclass.__qualname__, name)
             return base
         if inspect.isfunction(member):
             unmarked.append(base)
@@ -54,6 +54,8 @@ def class_of_hook(cls: type, name: str) -> type | None:
 
 
 class _Hooks:
+    """The view that `hooks_of` returns."""
+
     __slots__ = ("_owner",)
 
     def __init__(self, owner: object) -> None:

@@ -1,12 +1,16 @@
 """Where this process stands in a job that torchrun or SLURM's srun has started."""
 
+import math
 import os
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Launch:
-    """By default, a process that is alone, or that starts the other ranks itself."""
+    """A process's rank, the number of ranks in its job, and the number on its node.
+
+    The default is a process that is alone, or that starts the other ranks itself.
+    """
 
     rank: int = 0
     world_size: int = 1
@@ -14,11 +18,13 @@ class Launch:
 
     @staticmethod
     def detect() -> "Launch":
-        given = os.environ
-        if "TORCHELASTIC_RUN_ID" in given:
-            return Launch(int(given["RANK"]), int(given["WORLD_SIZE"]), int(given["LOCAL_WORLD_SIZE"]))
+        """Returns the launch that the environment variables describe."""
+        env = os.environ
+        if "TORCHELASTIC_RUN_ID" in env:
+            return Launch(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env["LOCAL_WORLD_SIZE"]))
         # Only srun sets the step's variables. Lightning takes a job with one of these names for a shell.
-        if "SLURM_STEP_NUM_TASKS" in given and given.get("SLURM_JOB_NAME") not in ("bash", "interactive"):
-            tasks, nodes = int(given["SLURM_STEP_NUM_TASKS"]), int(given["SLURM_STEP_NUM_NODES"])
-            return Launch(int(given["SLURM_PROCID"]), tasks, -(-tasks // nodes))
+        if "SLURM_STEP_NUM_TASKS" in env and env.get("SLURM_JOB_NAME") not in ("bash", "interactive"):
+            tasks = int(env["SLURM_STEP_NUM_TASKS"])
+            nodes = int(env["SLURM_STEP_NUM_NODES"])
+            return Launch(int(env["SLURM_PROCID"]), tasks, math.ceil(tasks / nodes))
         return Launch()

@@ -1,4 +1,4 @@
-"""Users' text, made safe to show."""
+"""Makes users' text safe to show."""
 
 import re
 
@@ -7,5 +7,15 @@ UNPRINTABLE = re.compile("[\0-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066
 
 
 def printable(text: str, keep: str = "") -> str:
-    """With what a terminal or a browser would act on spelled as in Python, but for the characters in `keep`."""
-    return UNPRINTABLE.sub(lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
+    """Returns the text with Python's escapes in place of the characters that a terminal or a browser would act on.
+
+    The characters in `keep` are left as they are.
+    """
+
+    def escape(match: re.Match[str]) -> str:
+        character = match[0]
+        if character in keep:
+            return character
+        return ascii(character)[1:-1]  # without the quotes
+
+    return UNPRINTABLE.sub(escape, text)

@@ -16,19 +16,25 @@ _SORTED_UP_TO = 1024  # a Feistel network mixes a very small range poorly, and s
 _FEISTEL_ROUNDS = 6
 _TABULATED_UP_TO = 2048  # a side; beyond it, a table costs too much to a mixture whose many orders evict one another
 _ORDERS_KEPT = 64
-_STEP, _LAST_SHIFT = np.array(0x9E3779B97F4A7C15, np.uint64), np.array(31, np.uint64)
-_MIXES = [[np.array(x, np.uint64) for x in pair] for pair in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))]
+
+# The constants of SplitMix64.
+_STEP = np.array(0x9E3779B97F4A7C15, np.uint64)
+_SHIFTS_AND_FACTORS = [
+    (np.array(30, np.uint64), np.array(0xBF58476D1CE4E5B9, np.uint64)),
+    (np.array(27, np.uint64), np.array(0x94D049BB133111EB, np.uint64)),
+]
+_LAST_SHIFT = np.array(31, np.uint64)
 
 
 def derive_key(*parts: int | str) -> int:
-    """A 64-bit key. Unlike with `seed + epoch`, neighbouring parts give unrelated keys."""
+    """Returns a 64-bit key made from the parts. Unlike with `seed + epoch`, neighbouring parts give unrelated keys."""
     return xxhash.xxh3_64_intdigest("\0".join(map(str, parts)).encode())
 
 
 def scramble(key: int | Array, positions: Array) -> Array:
-    """The outputs at `positions` of the SplitMix64 stream that starts from `key`."""
+    """Returns the random uint64 at `positions` of the SplitMix64 stream that starts from `key`."""
     bits = positions.astype(np.uint64, copy=False) * _STEP + np.add(np.asarray(key, np.uint64), _STEP)
-    for shift, factor in _MIXES:
+    for shift, factor in _SHIFTS_AND_FACTORS:
         bits ^= bits >> shift
         bits *= factor
     bits ^= bits >> _LAST_SHIFT
@@ -36,21 +42,26 @@ def scramble(key: int | Array, positions: Array) -> Array:
 
 
 def to_unit(bits: Array) -> Array:
-    """Random 64-bit words as floats in [0, 1)."""
+    """Turns random 64-bit words into floats in [0, 1)."""
     return (bits >> np.uint64(11)) * 2.0**-53
 
 
 def permute(key: int, size: int, positions: Array) -> Array:
-    """The items at `positions` of a random permutation of `range(size)`, at a cost that does not grow with `size`."""
+    """Returns the items at `positions` of a random permutation of `range(size)`.
+
+    The cost grows with the number of positions, and not with `size`.
+    """
     if size <= _SORTED_UP_TO:
         return _sorted_order(key, size)[positions]
+    # A position is taken as the two coordinates of a cell in the smallest square that holds `size` cells.
     side = math.isqrt(size - 1) + 1
     left, right = np.divmod(positions.astype(np.int64), side)
     for mix in _rounds(key, side):
         left, right = right, (left + mix(right)) % side
     items = left * side + right
     # The network permutes a square. Applying it again to the few that land outside the range permutes the range.
-    if (is_outside := items >= size).any():
+    is_outside = items >= size
+    if is_outside.any():
         items[is_outside] = permute(key, size, items[is_outside])
     return items
 
@@ -62,13 +73,17 @@ def _sorted_order(key: int, size: int) -> Array:
 
 @lru_cache(_ORDERS_KEPT)
 def _rounds(key: int, side: int) -> list[Callable[[Array], Array]]:
-    """For each round of the Feistel network: what it adds to one half of a position, given the other."""
+    """Returns a function for each round of the Feistel network: what it adds to one half, given the other half."""
 
     def mix(round_key: Array, halves: Array) -> Array:
         return (scramble(round_key, halves) % np.uint64(side)).astype(np.int64)
 
-    rounds = [partial(mix, round_key) for round_key in scramble(key, np.arange(_FEISTEL_ROUNDS))]
-    return [each(np.arange(side)).take if side <= _TABULATED_UP_TO else each for each in rounds]
+    round_keys = scramble(key, np.arange(_FEISTEL_ROUNDS))
+    rounds: list[Callable[[Array], Array]] = [partial(mix, round_key) for round_key in round_keys]
+    if side > _TABULATED_UP_TO:
+        return rounds
+    tables = [mix_of_round(np.arange(side)) for mix_of_round in rounds]
+    return [table.take for table in tables]
 
 
 class Randomness:
@@ -88,22 +103,26 @@ class Randomness:
         return self if self._global_batch is None else self._global_batch
 
     def take(self, positions: Array) -> "Randomness":
+        """Returns the streams of the rows at those positions."""
         return Randomness(self.row_keys[positions], self.global_batch)
 
     def bits(self, purpose: str, count: int) -> Array:
-        """[rows, count] random uint64. A larger `count` extends the same values."""
+        """Returns [rows, count] random uint64. A larger `count` extends the same values."""
         return scramble(self._streams(purpose)[:, None], np.arange(count))
 
     def uniform(self, purpose: str, count: int = 1) -> Array:
-        """[rows, count] floats in [0, 1). A larger `count` extends the same values."""
+        """Returns [rows, count] floats in [0, 1). A larger `count` extends the same values."""
         return to_unit(self.bits(purpose, count))
 
     def integers(self, purpose: str, below: int | Array) -> Array:
-        """[rows] whole numbers in [0, below), where `below` is one bound or one for each row."""
+        """Returns [rows] whole numbers in [0, below), where `below` is one bound or one for each row."""
         return (self.uniform(purpose)[:, 0] * below).astype(np.int64)
 
     def sample(self, purpose: str, below: int | Array, count: int) -> Array:
-        """[rows, count] distinct whole numbers in [0, below), in random order. `below` must be at least `count`."""
+        """Returns [rows, count] whole numbers in [0, below), distinct within a row and in random order.
+
+        `below` is one bound or one for each row, and must be at least `count`.
+        """
         remaining = np.reshape(below, (-1, 1)) - np.arange(count)
         picks = (self.uniform(purpose, count) * remaining).astype(np.int64)
         # Each pick counts among what the earlier ones left (a Lehmer code), so step over those.
@@ -112,7 +131,7 @@ class Randomness:
         return picks
 
     def generators(self, purpose: str) -> Iterator[np.random.Generator]:
-        """A NumPy generator for each row, for draws that the methods above do not cover."""
+        """Yields a NumPy generator for each row, for draws that the methods above do not cover."""
         return (np.random.Generator(np.random.PCG64(int(stream))) for stream in self._streams(purpose))
 
     def _streams(self, purpose: str) -> Array:

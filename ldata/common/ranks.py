@@ -20,18 +20,21 @@ _DIFFERENCES_SHOWN = 8
 
 
 def are_joined() -> bool:
+    """Returns whether this process is in a process group of several ranks."""
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def highest(value: int) -> int:
+    """Returns the highest of all ranks' values."""
     if not are_joined():
         return value
-    dist.all_reduce(tensor := torch.tensor([value]), dist.ReduceOp.MAX, _host_group(dist.group.WORLD, None))
+    tensor = torch.tensor([value])
+    dist.all_reduce(tensor, dist.ReduceOp.MAX, _host_group(dist.group.WORLD, None))
     return int(tensor)
 
 
 def of_all(values: Array) -> Array:
-    """[ranks, values]"""
+    """Returns [ranks, values]: the one-dimensional array of every rank, in order."""
     if not are_joined():
         return values[None]
     parts = [torch.empty(len(values), dtype=torch.float64) for _ in range(dist.get_world_size())]
@@ -40,35 +43,44 @@ def of_all(values: Array) -> Array:
 
 
 def from_rank(rank: int, compute: Callable[[], Value]) -> Value:
-    """What that rank computes, or the mistake that it finds, on all."""
+    """Calls `compute` on one rank, and returns its result on all. A `UserError` is raised on all as well."""
     if not are_joined():
         return compute()
     group = _host_group(dist.group.WORLD, PATIENCE)
-    try:
-        box: list[Any] = [compute() if dist.get_rank() == rank else None]
-    except UserError as error:
-        box = [error]
+    box: list[Any] = [None]  # the broadcast fills it in place
+    if dist.get_rank() == rank:
+        try:
+            box[0] = compute()
+        except UserError as error:
+            box[0] = error
     dist.broadcast_object_list(box, rank, group)
-    if isinstance(box[0], UserError):
-        raise box[0]
-    return box[0]
+    result = box[0]
+    if isinstance(result, UserError):
+        raise result
+    return result
 
 
 def check_agreement(describe: Callable[[], Mapping[str, Any]]) -> None:
     """Waits until all ranks have described their data, however long that takes, and stops all if they differ."""
     group = _host_group(dist.group.WORLD, PATIENCE)
-    own, digests = resume.record(describe())["settings"], [""] * dist.get_world_size()
-    dist.all_gather_object(digests, digest_of(own), group)
-    if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
-        first, other = from_rank(0, lambda: own), from_rank(others[0], lambda: own)
-        lines = resume.differences(first, other, form=f"{{}} on rank 0, {{}} on rank {others[0]}")[:_DIFFERENCES_SHOWN]
-        listed = "".join(f"  {line}\n" for line in lines)
-        raise UserError(
-            f"These ranks see other data or settings than rank 0: {some(list(map(str, others)))}.\n{listed}"
-            "Give every node the same files, tokenizer, code and command."
-        )
+    settings = resume.record(describe())["settings"]
+    digests = [""] * dist.get_world_size()
+    dist.all_gather_object(digests, digest_of(settings), group)
+    differing_ranks = [rank for rank, digest in enumerate(digests) if digest != digests[0]]
+    if not differing_ranks:
+        return
+    other_rank = differing_ranks[0]
+    first_settings = from_rank(0, lambda: settings)
+    other_settings = from_rank(other_rank, lambda: settings)
+    lines = resume.differences(first_settings, other_settings, form=f"{{}} on rank 0, {{}} on rank {other_rank}")
+    listed = "".join(f"  {line}\n" for line in lines[:_DIFFERENCES_SHOWN])
+    raise UserError(
+        f"These ranks see other data or settings than rank 0: {some(list(map(str, differing_ranks)))}.\n{listed}"
+        "Give every node the same files, tokenizer, code and command."
+    )
 
 
 @cache
 def _host_group(world: Any, timeout: timedelta | None) -> Any:
+    """Returns a gloo group of all ranks. `world` only keys the cache, so that a new job gets a new group."""
     return dist.new_group(backend="gloo", timeout=timeout)

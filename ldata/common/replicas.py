@@ -91,10 +91,12 @@ class Replicas:
             return items
         lists: list[Any] = [None] * self.count
         dist.all_gather_object(lists, items, self.group)
-        return [item for each in lists for item in each]
+        return [item for replica_items in lists for item in replica_items]
 
 
 class _Gather(torch.autograd.Function):
+    """An all-gather whose backward pass sums the gradients of all replicas, and keeps this replica's rows."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, replicas: Replicas) -> Tensor:
         ctx.replicas = replicas

@@ -20,7 +20,10 @@ START_AFRESH = (
 
 
 def settings_of(prefix: str, component: object) -> dict[str, Any]:
-    """A component's class and, for a dataclass, its options, under their config keys."""
+    """Returns a component's class name and, for a dataclass, its options, under their config keys.
+
+    Options that are marked with `MAY_CHANGE` are left out.
+    """
     settings: dict[str, Any] = {prefix: getattr(component, "__name__", type(component).__name__)}
     if dataclasses.is_dataclass(component):
         for field in dataclasses.fields(component):
@@ -30,39 +33,60 @@ def settings_of(prefix: str, component: object) -> dict[str, Any]:
 
 
 def record(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings as a checkpoint holds them, with the format's version."""
     # Through JSON, because checkpoints load with `weights_only`, which admits nothing but built-in types.
     return {"format": CHECKPOINT_FORMAT, "settings": json.loads(json.dumps(settings, default=_plain))}
 
 
 def check_same(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    """Raises `UserError`, naming each change, if the settings differ from a checkpoint's record."""
     if listed := changes(saved, settings):
         raise UserError(f"The checkpoint was made with other data or settings:\n{listed}\nRestore them. {START_AFRESH}")
 
 
 def changes(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
-    """Since a checkpoint's record, line by line. An option that is newer than the checkpoint is not compared."""
+    """Returns an indented line for each setting that has changed since a checkpoint's record, or "" if none has.
+
+    An option that is newer than the checkpoint is not compared.
+    """
     check_format("The checkpoint has", saved["format"], CHECKPOINT_FORMAT)
-    before, now = saved["settings"], record(settings)["settings"]
-    return "\n".join(f"  {line}" for key in before if key in now for line in differences(before[key], now[key], key))
+    before = saved["settings"]
+    now = record(settings)["settings"]
+    lines = []
+    for key in before:
+        if key in now:
+            lines += differences(before[key], now[key], key)
+    return "\n".join(f"  {line}" for line in lines)
 
 
 def differences(before: Any, now: Any, key: str = "", form: str = "was {}, is now {}") -> list[str]:
-    """A line for each value in which two records' settings differ."""
-    if not (isinstance(before, dict) and isinstance(now, dict)):
-        return [] if before == now else [f"{key}: {form.format(json.dumps(before), json.dumps(now))}"]
-    keys = {name: f"{key}[{name}]" if key else name for name in before | now}
-    return [line for name in keys for line in differences(before.get(name), now.get(name), keys[name], form)]
+    """Returns a line for each value in which the settings of two records differ.
+
+    For {"a": {"b": 1}} and {"a": {"b": 2}}, the line is "a[b]: was 1, is now 2".
+    """
+    if isinstance(before, dict) and isinstance(now, dict):
+        lines = []
+        for name in before | now:
+            inner_key = f"{key}[{name}]" if key else name
+            lines += differences(before.get(name), now.get(name), inner_key, form)
+        return lines
+    if before == now:
+        return []
+    return [f"{key}: {form.format(json.dumps(before), json.dumps(now))}"]
 
 
 def _plain(value: Any) -> Any:
+    """Returns a stand-in for a value that JSON cannot hold."""
     if isinstance(value, Mapping):
         return dict(value)
     if hasattr(value, "tolist"):
         return value.tolist()
-    # A default `repr` holds a memory address, which would differ in every run.
     text = str(value)
-    return getattr(value, "__qualname__", type(value).__qualname__) if " at 0x" in text else text
+    if " at 0x" in text:  # a default `repr` holds a memory address, which would differ in every run
+        return getattr(value, "__qualname__", type(value).__qualname__)
+    return text
 
 
 def other_class_error(class_name: str) -> UserError:
+    """Returns the error for a checkpoint that was not made with the data module of that name."""
     return UserError(f"The checkpoint was made with another data module class than {class_name}. {START_AFRESH}")
