@@ -1,4 +1,4 @@
-"""What all other packages need: errors, files, hashing, ragged arrays, randomness and ranks."""
+"""What all other packages need: errors, files, hashing, the cache's layout, ragged arrays, randomness and ranks."""
 
 import lazy_loader
 

@@ -1,4 +1,4 @@
-"""Writing files whole, locking them, and hashing them without reading them twice."""
+"""Writes files atomically, and hashes them without reading them twice."""
 
 import contextlib
 import json
@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import xxhash
-from filelock import FileLock, Timeout
 
+from ldata.common.cache_layout import digest_path
 from ldata.common.errors import UserError
 from ldata.common.urls import Url
 
@@ -19,102 +19,136 @@ _SETTLED_NS = 2 * 10**9  # a file changed more recently could change again withi
 DAY = 24 * 3600
 
 
-def cache_folder(given: str | os.PathLike[str] | None) -> Path:
+def cache_folder(location: str | os.PathLike[str] | None) -> Path:
+    """Returns the absolute path of the cache: `location`, else `$LDATA_CACHE`, else `ldata` in the user's cache."""
     default = os.environ.get("LDATA_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "ldata")
-    return local_folder("data.cache_dir", given or default).absolute()
+    return local_folder("data.cache_dir", location or default).absolute()
 
 
-def local_folder(option: str, given: object) -> Path:
-    if url := Url.parse(str(given)):
+def local_folder(option: str, location: object) -> Path:
+    """Returns the value of an option as a path, with `~` expanded. Raises `UserError` if it is a URL."""
+    if url := Url.parse(str(location)):
         raise UserError(f"{option} is the URL {url}. Set it to a local folder.")
-    return Path(str(given)).expanduser()
+    return Path(str(location)).expanduser()
+
+
+@contextlib.contextmanager
+def atomic_write(
+    path: Path,
+    draft: Path,
+    *,
+    keep_as: Path | None = None,
+    discard_on: tuple[type[BaseException], ...] = (BaseException,),
+) -> Iterator[None]:
+    """Renames `draft` to `path` if the block ends without an error, so that readers never see a part of it.
+
+    The block writes the draft. It ends with `flush_to_disk` if the result must outlast a loss of power.
+
+    Args:
+        path: The final name of the file or folder.
+        draft: Its temporary name, on the same file system.
+        keep_as: A new name for what is at `path` so far. Without it, that is overwritten, which a folder cannot be.
+        discard_on: The errors after which a draft that is a file is removed.
+    """
+    try:
+        yield
+        if keep_as and path.exists():
+            path.replace(keep_as)
+        draft.replace(path)
+    except discard_on:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
+
+
+def flush_to_disk(path: Path) -> None:
+    """Waits until a file, or every file in a folder, is on the disk.
+
+    It comes before a rename, so that a node that loses power leaves no empty file under the final name.
+    """
+    for file in (path, *path.glob("**/*")):
+        if file.is_file():
+            with file.open("rb") as opened:
+                os.fsync(opened.fileno())
 
 
 @contextlib.contextmanager
 def open_whole(path: Path) -> Iterator[BinaryIO]:
-    """For writing. Readers see the old file or the new one, never a part."""
+    """Opens a file for writing bytes, such that readers see the old file or the new one, and never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with draft.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with atomic_write(path, draft), draft.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def remove_old_drafts(folder: Path) -> None:
-    """Those that a killed process has left."""
+    """Removes the drafts of `open_whole` that killed processes left under a folder more than a day ago."""
     for draft in folder.glob("**/.*.tmp"):
         with contextlib.suppress(OSError):
             if time.time() - draft.stat().st_mtime > DAY:
                 draft.unlink()
 
 
-@contextlib.contextmanager
-def locked(path: Path, *, wait: bool = True) -> Iterator[bool]:
-    """Whether the work on `path` is this process's to do. The lock ends with the process, however that ends.
-
-    Locks only save work, so a folder that cannot hold any counts as free.
-    """
-    with contextlib.ExitStack() as held:
-        try:
-            held.enter_context(FileLock(f"{path}.lock", blocking=wait, fallback_to_soft=False))
-            is_free = True
-        except OSError as error:
-            is_free = not isinstance(error, Timeout)
-        yield is_free
-
-
 def note_use(path: Path) -> None:
-    """Keeps the modification time within a day of the last use, which `ldata.stores` goes by."""
+    """Keeps a file's modification time within a day of its last use, which `ldata.stores` goes by."""
     with contextlib.suppress(OSError):
         if time.time() - path.stat().st_mtime > DAY:
             os.utime(path)
 
 
 def write_whole(path: Path, content: bytes | memoryview) -> None:
+    """Writes bytes to a file through `open_whole`."""
     with open_whole(path) as file:
         file.write(content)
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Writes a value as indented JSON. Readers see the old file or the new one, never a part."""
     write_whole(path, (json.dumps(value, indent=2) + "\n").encode())
 
 
 def digest_of(value: Any) -> str:
+    """Returns a 128-bit hash of a JSON value, in hexadecimal. The order of a dict's keys does not count."""
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
 
 
 def state_of(stats: Sequence[os.stat_result]) -> str:
-    """Has the inode's change time as well, which, unlike the modification time, cannot be set back."""
+    """Returns a hash of the sizes, times and inodes of some files.
+
+    It covers the inode's change time, which, unlike the modification time, cannot be set back.
+    """
     return digest_of([[stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino] for stat in stats])
 
 
 def is_settled(stats: Sequence[os.stat_result]) -> bool:
-    """Whether any further change of those files would show in their state."""
+    """Returns whether any further change of those files would show in their `state_of`."""
     return time.time_ns() - max(stat.st_ctime_ns for stat in stats) > _SETTLED_NS
 
 
 def file_digest(paths: Sequence[Path], memo_dir: Path) -> str:
-    """A hash of the bytes of one file or several, remembered until one of them changes."""
+    """Returns a hash of the bytes of one file or several. It is remembered in `memo_dir` until one of them changes."""
     stats = [path.stat() for path in paths]
     state = state_of(stats)
-    memo = memo_dir / f"{digest_of(str(paths[0].resolve()))}.json"
+    memo = digest_path(memo_dir, digest_of(str(paths[0].resolve())))
     with contextlib.suppress(OSError, ValueError):
         known_state, known_digest = json.loads(memo.read_bytes())
         if known_state == state:
             return known_digest
-    settled = is_settled(stats)
+    was_settled = is_settled(stats)  # before the files are read, which may take long
+    digest = _hash_content(paths, stats)
+    if was_settled:
+        with contextlib.suppress(OSError):  # a read-only cache costs only the time to hash again
+            write_json(memo, [state, digest])
+    return digest
+
+
+def _hash_content(paths: Sequence[Path], stats: Sequence[os.stat_result]) -> str:
     # The sizes say where one file ends and the next starts.
     hasher = xxhash.xxh3_128(b"".join(b"%d," % stat.st_size for stat in stats[1:]))
     for path in paths:
         with path.open("rb") as file:
             while block := file.read(1 << 20):
                 hasher.update(block)
-    if settled:
-        with contextlib.suppress(OSError):  # a read-only cache costs only the time to hash again
-            write_json(memo, [state, hasher.hexdigest()])
     return hasher.hexdigest()

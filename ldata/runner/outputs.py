@@ -12,36 +12,39 @@ from omegaconf import DictConfig, OmegaConf
 from pytorch_lightning import Callback, Trainer
 
 from ldata.common.errors import UserError, first_line
-from ldata.common.files import write_json, write_whole
+from ldata.common.files import atomic_write, flush_to_disk, write_json, write_whole
 from ldata.objectives.base import Objective
 from ldata.runner.checkpoints import kept_checkpoints, last_checkpoint
 from ldata.runner.config import without_credentials
-from ldata.runner.saving import flush_to_disk
 
+# Matches val/loss and test/rouge/rouge1, but not the metric of a single task, whose name has a further part.
 _HEADLINE = re.compile(r"\w+/(rouge/|with_examples/)?[^/]+")
 _CONFIG_HEADER = b"# The config of an ldata run.\n"
 
 
 def check_nothing_is_overwritten(output_dir: Path, resumed: Path | None) -> None:
+    """Raises `UserError` if the folder holds another run, or files that this run would overwrite.
+
+    A run may write over its own files, which it does when the `resumed` checkpoint is one of this folder's.
+    """
     if resumed and resumed.resolve().is_relative_to(last_checkpoint(output_dir).parent.resolve()):
         return
     if kept_checkpoints(output_dir):
         raise UserError(
             f"output_dir: {output_dir} holds a run. Continue it with resume=auto, or choose another folder."
         )
-    taken = [
-        path
-        for path in (output_dir / "export", output_dir / "metrics.json", output_dir / "predictions.jsonl")
-        if path.exists()
-    ]
+    results = [output_dir / name for name in ("export", "metrics.json", "predictions.jsonl")]
+    taken = [path for path in results if path.exists()]
     # Our own config alone is a run that stopped before its first checkpoint, or the first rank of this one.
-    if (config := output_dir / "config.yaml").exists() and not config.read_bytes().startswith(_CONFIG_HEADER):
+    config = output_dir / "config.yaml"
+    if config.exists() and not config.read_bytes().startswith(_CONFIG_HEADER):
         taken.append(config)
     if taken:
         raise UserError(f"output_dir: the run would overwrite {taken[0]}. Choose another folder.")
 
 
 def write_config(output_dir: Path, config: DictConfig) -> None:
+    """Writes the resolved config to `config.yaml`, without credentials."""
     shown = OmegaConf.to_yaml(without_credentials(OmegaConf.to_container(config, resolve=True)))
     try:
         write_whole(output_dir / "config.yaml", _CONFIG_HEADER + shown.encode())
@@ -50,10 +53,18 @@ def write_config(output_dir: Path, config: DictConfig) -> None:
 
 
 def write_export(output_dir: Path, objective: Objective) -> None:
-    """`export` is whole or absent at every moment."""
-    draft, old, folder = output_dir / ".export.tmp", output_dir / ".export.old", output_dir / "export"
+    """Exports the model to the folder `export`, which is whole or absent at every moment."""
+    folder = output_dir / "export"
+    draft = output_dir / ".export.tmp"
+    old = output_dir / ".export.old"
     for left_over in (draft, old):
         shutil.rmtree(left_over, ignore_errors=True)
+    with atomic_write(folder, draft, keep_as=old, discard_on=()):
+        _export_to_draft(objective, draft, folder)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def _export_to_draft(objective: Objective, draft: Path, folder: Path) -> None:
     try:
         objective.export(draft)
         flush_to_disk(draft)
@@ -64,19 +75,21 @@ def write_export(output_dir: Path, objective: Objective) -> None:
                 f"output_dir: cannot write {folder} ({first_line(error)}). Make room, and run again with resume=auto."
             ) from error
         raise
-    if folder.exists():
-        folder.rename(old)
-    draft.rename(folder)
-    shutil.rmtree(old, ignore_errors=True)
 
 
 def write_predictions(output_dir: Path, predictions: Sequence[Mapping[str, Any]]) -> None:
+    """Writes `predictions.jsonl`, with one prediction on each line."""
     lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in predictions)
     write_whole(output_dir / "predictions.jsonl", "".join(lines).encode())
 
 
 class Metrics(Callback):
-    """The latest value of every logged metric. Lightning forgets them between fitting, validating and testing."""
+    """Keeps the latest value of every logged metric, which Lightning forgets between fitting, validating and testing.
+
+    Attributes:
+        latest: The values by name.
+        validated_at: The step of the last validation, not counting the sanity check.
+    """
 
     def __init__(self) -> None:
         self.latest: dict[str, float] = {}
@@ -90,17 +103,26 @@ class Metrics(Callback):
         self.latest |= {name: float(value) for name, value in trainer.callback_metrics.items()}
 
     def headlines(self) -> str:
-        """Without the figures of single tasks."""
+        """Returns the metrics as one line of text, without the figures of single tasks."""
         return ", ".join(f"{name} {value:g}" for name, value in self.latest.items() if _HEADLINE.fullmatch(name))
 
     def write(self, output_dir: Path, step: int) -> None:
+        """Writes the step and the latest values to `metrics.json`."""
         path = output_dir / "metrics.json"
         # Resuming a finished run trains no step, and must not lose the training figures of its last one.
         earlier = json.loads(path.read_bytes()) if path.exists() else {}
-        values = {
-            name: value for name, value in earlier.items() if name.startswith("train/") and earlier["step"] == step
-        }
-        for name, value in self.latest.items():  # they were logged as float32, and JSON has no NaN
-            rounded = value if isinstance(value, int) else float(f"{value:.7g}")
-            values[name] = rounded if math.isfinite(value) else None
+        values = {}
+        for name, value in earlier.items():
+            if name.startswith("train/") and earlier["step"] == step:
+                values[name] = value
+        for name, value in self.latest.items():
+            values[name] = _json_number(value)
         write_json(path, {"step": step, **dict(sorted(values.items()))})
+
+
+def _json_number(value: float) -> float | None:
+    if not math.isfinite(value):  # JSON has no NaN
+        return None
+    if isinstance(value, int):
+        return value
+    return float(f"{value:.7g}")  # it was logged as float32

@@ -1,10 +1,8 @@
 """Writes checkpoints so that a kill or a full disk leaves the earlier ones whole."""
 
 import errno
-import os
 import pickle
 import zipfile
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +11,14 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from ldata.common.errors import UserError, first_line
+from ldata.common.files import atomic_write, flush_to_disk
 
 
 class DirectCheckpointIO(TorchCheckpointIO):
-    """Lightning's own holds a copy of the checkpoint in memory, and another in the folder for temporary files."""
+    """Writes a checkpoint straight to its folder, and reads it from there.
+
+    Lightning's own plugin holds a copy of the checkpoint in memory, and another in the folder for temporary files.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -29,13 +31,12 @@ class DirectCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         draft = Path(f"{path}.part")
         try:
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            with draft.open("wb") as file:
-                torch.save(checkpoint, file)
-            draft.replace(path)
+            # The file is not flushed here: `save_whole` does that before it gives the file its final name.
+            with atomic_write(Path(path), draft, discard_on=(OSError, RuntimeError)):
+                draft.parent.mkdir(parents=True, exist_ok=True)
+                with draft.open("wb") as file:
+                    torch.save(checkpoint, file)
         except (OSError, RuntimeError) as error:
-            with suppress(OSError):
-                draft.unlink()
             raise UserError(
                 f"output_dir: cannot write a checkpoint to {draft.parent} ({first_line(error.__context__ or error)}). "
                 "Make room there, and go on from the last one with resume=auto."
@@ -43,27 +44,24 @@ class DirectCheckpointIO(TorchCheckpointIO):
 
 
 def save_whole(trainer: Trainer, path: Path, *, weights_only: bool, keep_as: Path | None = None) -> None:
-    """`keep_as` is for the checkpoint that it replaces."""
+    """Saves a checkpoint, flushes it to the disk, and only then names it `path`. Every rank must call this.
+
+    The checkpoint that it replaces is renamed to `keep_as`, if that is given.
+    """
     check_finite(trainer)
     draft = path.with_suffix(".tmp")
     trainer.save_checkpoint(draft, weights_only=weights_only)
     if trainer.is_global_zero:
-        flush_to_disk(draft)
-        if keep_as and path.exists():
-            path.replace(keep_as)
-        draft.replace(path)
+        with atomic_write(path, draft, keep_as=keep_as, discard_on=()):
+            flush_to_disk(draft)
     trainer.strategy.barrier()  # a rank that left now would have the first one killed before it is done
 
 
-def flush_to_disk(path: Path) -> None:
-    """Before a rename, so that a node that loses power leaves no empty file under the final name."""
-    for file in filter(Path.is_file, (path, *path.glob("**/*"))):
-        with file.open("rb") as opened:
-            os.fsync(opened.fileno())
-
-
 def is_whole(path: Path) -> bool:
-    """Whether it loads, and agrees with the checksums of its archive, which `torch.load` does not read."""
+    """Returns whether a checkpoint loads and agrees with its archive's checksums, which `torch.load` does not read.
+
+    Raises `UserError` if the file cannot be read at all, since that does not show that it is damaged.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
             if archive.testzip():
@@ -79,7 +77,10 @@ def is_whole(path: Path) -> bool:
 
 
 def check_finite(trainer: Trainer) -> None:
-    """Keeps diverged weights from replacing a good checkpoint, or from being exported as a success."""
+    """Raises `UserError` if any weight is NaN or infinite.
+
+    That keeps diverged weights from replacing a good checkpoint, or from being exported as a success.
+    """
     if not all(weight.isfinite().all() for weight in trainer.lightning_module.parameters()):
         raise UserError(
             f"Training has diverged: by step {trainer.global_step}, weights are NaN or infinite. They were not saved. "

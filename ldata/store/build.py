@@ -10,8 +10,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from tqdm import tqdm
 
+from ldata.common import cache_layout
+from ldata.common.cache_layout import PARTS
 from ldata.common.errors import UserError
-from ldata.common.files import digest_of, locked, remove_old_drafts, write_json
+from ldata.common.files import digest_of, remove_old_drafts, write_json
 from ldata.common.launch import Launch
 from ldata.sources.columns import check_mapped_columns
 from ldata.sources.inputs import PART_BYTES, Advance, Input, Part
@@ -19,7 +21,7 @@ from ldata.sources.source import Listing
 from ldata.store import processes
 from ldata.store.encode import PartWriter
 from ldata.store.input_format import Recipe, input_format_of
-from ldata.store.manifest import PARTS, Manifest, read_manifest, shard_folder
+from ldata.store.manifest import Manifest, read_manifest
 from ldata.store.parsing import find_faults
 from ldata.store.rejections import FAULTS_SHOWN, Faults, faults_error, write_rejected
 from ldata.store.shards import Shard
@@ -28,23 +30,27 @@ from ldata.store.texts import TextWriter
 
 Item = TypeVar("Item")
 
-_USUAL_EXPANSION = 3
+_USUAL_EXPANSION = 3  # how many times larger a compressed input is taken to be once it is read
 
 
 def open_store(cache_dir: Path, encoding: Mapping[str, Any], listing: Listing, recipe: Recipe) -> Store:
-    """The store for `encoding`, which must describe everything but the inputs that decides what is stored."""
+    """Opens the store for `encoding`, after preparing the inputs that it lacks.
+
+    `encoding` must describe everything but the inputs that decides what is stored.
+    """
     build = _Build(cache_dir, encoding, listing, recipe)
     with _disk_errors(cache_dir):
         if missing := build.missing():
-            write_json(build.folder / "encoding.json", encoding)
+            write_json(build.folder / cache_layout.ENCODING_FILE, encoding)
             remove_old_drafts(build.folder)
+            # First the parts that are free, and then those that other processes were working on.
             build.prepare(missing, wait=False)
             build.prepare(build.missing(), wait=True)
     return build.store()
 
 
 def reopen_store(cache_dir: Path, encoding: Mapping[str, Any], listing: Listing, recipe: Recipe) -> Store | None:
-    """The same, if nothing needs preparing."""
+    """Opens the store for `encoding`, or returns None if any input is unprepared."""
     build = _Build(cache_dir, encoding, listing, recipe)
     with _disk_errors(cache_dir):
         return None if build.missing() else build.store()
@@ -61,73 +67,83 @@ def _disk_errors(cache_dir: Path) -> Iterator[None]:
         ) from error
 
 
-def _own_share_first(items: Sequence[Item]) -> list[Item]:
-    """Each rank starts elsewhere. With a shared cache, it finds the rest done by the others."""
+def _this_ranks_share_first(items: Sequence[Item]) -> list[Item]:
+    """Rotates the items, so that each rank starts elsewhere: rank 1 of 2 turns [a, b, c, d] into [c, d, a, b].
+
+    With a shared cache, a rank then finds the rest done by the others.
+    """
     launch = Launch.detect()
     start = len(items) * launch.rank // launch.world_size
     return [*items[start:], *items[:start]]
 
 
 class _Job(NamedTuple):
+    """One part to prepare. `is_last` says that it ends its input."""
+
     input_digest: str
     part: Part
     is_last: bool
 
 
 class _Build:
+    """Finds out which of a listing's inputs a store lacks, and prepares them."""
+
     def __init__(self, cache_dir: Path, encoding: Mapping[str, Any], listing: Listing, recipe: Recipe) -> None:
-        self.folder = cache_dir / "stores" / digest_of(encoding)
-        self.digest_memo = cache_dir / "digests"
+        self.folder = cache_layout.store_folder(cache_dir, digest_of(encoding))
+        self.digest_memo = cache_layout.digest_folder(cache_dir)
         self.listing = listing
         self.recipe = recipe
-        self.manifests: dict[str, Manifest] = {}
+        self.manifests: dict[str, Manifest] = {}  # of the inputs that are known to be prepared, by digest
 
     @cached_property
     def digests(self) -> list[str]:
+        """The digest of each input, in the listing's order."""
         inputs = self.listing.inputs
-        found = {index: inputs[index].digest(self.digest_memo) for index in _own_share_first(range(len(inputs)))}
-        return [found[index] for index in range(len(inputs))]
+        digests = [""] * len(inputs)
+        for index in _this_ranks_share_first(range(len(inputs))):
+            digests[index] = inputs[index].digest(self.digest_memo)
+        return digests
 
     def missing(self) -> dict[str, Input]:
+        """Returns the inputs that are not prepared, by digest."""
         inputs = zip(self.digests, self.listing.inputs, strict=True)
         return {digest: item for digest, item in inputs if not self._is_prepared(digest)}
 
     def store(self) -> Store:
+        """Returns the store. No input may be missing."""
         manifests = [self.manifests[digest] for digest in self.digests]
-        check_mapped_columns(self.recipe.source.columns, {name for each in manifests for name in each.columns})
+        columns_seen = {name for manifest in manifests for name in manifest.columns}
+        check_mapped_columns(self.recipe.source.columns, columns_seen)
         rejected = write_rejected(self.folder, self.listing.inputs, manifests)
         return Store(self.folder, self.listing, manifests, rejected, input_format_of(self.recipe).advice_for_columns)
 
     def prepare(self, inputs: Mapping[str, Input], *, wait: bool) -> None:
-        """Unless it is to `wait`, it passes over the parts that another process is at, and leaves their inputs open."""
+        """Prepares the inputs, which are given by digest.
+
+        Unless it is to `wait`, it passes over the parts that another process is at, and their inputs stay missing.
+        """
         if not inputs:
             return
         known_texts = [shard for manifest in self.manifests.values() for shard in manifest.text_shards]
         work = _PartWork(self.folder, self.digest_memo, inputs, self.recipe, known_texts, wait)
-        unread, launch = dict(_own_share_first(list(inputs.items()))), Launch.detect()
-        total = sum(item.size for item in inputs.values())
-        expands = any(item.is_compressed for item in inputs.values())
-        worthwhile = total * (_USUAL_EXPANSION if expands else 1) // PART_BYTES + 1
-        count = processes.count(self.recipe.num_proc, worthwhile, launch.local_world_size)
+        ordered_inputs = dict(_this_ranks_share_first(list(inputs.items())))
+        total_bytes = sum(item.size for item in inputs.values())
+        is_compressed = any(item.is_compressed for item in inputs.values())
+        expected_bytes = total_bytes * _USUAL_EXPANSION if is_compressed else total_bytes
+        expected_parts = expected_bytes // PART_BYTES + 1
+        launch = Launch.detect()
+        process_count = processes.count(self.recipe.num_proc, expected_parts, launch.local_world_size)
         self.recipe.tokenizer.encode([])  # sets it up, so that the processes need not each do so
-        title = "Waiting for other processes" if wait else "Preparing"
-        with (
-            tqdm(
-                desc=title, total=None if expands else total, unit="B", unit_scale=True, disable=launch.rank > 0
-            ) as bar,
-            closing(processes.in_order(work, self._jobs(dict(unread), bar.update), count, bar.update)) as results,
-        ):
-            parts: list[Manifest | None] = []
-            try:
-                for (digest, _, is_last), part in results:
-                    parts.append(part)
-                    if is_last:
-                        self._publish(digest, parts)
-                        del unread[digest]
-                        parts = []
-            except Faults as faults:
-                later = [item for digest, item in unread.items() if digest not in self.manifests][1:]
-                raise _with_faults_of(later, list(faults.args), self.recipe) from None
+        with tqdm(
+            desc="Waiting for other processes" if wait else "Preparing",
+            total=None if is_compressed else total_bytes,
+            unit="B",
+            unit_scale=True,
+            disable=launch.rank > 0,
+        ) as bar:
+            jobs = self._jobs(ordered_inputs, bar.update)
+            with closing(processes.in_order(work, jobs, process_count, bar.update)) as results:
+                self._publish_inputs(ordered_inputs, results)
 
     def _is_prepared(self, digest: str) -> bool:
         manifest = self.manifests.get(digest) or read_manifest(self.folder, digest)
@@ -140,18 +156,34 @@ class _Build:
             if self._is_prepared(digest):  # by another process, meanwhile
                 advance(item.size)
                 continue
-            for part, following in pairwise(chain(item.parts(digest), [None])):
-                yield _Job(digest, cast(Part, part), following is None)
+            for part, next_part in pairwise(chain(item.parts(digest), [None])):
+                yield _Job(digest, cast(Part, part), is_last=next_part is None)
 
-    def _publish(self, digest: str, parts: Sequence[Manifest | None]) -> None:
-        if all(parts):
-            self.manifests[digest] = Manifest.join(digest, cast(Sequence[Manifest], parts))
+    def _publish_inputs(self, inputs: Mapping[str, Input], results: Iterator[tuple[_Job, Manifest | None]]) -> None:
+        """Writes each input's manifest as soon as its last part arrives. Raises `UserError` at bad rows."""
+        unfinished = dict(inputs)
+        part_manifests: list[Manifest | None] = []
+        try:
+            for job, manifest in results:
+                part_manifests.append(manifest)
+                if job.is_last:
+                    self._publish(job.input_digest, part_manifests)
+                    del unfinished[job.input_digest]
+                    part_manifests = []
+        except Faults as faults:
+            unprepared = [item for digest, item in unfinished.items() if digest not in self.manifests]
+            later_inputs = unprepared[1:]  # the first is the one with these faults
+            raise _error_with_later_faults(list(faults.args), later_inputs, self.recipe) from None
+
+    def _publish(self, digest: str, part_manifests: Sequence[Manifest | None]) -> None:
+        if all(part_manifests):  # else another process is still at one of the parts
+            self.manifests[digest] = Manifest.join(digest, cast(Sequence[Manifest], part_manifests))
             self.manifests[digest].write(self.folder)
 
 
-def _with_faults_of(inputs: Sequence[Input], faults: list[tuple[str, str]], recipe: Recipe) -> UserError:
+def _error_with_later_faults(faults: list[tuple[str, str]], later_inputs: Sequence[Input], recipe: Recipe) -> UserError:
     with suppress(Exception):  # whatever else is wrong comes up once these are mended
-        faults.extend(islice(find_faults(inputs, recipe), FAULTS_SHOWN - len(faults)))
+        faults.extend(islice(find_faults(later_inputs, recipe), FAULTS_SHOWN - len(faults)))
     return faults_error(faults, recipe.source.columns)
 
 
@@ -168,11 +200,11 @@ class _PartWork:
 
     @cached_property
     def _texts(self) -> TextWriter:
-        return TextWriter(shard_folder(self.folder), self.recipe.tokenizer, self.known_texts)
+        return TextWriter(cache_layout.shard_folder(self.folder), self.recipe.tokenizer, self.known_texts)
 
     def __call__(self, job: _Job, advance: Advance) -> Manifest | None:
-        """None for a part that another process is at."""
-        with locked(self.folder / PARTS / job.part.digest, wait=self.wait) as is_free:
+        """Returns the part's manifest, after preparing it if need be, or None if another process is at it."""
+        with cache_layout.part_lock(self.folder, job.part.digest, wait=self.wait) as is_free:
             manifest = read_manifest(self.folder, job.part.digest, PARTS)
             if manifest and not manifest.serves(self.recipe.source.on_bad_row):
                 manifest = None
@@ -191,5 +223,6 @@ class _PartWork:
         return manifest
 
     def _check_unchanged(self, job: _Job) -> None:
-        if (item := self.inputs[job.input_digest]).digest(self.digest_memo) != job.input_digest:
+        item = self.inputs[job.input_digest]
+        if item.digest(self.digest_memo) != job.input_digest:
             raise item.changed_error()

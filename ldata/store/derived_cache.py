@@ -11,15 +11,16 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
+from ldata.common.cache_layout import derived_path, locked
 from ldata.common.errors import recorded_warnings, warn
-from ldata.common.files import digest_of, locked, note_use, open_whole
+from ldata.common.files import digest_of, note_use, open_whole
 from ldata.common.resume import settings_of
 from ldata.store.user_code import is_part_of_ldata
 
 Result = TypeVar("Result")
 
 RULES_VERSION = 1  # raise it when a remembered result would now come out differently
-_ARRAY = "\0array"
+_ARRAY = "\0array"  # in the JSON of a result, {_ARRAY: [column, dtype]} stands for an array
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,9 @@ class DerivedCache:
 
         It keeps nothing for a user's class, whose code may be edited at any time.
         """
-        if not all(is_part_of_ldata(type(each)) for each in components):
+        if not all(is_part_of_ldata(type(component)) for component in components):
             return DerivedCache()
-        return self.depending_on(*(settings_of("", each) for each in components))
+        return self.depending_on(*(settings_of("", component) for component in components))
 
     def get(self, key: Any, compute: Callable[[], Result]) -> Result:
         """Returns the kept result, or else computes and keeps it. The warnings of `compute` are given each time.
@@ -60,26 +61,36 @@ class DerivedCache:
         """
         if self.folder is None:
             return compute()
-        path = self.folder / f"{digest_of([RULES_VERSION, self.key, key])}.arrow"
-        if (found := _read(path)) is None:
+        path = derived_path(self.folder, digest_of([RULES_VERSION, self.key, key]))
+        entry = _read(path)
+        if entry is None:
             with locked(path):  # so that one rank does the work, and needs the memory for it
-                if (found := _read(path)) is None:
-                    with recorded_warnings() as messages:
-                        result = compute()
-                    with contextlib.suppress(OSError):  # a read-only store costs only the time to compute again
-                        _write(path, {"result": result, "warnings": messages})
-                    return (_read(path) or {"result": result})["result"]
-        for message in found["warnings"]:
+                entry = _read(path)  # another process may have written it meanwhile
+                if entry is None:
+                    return _compute_and_keep(path, compute)
+        for message in entry["warnings"]:
             warn(message)
-        return found["result"]
+        return entry["result"]
+
+
+def _compute_and_keep(path: Path, compute: Callable[[], Result]) -> Result:
+    """Returns the result as it reads back from its file, or as it was computed if it cannot be written."""
+    with recorded_warnings() as messages:
+        result = compute()
+    with contextlib.suppress(OSError):  # a read-only store costs only the time to compute again
+        _write(path, {"result": result, "warnings": messages})
+    entry = _read(path)
+    return entry["result"] if entry else result
 
 
 def _write(path: Path, value: Any) -> None:
+    """Writes an Arrow file of one row, with a column for each array in `value` and a last one for the rest as JSON."""
     columns: dict[str, pa.Array] = {}
 
     def as_column(array: np.ndarray) -> dict[str, Any]:
         stored = array.view(np.uint8) if array.dtype == bool else array  # Arrow's booleans are bits
-        columns[name := str(len(columns))] = pa.LargeListArray.from_arrays([0, len(array)], stored)
+        name = str(len(columns))
+        columns[name] = pa.LargeListArray.from_arrays([0, len(array)], stored)
         return {_ARRAY: [name, array.dtype.name]}
 
     text = json.dumps(value, default=as_column)
@@ -90,7 +101,7 @@ def _write(path: Path, value: Any) -> None:
 
 
 def is_intact(path: Path) -> bool:
-    """Reads all of it, which opening does not."""
+    """Returns whether a result's file agrees with its digest. This reads all of it, which opening it does not."""
     try:
         with pa.memory_map(str(path)) as file:
             reader = pa.ipc.open_file(file)
@@ -107,8 +118,13 @@ def _digest(batch: pa.RecordBatch) -> str:
 
 
 def _read(path: Path) -> dict[str, Any] | None:
+    """Returns what `_write` wrote, with its arrays memory-mapped, or None if the file is missing or unreadable."""
+
     def as_array(node: dict[str, Any]) -> Any:
-        return batch[node[_ARRAY][0]].values.to_numpy().view(node[_ARRAY][1]) if _ARRAY in node else node
+        if _ARRAY not in node:
+            return node
+        column, dtype = node[_ARRAY]
+        return batch[column].values.to_numpy().view(dtype)
 
     try:
         with pa.memory_map(str(path)) as file:

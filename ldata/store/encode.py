@@ -1,33 +1,36 @@
 """Parses, encodes and writes one part of an input."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ldata.common.cache_layout import shard_folder
 from ldata.common.errors import BadRow, UnwantedRow, UserError
 from ldata.common.ragged import Array, Ragged
 from ldata.sources.inputs import Advance, Input, Part, Row
 from ldata.store.input_format import Recipe, column_map_of, describe_row
-from ldata.store.manifest import BLANK, Manifest, shard_folder
+from ldata.store.manifest import BLANK, Manifest
 from ldata.store.parsing import ROWS_SEARCHED, Parsed, is_fault, parse_rows
 from ldata.store.rejections import FAULTS_SHOWN, Faults, Rejections
 from ldata.store.shards import Column, ShardWriter
 from ldata.store.store import ITEM, KEY, LINE, split_keys
 from ldata.store.texts import SharedTexts, TextWriter
 
-RECORD_INDEX = "record_index"
+# Two keys that the result of `encode` may have beside its columns.
+RECORD_INDEX = "record_index"  # for each row, the index of the record that it comes from
 DROP_REASONS = "_drop_reasons"  # by record index, a reason or a `BadRow` for one that gets no row and is not blank
 
 _GROUP_BYTES = 2 << 20  # of input for each call to `encode`
 _GROUP_RECORDS = 8192  # a very short record takes far more memory than its bytes
-_SHAPES_TOLD = 100
+_MOST_SHAPES = 100  # a row's shape is the set of fields that it fills; this many are described for the summary
 
 
 class PartWriter:
-    """Holds no more than a shard of the part in memory."""
+    """Turns the rows of one part into shards, and holds no more than one shard in memory."""
 
     def __init__(
         self, store: Path, item: Input, part: Part, recipe: Recipe, texts: TextWriter, advance: Advance
@@ -38,8 +41,9 @@ class PartWriter:
         self._recipe = recipe
         self._texts = texts
         self._advance = advance
-        self._pending_bytes = 0
-        self._rows_read = self._unpacked = 0
+        self._pending_bytes = 0  # read since the last group
+        self._rows_read = 0
+        self._unpacked = 0
         self._rejections = Rejections(store, part.digest)
         self._faults: list[tuple[int, str]] = []
         self._text_columns: set[str] = set()
@@ -47,13 +51,18 @@ class PartWriter:
         self._shapes: dict[tuple[str, ...], str] = {}
 
     def write(self) -> Manifest:
-        """Raises `Faults` at bad rows, unless they are to be skipped."""
-        writer, shards = ShardWriter(shard_folder(self._store)), []
+        """Writes the part's shards, and returns its manifest, which is not written yet.
+
+        Raises `Faults` at bad rows, unless they are to be skipped.
+        """
+        writer = ShardWriter(shard_folder(self._store))
+        shards = []
         rows = self._input.mapped_rows(self._part, self._count_bytes, self._columns)
         parsed = parse_rows(self._input, rows, self._recipe)
         with self._rejections:
             for group in self._groups(parsed):
-                if len((columns := self._encode(group))[KEY]):
+                columns = self._encode(group)
+                if len(columns[KEY]) > 0:
                     writer.add(columns)
                 if writer.is_full and not self._faults:
                     shards.append(writer.flush())
@@ -75,34 +84,41 @@ class PartWriter:
         )
 
     def _groups(self, parsed: Iterator[Parsed]) -> Iterator[list[Parsed]]:
-        """Up to the first fault."""
+        """Yields the sound records in groups for `encode`, and rejects the others. It stops at the first fault."""
         group = []
-        while not self._faults and (each := next(parsed, None)):
+        while not self._faults:
+            entry = next(parsed, None)
+            if entry is None:
+                break
             self._rows_read += 1
-            self._unpacked += each.item > 0
-            if isinstance(each.record, BadRow):
-                self._reject(each.record, each.number)
+            if entry.item > 0:
+                self._unpacked += 1
+            if isinstance(entry.record, BadRow):
+                self._reject(entry.record, entry.number)
                 continue
-            self._note_shape(each.row or {})
-            group.append(each._replace(row=None))
+            self._note_shape(entry.row or {})
+            group.append(entry._replace(row=None))  # the raw row need not stay in memory
             if self._pending_bytes >= _GROUP_BYTES or len(group) >= _GROUP_RECORDS:
                 yield group
-                group, self._pending_bytes = [], 0
+                group = []
+                self._pending_bytes = 0
         if group:
             yield group
 
     def _with_later_faults(self, parsed: Iterator[Parsed]) -> Faults:
+        """Returns the faults so far together with those of the next rows, so that several can be mended at once."""
         with contextlib.suppress(Exception):  # whatever else is wrong comes up once these are mended
-            for _, each in zip(range(ROWS_SEARCHED), parsed, strict=False):
-                if is_fault(each.record):
-                    self._faults.append((each.number, str(each.record)))
+            for entry in islice(parsed, ROWS_SEARCHED):
+                if is_fault(entry.record):
+                    self._faults.append((entry.number, str(entry.record)))
                 if len(self._faults) >= FAULTS_SHOWN:
                     break
-        return Faults(*((self._input.place(number), text) for number, text in sorted(self._faults)[:FAULTS_SHOWN]))
+        shown = sorted(self._faults)[:FAULTS_SHOWN]
+        return Faults(*((self._input.place(number), message) for number, message in shown))
 
     def _note_shape(self, row: Row) -> None:
         filled = tuple([name for name, value in row.items() if value is not None])
-        if filled not in self._shapes and len(self._shapes) < _SHAPES_TOLD:
+        if filled not in self._shapes and len(self._shapes) < _MOST_SHAPES:
             self._shapes[filled] = describe_row(self._recipe, row)
 
     def _count_bytes(self, count: int) -> None:
@@ -116,38 +132,46 @@ class PartWriter:
             self._rejections.add(number, fault, is_fault=is_fault(fault))
 
     def _encode(self, group: Sequence[Parsed]) -> dict[str, Column]:
-        records, lines = [each.record for each in group], np.array([each.number for each in group], np.int64)
-        items = np.array([each.item for each in group], np.uint32)
+        """Returns the columns to store for a group: the recipe's, and each row's split key, line and item."""
+        records = [entry.record for entry in group]
+        lines = np.array([entry.number for entry in group], np.int64)
+        items = np.array([entry.item for entry in group], np.uint32)
         keys = split_keys(map(self._recipe.split_key, records))
         encoded = dict(self._recipe.encode(records))
-        owners = self._owners(encoded.pop(RECORD_INDEX, range(len(records))), len(records))
-        reasons = encoded.pop(DROP_REASONS, {})
-        for index in np.delete(np.arange(len(records)), owners).tolist():
-            reason = reasons.get(index, BLANK)
-            self._reject(
-                reason if isinstance(reason, BadRow) else UnwantedRow("it gives nothing to train on.", reason),
-                int(lines[index]),
-            )
-        columns: dict[str, Column] = {KEY: keys[owners], LINE: lines[owners], ITEM: items[owners]}
+        record_of_row = self._checked_record_index(encoded.pop(RECORD_INDEX, range(len(records))), len(records))
+        self._reject_records_without_rows(record_of_row, lines, encoded.pop(DROP_REASONS, {}))
+
+        columns: dict[str, Column] = {KEY: keys[record_of_row], LINE: lines[record_of_row], ITEM: items[record_of_row]}
+        row_count = len(record_of_row)
         for name, values in encoded.items():
             columns[name] = self._column(name, values)
-            if len(columns[name]) != len(owners):
+            if len(columns[name]) != row_count:
                 raise UserError(
                     f"{type(self._recipe).__name__}.encode gave {len(columns[name])} values of {name!r} for "
-                    f"{len(owners)} rows. Return one for each record, or a column {RECORD_INDEX!r} with each row's."
+                    f"{row_count} rows. Return one for each record, or a column {RECORD_INDEX!r} with each row's."
                 )
         return columns
 
-    def _owners(self, record_index: Any, records: int) -> Array:
-        owners = np.asarray(record_index, np.int64)
-        if (np.diff(owners, prepend=0, append=records - 1) < 0).any():
+    def _checked_record_index(self, record_index: Any, record_count: int) -> Array:
+        record_of_row = np.asarray(record_index, np.int64)
+        # With the first and the last valid index around it, one test finds a fall and an index out of range alike.
+        if (np.diff(record_of_row, prepend=0, append=record_count - 1) < 0).any():
             raise UserError(
                 f"{type(self._recipe).__name__}.encode gave a {RECORD_INDEX!r} that falls, or leaves the range of "
-                f"its {records} records. Give each row the index of its record, in the records' order."
+                f"its {record_count} records. Give each row the index of its record, in the records' order."
             )
-        return owners
+        return record_of_row
+
+    def _reject_records_without_rows(
+        self, record_of_row: Array, lines: Array, reasons: Mapping[int, str | BadRow]
+    ) -> None:
+        for index in np.delete(np.arange(len(lines)), record_of_row).tolist():
+            reason = reasons.get(index, BLANK)
+            fault = reason if isinstance(reason, BadRow) else UnwantedRow("it gives nothing to train on.", reason)
+            self._reject(fault, int(lines[index]))
 
     def _column(self, name: str, values: Any) -> Column:
+        """Turns whatever `encode` gave for a column into an array or a `Ragged`."""
         if isinstance(values, SharedTexts):
             self._text_columns.add(name)
             return self._texts.add(values)
@@ -155,7 +179,8 @@ class PartWriter:
             return values
         if len(values) and isinstance(values[0], str):
             return np.array(values, object)
-        if len(values) and np.ndim(values[0]):
+        if len(values) and np.ndim(values[0]) > 0:
             flat = [item for row in values for item in row]
-            return Ragged.from_lengths(np.array(flat, None if flat else np.int64), [len(row) for row in values])
+            dtype = None if flat else np.int64  # NumPy would take an empty list for floats
+            return Ragged.from_lengths(np.array(flat, dtype), [len(row) for row in values])
         return np.asarray(values)

@@ -13,7 +13,7 @@ from ldata.text.tokenizer import Tokenizer
 
 @dataclass(frozen=True, kw_only=True)
 class InputFormat:
-    """The result of `DataModule.input_format`.
+    """What a recipe says about the rows that it reads. It is the result of `DataModule.input_format`.
 
     `adapt` and `describe_row` belong to the `parse` of the class that gives them. A subclass that overrides `parse` or
     `unpack`, and not `input_format`, therefore gets the rows as they are in the files.
@@ -58,10 +58,11 @@ class Recipe(Protocol):
 def parses_as_declared(recipe: Recipe) -> bool:
     """Returns whether `parse` and `unpack` are still those of the class that has declared the input format."""
     declaring = class_of_hook(type(recipe), "input_format")
-    return all(
-        getattr(getattr(recipe, name), "__func__", None) is getattr(declaring, name, None)
-        for name in ("unpack", "parse")
-    )
+    for name in ("unpack", "parse"):
+        function_in_use = getattr(getattr(recipe, name), "__func__", None)
+        if function_in_use is not getattr(declaring, name, None):
+            return False
+    return True
 
 
 def input_format_of(recipe: Recipe) -> InputFormat:

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import msgspec
 
+from ldata.common.cache_layout import INPUTS, manifest_path, shard_folder
 from ldata.common.errors import check_format
 from ldata.common.files import note_use, write_json
 from ldata.store.shards import Shard
@@ -13,7 +14,6 @@ from ldata.store.shards import Shard
 Form = TypeVar("Form")
 
 STORE_FORMAT = 1
-INPUTS, PARTS = "inputs", "parts"
 BLANK = "blank"  # the reason for dropping a record that is encoded as no row
 
 
@@ -22,12 +22,16 @@ class _Version(msgspec.Struct):
 
 
 class Dropped(msgspec.Struct):
+    """The rows that were dropped for one reason."""
+
     count: int
     first: int  # the line or row number of the first one
     is_fault: bool = True  # rather than a sound row that gives nothing to train on
 
 
 class Manifest(msgspec.Struct, kw_only=True):
+    """Lists the shards of an input or a part, and counts the rows that were read and dropped."""
+
     format: int = STORE_FORMAT
     digest: str
     rows_read: int
@@ -43,6 +47,7 @@ class Manifest(msgspec.Struct, kw_only=True):
 
     @staticmethod
     def join(digest: str, parts: Sequence["Manifest"]) -> "Manifest":
+        """Returns the manifest of a whole input, given those of its parts in order."""
         whole = Manifest(
             digest=digest,
             rows_read=sum(part.rows_read for part in parts),
@@ -59,37 +64,44 @@ class Manifest(msgspec.Struct, kw_only=True):
             whole.text_starts += [len(whole.text_shards)] * len(part.shards)
             whole.text_shards += part.text_shards
             for reason, entry in part.dropped.items():
-                whole.dropped.setdefault(reason, Dropped(0, entry.first, entry.is_fault)).count += entry.count
+                total = whole.dropped.setdefault(reason, Dropped(0, entry.first, entry.is_fault))
+                total.count += entry.count
         return whole
 
     @property
     def rows(self) -> int:
+        """The number of stored rows."""
         return sum(shard.rows for shard in self.shards)
 
     def serves(self, on_bad_row: str) -> bool:
-        """One with skipped faults does not serve a run that is to stop at them."""
-        return on_bad_row == "skip" or not any(entry.is_fault for entry in self.dropped.values())
+        """Returns whether a run may use these shards. One that is to stop at faults may not, if any were skipped."""
+        if on_bad_row == "skip":
+            return True
+        return not any(entry.is_fault for entry in self.dropped.values())
 
     def write(self, store: Path, kind: str = INPUTS) -> None:
-        write_json(_path(store, kind, self.digest), msgspec.to_builtins(self))
-
-
-def shard_folder(store: Path) -> Path:
-    return store / "shards"
+        """Writes the manifest into a store, as that of an input or of a part."""
+        write_json(manifest_path(store, kind, self.digest), msgspec.to_builtins(self))
 
 
 def read_manifest(store: Path, digest: str, kind: str = INPUTS) -> Manifest | None:
-    """None unless that content is prepared and all its shards are whole."""
-    path, shards = _path(store, kind, digest), shard_folder(store)
+    """Returns the manifest of that content, or None unless it is prepared and all its shards are whole."""
+    path = manifest_path(store, kind, digest)
     manifest = decode(path, Manifest)
-    if manifest is None or not all(shard.is_whole(shards) for shard in manifest.shards + manifest.text_shards):
+    if manifest is None:
+        return None
+    folder = shard_folder(store)
+    if not all(shard.is_whole(folder) for shard in manifest.shards + manifest.text_shards):
         return None
     note_use(path)
     return manifest
 
 
 def decode(path: Path, form: type[Form]) -> Form | None:
-    """A JSON file with the store's format version; None if it is missing or damaged."""
+    """Reads a JSON file of the store as `form`, or returns None if it is missing or damaged.
+
+    Raises `UserError` if a later ldata wrote it in a newer format.
+    """
     try:
         content = path.read_bytes()
         version = msgspec.json.decode(content, type=_Version).format
@@ -97,7 +109,3 @@ def decode(path: Path, form: type[Form]) -> Form | None:
         return msgspec.json.decode(content, type=form)
     except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
         return None
-
-
-def _path(store: Path, kind: str, digest: str) -> Path:
-    return store / kind / f"{digest}.json"

@@ -25,39 +25,51 @@ _JOBS_AHEAD = 4  # for each process, so that one slow job does not idle the othe
 _REPORTED_BYTES = 1 << 16
 
 
-def count(asked: int | None, worthwhile: int, local_ranks: int) -> int:
-    """Without a number asked for: one for each core, where starting them costs nothing and there is enough to do."""
+def count(requested: int | None, expected_jobs: int, local_ranks: int) -> int:
+    """Returns how many processes to use.
+
+    Unless a number is requested, that is one for each of this rank's cores, provided that they can be forked, which
+    costs nothing, and that there are enough jobs.
+    """
     if multiprocessing.current_process().daemon:  # may have no children
         return 1
-    if asked is not None:
-        return asked
+    if requested is not None:
+        return requested
     if not hasattr(os, "sched_getaffinity") or multiprocessing.get_start_method(allow_none=True) not in (None, "fork"):
         return 1
-    return min(max(len(os.sched_getaffinity(0)) // local_ranks, 1), _MOST_BY_DEFAULT, worthwhile)
+    cores_per_rank = max(len(os.sched_getaffinity(0)) // local_ranks, 1)
+    return min(cores_per_rank, _MOST_BY_DEFAULT, expected_jobs)
 
 
 def in_order(
     work: Callable[[Job, Advance], Result], jobs: Iterable[Job], processes: int, advance: Advance
 ) -> Generator[tuple[Job, Result], None, None]:
-    """Each job with its result. Errors come in the jobs' order too, so the first fault of the data is the one named."""
+    """Yields each job with the result of `work` on it, in the jobs' order, and reports progress to `advance`.
+
+    Errors come in that order too, so the first fault of the data is the one named.
+    """
     if processes == 1:
-        yield from ((job, work(job, advance)) for job in jobs)
+        for job in jobs:
+            yield job, work(job, advance)
         return
-    progress, stop = multiprocessing.Value("q", 0), multiprocessing.RawValue("b", False)
-    waiting, reported = iter(jobs), 0
+    progress = multiprocessing.Value("q", 0)  # the bytes that all workers have read
+    stop = multiprocessing.RawValue("b", False)
+    waiting = iter(jobs)
+    reported = 0
     running: deque[tuple[Job, Future[Result]]] = deque()
     with ProcessPoolExecutor(processes, initializer=_Worker.start, initargs=(work, progress, stop)) as pool:
         try:
             while True:
-                more = islice(waiting, processes * _JOBS_AHEAD - len(running))
-                running.extend((job, pool.submit(_Worker.run, job)) for job in more)
+                for job in islice(waiting, processes * _JOBS_AHEAD - len(running)):
+                    running.append((job, pool.submit(_Worker.run, job)))
                 if not running:
                     return
-                is_done = wait([running[0][1]], timeout=0.2).done
+                _, oldest_future = running[0]
+                finished = wait([oldest_future], timeout=0.2).done
                 total = progress.get_obj().value  # without the lock, which a killed process may hold
                 advance(total - reported)
                 reported = total
-                if is_done:
+                if finished:
                     job, future = running.popleft()
                     yield job, future.result()
         except BrokenProcessPool as error:
@@ -71,6 +83,8 @@ def in_order(
 
 
 class _Worker:
+    """The state of one process of the pool, which finds it in `current`."""
+
     current: "_Worker"
 
     def __init__(self, work: Callable[[Any, Advance], Any], progress: Any, stop: Any) -> None:
@@ -81,6 +95,7 @@ class _Worker:
 
     @classmethod
     def start(cls, *arguments: Any) -> None:
+        """Sets up a new process."""
         cls.current = cls(*arguments)
         gc.freeze()  # a full collection would walk, and so copy, all that the parent has imported
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the parent's threads do not survive a fork
@@ -90,6 +105,7 @@ class _Worker:
 
     @classmethod
     def run(cls, job: Any) -> Any:
+        """Returns the result of one job."""
         try:
             result = cls.current.work(job, cls.current.advance)
         except Exception as error:
@@ -102,11 +118,13 @@ class _Worker:
         return result
 
     def advance(self, count: int) -> None:
+        """Counts bytes that were read, and reports them once there are enough."""
         self._unreported += count
         if self._unreported >= _REPORTED_BYTES:
             self.report()
 
     def report(self) -> None:
+        """Adds to the shared progress. Raises `InterruptedError` if the parent has asked the workers to stop."""
         if self._stop.value:
             raise InterruptedError
         with self._progress.get_lock():
@@ -115,7 +133,7 @@ class _Worker:
 
 
 def _exit_with_parent() -> None:
-    """An orphan would wait for jobs forever, or hold the lock of its part."""
+    """Ends this process when its parent ends. An orphan would wait for jobs forever, or hold the lock of its part."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

@@ -10,40 +10,61 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from ldata.common.cache_layout import derived_folder, shard_folder
 from ldata.common.ragged import Array
 from ldata.sources.inputs import Input
 from ldata.sources.source import Listing
 from ldata.store.derived_cache import DerivedCache
-from ldata.store.manifest import Manifest, shard_folder
-from ldata.store.shards import ShardReader, gather
+from ldata.store.manifest import Manifest
+from ldata.store.shards import Shard, ShardReader, gather
 from ldata.store.texts import Texts, renumber
 
-KEY, LINE, ITEM = "_key", "_line", "_item"
-_WORTH_A_CACHE = 50_000  # rows; opening a shard costs as much as reading 200
+# The columns that every row has beside the recipe's own.
+KEY = "_key"  # the hash of its record's split key
+LINE = "_line"  # its line or row number in the input
+ITEM = "_item"  # its record's place among those that were unpacked from that line
+
+_WORTH_A_CACHE = 50_000  # rows
+_ROWS_PER_OPENING = 200  # opening a shard costs as much as reading this many rows
 
 
 def split_keys(keys: Iterable[str]) -> Array:
-    """As the column `KEY` holds them."""
+    """Returns the uint64 hash of each split key, as the column `KEY` holds it."""
     return np.array([xxhash.xxh3_64_intdigest(key.encode()) for key in keys], np.uint64)
 
 
 @dataclass(frozen=True)
 class StoredInput:
+    """An input with its manifest, and the id of its first row in the store."""
+
     input: Input
     manifest: Manifest
     first_row: int
 
     @property
     def rows(self) -> slice:
+        """The ids of its rows, as a slice."""
         return slice(self.first_row, self.first_row + self.manifest.rows)
 
     @property
     def row_ids(self) -> Array:
+        """The ids of its rows, as an array."""
         return np.arange(self.rows.start, self.rows.stop)
 
 
 class Store:
-    """A row's id is its position among the stored rows of all inputs, in the source's order."""
+    """Reads the prepared rows of all inputs of a source as one table.
+
+    A row's id is its position among the stored rows of all inputs, in the source's order.
+
+    Attributes:
+        folder: Where the store is.
+        listing: What the source holds.
+        rejected: The file that lists the dropped rows, if there is one.
+        inputs: The inputs, in order, each with its range of rows.
+        texts: The texts that the references in a column of `SharedTexts` lead to.
+        cache: The cache for results that are derived from these rows.
+    """
 
     def __init__(
         self,
@@ -60,21 +81,18 @@ class Store:
         self._input_starts = np.cumsum([0, *(manifest.rows for manifest in manifests)])
         self.inputs = list(map(StoredInput, listing.inputs, manifests, self._input_starts.tolist()))
 
-        text_shards = dict.fromkeys(shard for manifest in manifests for shard in manifest.text_shards)
-        numbers = {shard: number for number, shard in enumerate(text_shards)}
-        self.texts = Texts(shard_folder(folder), list(text_shards))
+        text_shards = list(dict.fromkeys(shard for manifest in manifests for shard in manifest.text_shards))
+        self.texts = Texts(shard_folder(folder), text_shards)
         self._text_columns = {name for manifest in manifests for name in manifest.text_columns}
-        self._text_numbers: list[Array] = []  # for each row shard
-        for manifest in manifests:
-            own = np.array([numbers[shard] for shard in manifest.text_shards], np.int64)
-            self._text_numbers += [own[start:] for start in manifest.text_starts or [0] * len(manifest.shards)]
+        self._text_numbers = _text_shard_numbers(manifests, text_shards)
 
-        self._reader = ShardReader(shard_folder(folder), [shard for item in manifests for shard in item.shards])
-        self._shard_starts = np.cumsum([0, *(shard.rows for shard in self._reader.shards)])
+        row_shards = [shard for manifest in manifests for shard in manifest.shards]
+        self._reader = ShardReader(shard_folder(folder), row_shards)
+        self._shard_starts = np.cumsum([0, *(shard.rows for shard in row_shards)])
 
-        is_large = len(self) + 200 * len(self._reader.shards) >= _WORTH_A_CACHE
-        content = [[each.manifest.digest, each.input.task, each.input.split] for each in self.inputs]
-        self.cache = DerivedCache(folder / "derived" if is_large else None).depending_on(content)
+        is_large = len(self) + _ROWS_PER_OPENING * len(row_shards) >= _WORTH_A_CACHE
+        content = [[stored.manifest.digest, stored.input.task, stored.input.split] for stored in self.inputs]
+        self.cache = DerivedCache(derived_folder(folder) if is_large else None).depending_on(content)
 
     @cached_property
     def tasks(self) -> dict[str, list[StoredInput]]:
@@ -82,13 +100,16 @@ class Store:
         by_name = defaultdict(list)
         for stored in self.inputs:
             by_name[stored.input.task].append(stored)
-        return {name: inputs for name, inputs in by_name.items() if any(each.manifest.rows for each in inputs)}
+        return {name: inputs for name, inputs in by_name.items() if any(stored.manifest.rows for stored in inputs)}
 
     def __len__(self) -> int:
         return int(self._shard_starts[-1])
 
     def read(self, column: str, row_ids: Array) -> Any:
-        """An array of one value a row, or a `Ragged`."""
+        """Returns a column's values for those rows: an array of one value a row, or a `Ragged`.
+
+        Raises `KeyError` if no such column is stored.
+        """
         if column not in self.columns:
             stored = [name for name in self.columns if not name.startswith("_")]
             advice = self._advice_for_columns.get(column, "")
@@ -100,40 +121,67 @@ class Store:
 
         if len(self._reader.shards) == 1:
             return read_shard(0, slice(None))
-        return gather(np.searchsorted(self._shard_starts, row_ids, side="right") - 1, read_shard)
+        shard_of_row = np.searchsorted(self._shard_starts, row_ids, side="right") - 1
+        return gather(shard_of_row, read_shard)
 
     @cached_property
     def columns(self) -> list[str]:
+        """The names of the stored columns."""
         return self._reader.columns()
 
     def starts_record(self) -> Array:
-        """Whether each row is the first of its source record. A record's rows are neighbours in one shard."""
+        """Returns, for every row, whether it is the first of its source record.
+
+        A record's rows are neighbours in one shard.
+        """
         flags = np.concatenate([np.diff(lines, prepend=0) != 0 for lines in self._reader.scan(LINE)])
         if any(stored.manifest.unpacked for stored in self.inputs):
             flags |= np.concatenate([np.diff(items, prepend=0) != 0 for items in self._reader.scan(ITEM)])
+        # An input may start with the line number on which the one before it has ended.
         flags[self._input_starts[self._input_starts < len(self)]] = True
         return flags
 
     def keys(self, rows: Array) -> Array:
-        """The split keys of the rows that are flagged."""
-        keys, filled = np.empty(np.count_nonzero(rows), np.uint64), 0
-        for stored, own in zip(self._reader.scan(KEY), np.split(rows, self._shard_starts[1:-1]), strict=True):
-            count = int(np.count_nonzero(own))
-            keys[filled : filled + count], filled = stored[own], filled + count
+        """Returns the hashed split keys of some rows. `rows` is a boolean mask over the whole store."""
+        keys = np.empty(np.count_nonzero(rows), np.uint64)
+        masks = np.split(rows, self._shard_starts[1:-1])
+        filled = 0
+        for shard_keys, mask in zip(self._reader.scan(KEY), masks, strict=True):
+            count = int(np.count_nonzero(mask))
+            keys[filled : filled + count] = shard_keys[mask]
+            filled += count
         return keys
 
     def input_of(self, row_ids: Array) -> Array:
-        """Each row's index into `inputs`."""
+        """Returns each row's index into `inputs`."""
         return np.searchsorted(self._input_starts, row_ids, side="right") - 1
 
     def origin_of(self, row_id: int) -> dict[str, Any]:
-        """Where a row came from, as JSON values."""
-        ids = np.array([row_id])
-        item = self.inputs[self.input_of(ids)[0]].input
-        file, line = item.locate(int(self.read(LINE, ids)[0]))
+        """Returns a row's `row_id`, `task`, `file` and `line`, as JSON values."""
+        item, number = self._input_and_number(row_id)
+        file, line = item.locate(number)
         return {"row_id": row_id, "task": item.task, "file": file, "line": line}
 
     def place(self, row_id: int) -> str:
-        """The file and line that a row came from."""
-        ids = np.array([row_id])
-        return self.inputs[self.input_of(ids)[0]].input.place(int(self.read(LINE, ids)[0]))
+        """Returns the file and line that a row came from, as text for a message."""
+        item, number = self._input_and_number(row_id)
+        return item.place(number)
+
+    def _input_and_number(self, row_id: int) -> tuple[Input, int]:
+        row_ids = np.array([row_id])
+        item = self.inputs[self.input_of(row_ids)[0]].input
+        return item, int(self.read(LINE, row_ids)[0])
+
+
+def _text_shard_numbers(manifests: Sequence[Manifest], text_shards: Sequence[Shard]) -> list[Array]:
+    """Returns, for each shard of rows, a table from the shard numbers in its references to indices into `text_shards`.
+
+    A stored reference counts in the text shards of its own manifest, from the row shard's entry in `text_starts`.
+    """
+    index_of = {shard: index for index, shard in enumerate(text_shards)}
+    tables = []
+    for manifest in manifests:
+        indices = np.array([index_of[shard] for shard in manifest.text_shards], np.int64)
+        starts = manifest.text_starts or [0] * len(manifest.shards)
+        tables += [indices[start:] for start in starts]
+    return tables

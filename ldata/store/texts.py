@@ -28,20 +28,22 @@ class SharedTexts:
 
 
 def identities_of(texts: Iterable[str]) -> Array:
-    """What `Texts.identities` would give for them."""
-    return np.frombuffer(b"".join(xxhash.xxh3_128_digest(text.encode())[8:] for text in texts), ">i8").astype(np.int64)
+    """Returns for each text the int64 that `Texts.identities` gives once it is stored."""
+    low_halves = b"".join(xxhash.xxh3_128_digest(text.encode())[8:] for text in texts)
+    return np.frombuffer(low_halves, ">i8").astype(np.int64)
 
 
 def renumber(references: Ragged, shard_numbers: Array) -> Ragged:
-    """The same references, with shard `i` called `shard_numbers[i]`."""
+    """Returns the same references, with shard `i` called `shard_numbers[i]`."""
     if len(shard_numbers) == 1 and shard_numbers[0] == 0:
         return references
     flat = references.flat()
-    return Ragged.from_lengths(shard_numbers[flat >> _ROW_BITS] << _ROW_BITS | flat & _ROW_MASK, references.lengths)
+    renumbered = (shard_numbers[flat >> _ROW_BITS] << _ROW_BITS) | (flat & _ROW_MASK)
+    return Ragged.from_lengths(renumbered, references.lengths)
 
 
 class Texts:
-    """Looks up one-dimensional arrays of references."""
+    """Reads a store's shared texts. Each method takes a one-dimensional array of references."""
 
     def __init__(self, folder: Path, shards: Sequence[Shard]) -> None:
         self._reader = ShardReader(folder, shards)
@@ -50,13 +52,15 @@ class Texts:
         return sum(shard.rows for shard in self._reader.shards)
 
     def tokens(self, references: Array) -> Ragged:
+        """Returns the token ids of each text."""
         return self._gather(references, lambda shard, rows: self._reader.read(shard, "ids", rows))
 
     def lengths(self, references: Array) -> Array:
+        """Returns the number of tokens in each text."""
         return self._gather(references, lambda shard, rows: self._reader.read(shard, "ids", rows).lengths)
 
     def identities(self, references: Array) -> Array:
-        """An int64 for each text that is equal for equal texts, on any machine."""
+        """Returns an int64 for each text that is equal for equal texts, on any machine."""
         return self._gather(references, lambda shard, rows: self._reader.read(shard, "digest_low", rows))
 
     def _gather(self, references: Array, read: Any) -> Any:
@@ -71,40 +75,45 @@ class TextWriter:
         self._tokenizer = tokenizer
         self._writer = ShardWriter(folder)
         self._shards = list(dict.fromkeys(known))
-        self._references: dict[bytes, int] = {}
-        self._used: dict[int, int] = {}  # a part numbers the shards it refers to from 0, so it stands on its own
+        self._references: dict[bytes, int] = {}  # by a text's digest; these count in `_shards`
+        # By an index into `_shards`, that shard's number in the current part. A part numbers the shards that it refers
+        # to from 0, so it stands on its own.
+        self._numbers_in_part: dict[int, int] = {}
         reader = ShardReader(folder, self._shards)
         for number, shard in enumerate(self._shards):
             rows = np.arange(shard.rows)
             halves = np.stack([reader.read(number, name, rows) for name in ("digest_high", "digest_low")], axis=1)
             digests = halves.astype(">i8").view("V16").ravel().tolist()
-            self._references.update(zip(digests, (number << _ROW_BITS | rows).tolist(), strict=True))
+            references = (number << _ROW_BITS) | rows
+            self._references.update(zip(digests, references.tolist(), strict=True))
 
     def add(self, column: SharedTexts) -> Ragged:
-        new: dict[bytes, str] = {}
-        first_free = len(self._shards) << _ROW_BITS | self._writer.rows
+        """Tokenises and stores the texts that are new, and returns each row's references to its texts."""
+        new_texts: dict[bytes, str] = {}
+        first_free = (len(self._shards) << _ROW_BITS) | self._writer.rows
         references = []
         for text in chain.from_iterable(column.rows):
             digest = xxhash.xxh3_128_digest(text.encode())
             if digest not in self._references:
-                self._references[digest] = first_free + len(new)
-                new[digest] = text
+                self._references[digest] = first_free + len(new_texts)
+                new_texts[digest] = text
             references.append(self._references[digest])
-        if new:
-            high, low = np.frombuffer(b"".join(new), ">i8").astype(np.int64).reshape(-1, 2).T
-            ids = self._tokenizer.encode(list(new.values()))
+        if new_texts:
+            high, low = np.frombuffer(b"".join(new_texts), ">i8").astype(np.int64).reshape(-1, 2).T
+            ids = self._tokenizer.encode(list(new_texts.values()))
             self._writer.add({"ids": ids, "digest_high": high, "digest_low": low})
         if self._writer.is_full:
             self._shards.append(self._writer.flush())
         flat = np.array(references, np.int64)
-        numbers = np.zeros(len(self._shards) + 1, np.int64)
+        numbers = np.zeros(len(self._shards) + 1, np.int64)  # the last is for the shard that is being filled
         for shard in np.unique(flat >> _ROW_BITS).tolist():
-            numbers[shard] = self._used.setdefault(shard, len(self._used))
+            numbers[shard] = self._numbers_in_part.setdefault(shard, len(self._numbers_in_part))
         return renumber(Ragged.from_lengths(flat, [len(row) for row in column.rows]), numbers)
 
     def finish_part(self) -> list[Shard]:
-        """Writes what is pending, and lists the shards that the references since the last call count in."""
+        """Writes the pending texts, and returns the shards that the references since the last call count in."""
         if self._writer.rows:
             self._shards.append(self._writer.flush())
-        used, self._used = self._used, {}
-        return [self._shards[number] for number in used]
+        used_shards = [self._shards[index] for index in self._numbers_in_part]
+        self._numbers_in_part = {}
+        return used_shards

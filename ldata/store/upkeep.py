@@ -7,27 +7,29 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cache
-from itertools import filterfalse
 from pathlib import Path
 
 import xxhash
 
+from ldata.common import cache_layout
+from ldata.common.cache_layout import ENCODING_FILE, INPUTS, PARTS
 from ldata.common.files import DAY
 from ldata.store.derived_cache import is_intact
-from ldata.store.manifest import INPUTS, PARTS, Manifest, decode, shard_folder
+from ldata.store.manifest import Manifest, decode
 from ldata.store.source_index import records_in
 
 
-def stores_in(cache_dir: Path) -> list[Path]:
-    return sorted(filter(Path.is_dir, cache_dir.glob("stores/*")))
-
-
 def manifests_in(store: Path, kind: str = INPUTS) -> dict[Path, Manifest]:
-    return {path: manifest for path in store.glob(f"{kind}/*.json") if (manifest := decode(path, Manifest))}
+    """Returns a store's manifests of inputs or of parts, by path. Damaged ones are left out."""
+    manifests = {}
+    for path in cache_layout.manifest_paths(store, kind):
+        if manifest := decode(path, Manifest):
+            manifests[path] = manifest
+    return manifests
 
 
 def sources_by_input(cache_dir: Path) -> dict[str, set[str]]:
-    """Where each input's content was last found, by its digest."""
+    """Returns the locations at which each input's content was last found, by the input's digest."""
     places = defaultdict(set)
     for record in records_in(cache_dir):
         for entry in record.inputs:
@@ -36,60 +38,96 @@ def sources_by_input(cache_dir: Path) -> dict[str, set[str]]:
 
 
 def recipe_of(store: Path) -> str:
+    """Returns the name of the recipe that a store was prepared for."""
     try:
-        return json.loads((store / "encoding.json").read_bytes())["recipe"]
+        return json.loads((store / ENCODING_FILE).read_bytes())["recipe"]
     except (OSError, ValueError):
         return "unknown recipe"
 
 
 def size_of(folder: Path) -> int:
+    """Returns the bytes of all files under a folder."""
     return sum(file.stat().st_size for file in _files(folder))
 
 
 def last_use(store: Path) -> float:
-    return max((path.stat().st_mtime for path in store.glob(f"{INPUTS}/*.json")), default=store.stat().st_mtime)
+    """Returns the time at which a run last opened the store, to within a day."""
+    times = [path.stat().st_mtime for path in cache_layout.manifest_paths(store, INPUTS)]
+    return max(times, default=store.stat().st_mtime)
 
 
 def faults_in(store: Path) -> Iterator[str]:
-    """Reads all of it, and removes the files whose content has changed. Opening a store checks only sizes."""
+    """Yields a sentence for each missing or damaged file of a store, and removes the damaged ones.
+
+    It reads every shard and every derived result, whereas opening a store checks only sizes.
+    """
     manifests = manifests_in(store).values()
-    for name in sorted({shard.name for each in manifests for shard in each.shards + each.text_shards}):
-        if not (path := shard_folder(store) / name).exists():
+    shard_names = {shard.name for manifest in manifests for shard in manifest.shards + manifest.text_shards}
+    for name in sorted(shard_names):
+        path = cache_layout.shard_folder(store) / name
+        if not path.exists():
             yield f"{path} is missing."
         elif xxhash.xxh3_128_hexdigest(path.read_bytes()) != path.stem:
             path.unlink()
             yield f"{path} was damaged, and is removed."
-    for path in filterfalse(is_intact, sorted(store.glob("derived/*.arrow"))):
-        path.unlink()
-        yield f"{path} was damaged, and is removed."
+    for path in cache_layout.derived_paths(store):
+        if not is_intact(path):
+            path.unlink()
+            yield f"{path} was damaged, and is removed."
 
 
 def lost_sources(store: Path, sources: Mapping[str, set[str]]) -> list[str]:
-    """The local paths of its inputs of which none is left."""
-    known = (sources.get(each.digest, set()) for each in manifests_in(store).values())
-    is_there = cache(lambda place: "://" in place or Path(place).exists() or any(glob.iglob(place)))  # noqa: PTH207
-    return sorted({place for places in known if not any(map(is_there, places)) for place in places})
+    """Returns the local paths of those inputs of a store that are at none of their known locations any more.
+
+    `sources` is the result of `sources_by_input`.
+    """
+
+    @cache  # many inputs share a location
+    def is_there(place: str) -> bool:
+        return "://" in place or Path(place).exists() or any(glob.iglob(place))  # noqa: PTH207
+
+    lost: set[str] = set()
+    for manifest in manifests_in(store).values():
+        places = sources.get(manifest.digest, set())
+        if not any(is_there(place) for place in places):
+            lost |= places
+    return sorted(lost)
 
 
 def remove(folder: Path, unused_days: float | None) -> int:
-    """All of it, or what only such inputs need as no run has opened for so long. Returns the bytes freed."""
-    size, since = size_of(folder), time.time() - (unused_days or 0) * DAY
-    old = [file for file in _files(folder) if unused_days is None or file.stat().st_mtime < since]
-    if len(old) == len(_files(folder)):
+    """Removes a store or the downloads, and returns the bytes freed.
+
+    With `unused_days`, it keeps the files that are newer than that, and all that the inputs opened since then need.
+    """
+    size_before = size_of(folder)
+    since = time.time() - (unused_days or 0) * DAY
+    old_files = [file for file in _files(folder) if unused_days is None or file.stat().st_mtime < since]
+    if len(old_files) == len(_files(folder)):
         shutil.rmtree(folder)
-        return size
-    manifests = manifests_in(folder) | manifests_in(folder, PARTS)
-    used = [manifest for path, manifest in manifests.items() if path.stat().st_mtime >= since]
-    needed = {"encoding.json", *(name for manifest in used for name in _names(manifest))}
-    needed |= {path.name for path, each in manifests.items() if path.parent.name == PARTS and _names(each) <= needed}
-    for file in old:
+        return size_before
+    needed = _names_needed(folder, since)
+    for file in old_files:
         if file.name not in needed:
             file.unlink()
-    return size - size_of(folder)
+    return size_before - size_of(folder)
 
 
-def _names(manifest: Manifest) -> set[str]:
-    return {*(shard.name for shard in manifest.shards + manifest.text_shards), *manifest.rejected}
+def _names_needed(store: Path, since: float) -> set[str]:
+    """Returns the names of the files that are needed by the manifests in use since that time."""
+    input_manifests = manifests_in(store)
+    part_manifests = manifests_in(store, PARTS)
+    needed = {ENCODING_FILE}
+    for path, manifest in (input_manifests | part_manifests).items():
+        if path.stat().st_mtime >= since:
+            needed |= _names_listed_in(manifest)
+    # Opening a store does not touch the manifests of parts, so one is kept if all the files that it lists are.
+    kept_parts = {path.name for path, manifest in part_manifests.items() if _names_listed_in(manifest) <= needed}
+    return needed | kept_parts
+
+
+def _names_listed_in(manifest: Manifest) -> set[str]:
+    shard_names = {shard.name for shard in manifest.shards + manifest.text_shards}
+    return shard_names | set(manifest.rejected)
 
 
 def _files(folder: Path) -> list[Path]:

@@ -14,7 +14,7 @@ import pytest
 
 import ldata
 from ldata import stores
-from ldata.common import files
+from ldata.common import cache_layout, files
 from ldata.store import store
 from tests.support import (
     BYTE_BPE,
@@ -125,7 +125,7 @@ def make_read_only(monkeypatch):
     def refuse(*arguments, **options):
         raise OSError(errno.EROFS, "Read-only file system")
 
-    for owner, name in ((Path, "mkdir"), (os, "replace"), (os, "utime"), (files, "FileLock")):
+    for owner, name in ((Path, "mkdir"), (os, "replace"), (os, "utime"), (cache_layout, "FileLock")):
         monkeypatch.setattr(owner, name, refuse)
 
 
