@@ -1,5 +1,7 @@
-"""The docs' examples run, their commands compose, their links lead somewhere, and they name every option."""
+"""The docs' examples run and print what they show, their commands compose, their links lead somewhere, and they name
+every option."""
 
+import doctest
 import re
 import shlex
 import sys
@@ -9,12 +11,12 @@ import pytest
 from omegaconf import OmegaConf
 
 import ldata
-from ldata import mine, preview
+from ldata import mine, prepare, preview
 from ldata.runner.config import CONFIG_DIR, compose
-from ldata.runner.hints import choices_in
+from ldata.text.tokenizer import Tokenizer
 from tests import kills
 from tests.ranks import run_on_two_ranks
-from tests.support import embed_rows, instruct_rows, metrics_of, summary_rows, toy_rows, write_rows
+from tests.support import embed_rows, instruct_rows, metrics_of, shared_tokenizer, summary_rows, toy_rows, write_rows
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -38,6 +40,26 @@ COMMANDS = [
     for line in code.replace("\\\n", " ").splitlines()
     if re.match(r"python -m ldata\.\w+ +(\+|data)", line) and "[overrides]" not in line
 ]
+TRANSCRIPT = re.compile(r"```(console|pycon)\n(.*?)```", re.DOTALL)
+QUICK_COMMANDS = {"ldata.prepare": {"main": prepare.main}, "ldata.preview": {"main": preview.main, "root": "preview"}}
+AS_SHOWN = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+
+SHARED_PAGES = ("configuration", "data", "inputs", "training", "clusters", "store", "preview")
+RECIPE_PAGES = {
+    "bert_corpus": ("bert_corpus", "corpora"),
+    "embed_same_task": ("embed_same_task", "embed_evaluation", "embed_walkthrough"),
+    "instruct": ("instruct",),
+    "retromae": ("retromae", "corpora"),
+    "summarize": ("summarize",),
+}
+# The config files that belong to one recipe, beside its own in data/. All other files must be on a shared page.
+RECIPE_CONFIGS = {
+    "bert_corpus": r"data/collator/(token|whole_word|ngram)|model/masked_lm",
+    "embed_same_task": r"data/collator/(contrastive|in_context)|model/embedder|mine/.*",
+    "instruct": r"data/collator/(padded|packed|stream)|model/instruct",
+    "retromae": r"data/collator/retromae|model/retromae",
+    "summarize": r"data/collator/fixed_length|data/task/.*|model/summarize",
+}
 
 
 @pytest.fixture
@@ -74,6 +96,59 @@ def test_the_python_examples_run(name, folder, command, tiny_model):
         assert names["embedder"].embed_passages(["one"]).shape == (1, 16)
     else:
         assert len((names["batch"] if "batch" in names else names["dm"].batch_at(0))["row_ids"]) > 1
+
+
+@pytest.fixture
+def _shared_tokenizers(monkeypatch):
+    """Samples name a tokenizer as a user would. Setting each up anew would be most of their time."""
+    initialize = Tokenizer.__init__
+
+    def share_state(self, name, markers=(), **options):
+        if type(self) is Tokenizer and isinstance(name, str):
+            self.__dict__ = vars(shared_tokenizer(name, tuple(markers)))
+        else:
+            initialize(self, name, markers, **options)
+
+    monkeypatch.setattr(Tokenizer, "__init__", share_state)
+
+
+@pytest.fixture
+def shell(command):
+    """Runs a line of a `console` block in this process, and returns what it printed."""
+
+    def run(line):
+        python, flag, module, *arguments = shlex.split(line.replace("\\\n", " "), comments=True)
+        assert (python, flag) == ("python", "-m"), line
+        assert module in QUICK_COMMANDS, f"{module} is too slow for a console block. Show it in a bash block."
+        printed = command(*arguments, **QUICK_COMMANDS[module])[1]
+        return re.sub(r"\rPreparing.*", "", printed)  # the progress bar
+
+    return run
+
+
+@pytest.mark.usefixtures("_shared_tokenizers")
+@pytest.mark.parametrize("page", [page for page, path in PAGES.items() if TRANSCRIPT.search(path.read_text())])
+def test_the_samples_print_what_the_page_shows(page, shell):
+    """A page's blocks run in order in an empty folder. `$ cat FILE` writes what it shows, and `...` is any text."""
+    names = {}
+    for language, block in TRANSCRIPT.findall(PAGES[page].read_text()):
+        if language == "pycon":
+            examples = doctest.DocTestParser().get_doctest(block, names, page, None, 0)
+            report = []
+            result = doctest.DocTestRunner(verbose=False, optionflags=AS_SHOWN).run(
+                examples, out=report.append, clear_globs=False
+            )
+            assert not result.failed, "".join(report)
+            names = examples.globs
+            continue
+        for line, shown in re.findall(r"(?m)^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", block):
+            if line.startswith("cat "):
+                path = Path(line.removeprefix("cat "))
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(shown)
+            else:
+                printed = shell(line)
+                assert doctest.OutputChecker().check_output(shown, printed, AS_SHOWN), f"$ {line}\n{printed}"
 
 
 @pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
@@ -116,13 +191,41 @@ def test_links_lead_to_files_and_headings(page):
         assert anchor in ("", *(re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings)), target
 
 
-def test_every_option_of_a_config_file_is_named():
-    def keys(node):
-        for key, value in node.items():
-            yield from keys(value) if isinstance(value, dict) else [key]
+def test_the_tests_that_the_guarantees_name_exist():
+    for name in re.findall(r"`([\w/]+\.py)`", PAGES["guarantees"].read_text()):
+        assert any((ROOT / parent / name).is_file() for parent in ("tests/promises", "tests", ".")), name
 
-    words = set(re.findall(r"\w+", " ".join(path.read_text() for path in PAGES.values())))
-    groups = [group for group in choices_in([CONFIG_DIR]) if group not in ("experiment", "logger", "trainer")]
-    files = [file for group in groups for file in CONFIG_DIR.glob(f"{group}/*.yaml")]
-    options = {key for file in files for key in keys(OmegaConf.to_container(OmegaConf.load(file)))}
-    assert options - words == {"defaults"} - words
+
+def words_in_code(pages):
+    """Returns the words that those pages have between backticks or in a code block."""
+    spans = [span for page in pages for span in re.findall(r"```.*?```|`[^`]+`", PAGES[page].read_text(), re.DOTALL)]
+    return set(re.findall(r"\w+", " ".join(spans)))
+
+
+def options_in(node):
+    for key, value in node.items():
+        if key != "defaults":
+            yield key
+        if isinstance(value, dict):
+            yield from options_in(value)
+
+
+def pages_for(config):
+    """Returns the pages on which a reader would look for the options of a config file such as "model/embedder"."""
+    for recipe, pattern in RECIPE_CONFIGS.items():
+        if config == f"data/{recipe}" or re.fullmatch(pattern, config):
+            return (*RECIPE_PAGES[recipe], *SHARED_PAGES)
+    return SHARED_PAGES
+
+
+def test_every_option_of_a_config_file_is_named():
+    missing = {}
+    for file in sorted(CONFIG_DIR.rglob("*.yaml")):
+        config = file.relative_to(CONFIG_DIR).with_suffix("").as_posix()
+        if config.startswith(("experiment/", "logger/", "trainer/")):  # presets, and Lightning's own arguments
+            continue
+        content = OmegaConf.to_container(OmegaConf.load(file))
+        content.pop("hydra", None)
+        if unnamed := set(options_in(content)) - words_in_code(pages_for(config)):
+            missing[config] = sorted(unnamed)
+    assert not missing
