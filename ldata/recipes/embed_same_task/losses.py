@@ -1,4 +1,7 @@
-"""The contrastive losses, one value for each query."""
+"""The contrastive losses, and the embedded batch that they are computed from.
+
+In all shapes here, B is the number of this rank's queries, and G the number of passages in each query's group.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,21 +17,24 @@ KD_LOSSES = ("kl_div", "m3_kd_loss")
 _LOGITS_AT_ONCE = 1 << 21
 
 
-class Rivals(NamedTuple):
-    """The passages of all queries that share negatives, and where this rank's first query stands among those."""
-
-    embeddings: Tensor
-    ids: Tensor
-    present: Tensor
-    first_row: int
-
-
 class Groups(NamedTuple):
-    """Each query's own passages, the positive first: [queries, group], and for `embeddings` a width.
+    """The passages that were drawn for each of B queries: its positive in slot 0, and G - 1 negatives after it.
+
+    A query with the positive "a" and the negatives "b", "b" and "c" might have the `ids` [10, 20, 20, 30]. Its
+    `present` is then [True, True, False, True], so that the repeated "b" counts once.
 
     Attributes:
-        known: [queries, any]: the ids of texts that never count against a query; None to mask nothing.
-        teacher: Scores, with `scored` saying which queries have them; or None.
+        embeddings: float32 [B, G, width]. They are zeros where `present` is false.
+        ids: int64 [B, G]. Equal texts have equal ids, on every rank.
+        present: bool [B, G]: whether a slot holds a passage. It is false throughout a filler row, and in the negative
+            slots of a row without negatives. With `mask_false_negatives` it is also false for a text that stands
+            earlier in the same group.
+        known: int64 [B, any]: the ids of the texts that must never count as a query's negatives. Those are the query
+            itself and the positives of every row with that query, so `ids[:, 0]` is among them. They may still be
+            `present` in a negative slot. None if `mask_false_negatives` is off.
+        teacher: float32 [B, G]: a teacher's logit for each passage, or zeros in a row that has none. None if the batch
+            carries no teacher scores.
+        scored: bool [B]: which rows have teacher scores. None whenever `teacher` is.
     """
 
     embeddings: Tensor
@@ -39,8 +45,42 @@ class Groups(NamedTuple):
     scored: Tensor | None
 
 
+class Rivals(NamedTuple):
+    """The pool of in-batch negatives: the groups of all N queries that share negatives, laid end to end.
+
+    N counts the queries of all ranks, filler included, or is B if `negatives_cross_device` is off. Passage `i` belongs
+    to query `i // G`, and this rank's query `b` is query `first_row + b`. With two ranks, B = 2 and G = 2, the second
+    rank has `first_row` 2:
+
+        passage            0  1  2  3  4  5  6  7
+        its query          0  0  1  1  2  2  3  3
+        is a positive      x     x     x     x
+        this rank's query              0  0  1  1
+
+    So the pool holds each query's own group too, and may hold its known positives in other groups. A loss has to
+    leave both out of that query's in-batch negatives: the first by position, the second by `Groups.known`.
+
+    Attributes:
+        embeddings: float32 [N * G, width]. Their gradient flows back to the rank that they came from.
+        ids: int64 [N * G], as in `Groups`.
+        present: bool [N * G], as in `Groups`. A passage for which it is false must not count.
+        first_row: The index of this rank's first query among the N.
+    """
+
+    embeddings: Tensor
+    ids: Tensor
+    present: Tensor
+    first_row: int
+
+
 class Scores(NamedTuple):
-    """For each query. It is `solved` if no other text comes before its positive, and has `masked` known positives."""
+    """What the shipped loss finds for each query. All are zero or false in a filler row.
+
+    Attributes:
+        loss: float32 [B].
+        solved: bool [B]: whether the positive scores higher than every other text that counts against the query.
+        masked: int64 [B]: how many of the query's would-be negatives were left out as known positives.
+    """
 
     loss: Tensor
     solved: Tensor
@@ -49,7 +89,14 @@ class Scores(NamedTuple):
 
 @dataclass(frozen=True)
 class Contrast:
-    """InfoNCE with distillation, averaged over the Matryoshka `widths` if there are any."""
+    """The shipped loss: InfoNCE, with distillation for the queries that have teacher scores.
+
+    Args:
+        temperature: Divides the similarities.
+        normalized: Whether embeddings have length 1, which they then get again after being cut to a width.
+        kd_loss_type: One of `KD_LOSSES`.
+        widths: The Matryoshka widths that the loss is averaged over. None uses whole embeddings.
+    """
 
     temperature: float
     normalized: bool
@@ -57,49 +104,68 @@ class Contrast:
     widths: Sequence[int] | None
 
     def __call__(self, queries: Tensor, groups: Groups, rivals: Rivals | None) -> Scores:
-        each = [self._at_width(width, queries, groups, rivals) for width in sorted(self.widths or [queries.shape[1]])]
-        return each[-1]._replace(loss=torch.stack([scores.loss for scores in each]).mean(dim=0))
+        """Returns the scores of `queries`, which are [B, width]. `solved` and `masked` are those at the widest."""
+        widths = sorted(self.widths or [queries.shape[1]])
+        by_width = [self._at_width(width, queries, groups, rivals) for width in widths]
+        mean_loss = torch.stack([scores.loss for scores in by_width]).mean(dim=0)
+        return by_width[-1]._replace(loss=mean_loss)
 
     def _at_width(self, width: int, queries: Tensor, groups: Groups, rivals: Rivals | None) -> Scores:
-        queries = self._cut(queries, width) / self.temperature
-        is_known = _is_known(groups.ids, groups.known) & groups.present
-        is_known[:, 0] = False
-        counts = groups.present & ~is_known
-        own = hide(torch.bmm(self._cut(groups.embeddings, width), queries[..., None])[..., 0], counts)
-        best = hide(own.detach(), groups.ids != groups.ids[:, :1]).amax(dim=1)
-        others, masked = hide(own[:, 0], torch.zeros_like(counts[:, 0])), is_known.sum(dim=1)
-        if rivals is not None:
-            rivals = rivals._replace(embeddings=self._cut(rivals.embeddings, width))
-            others, best_rival, masked_rivals = _against_rivals(queries, groups, rivals)
-            best, masked = torch.maximum(best, best_rival), masked + masked_rivals
+        queries = self._truncate(queries, width) / self.temperature
+        is_masked = _is_known(groups.ids, groups.known) & groups.present
+        is_masked[:, 0] = False  # the positive is a known positive too
+        is_candidate = groups.present & ~is_masked
+        passages = self._truncate(groups.embeddings, width)
+        logits = hide(torch.bmm(passages, queries[..., None])[..., 0], is_candidate)  # [B, G]
+        best_negative = hide(logits.detach(), groups.ids != groups.ids[:, :1]).amax(dim=1)
+        masked = is_masked.sum(dim=1)
 
-        loss = torch.logaddexp(others, own.logsumexp(dim=1)) - own[:, 0]
+        if rivals is None:
+            rivals_logsumexp = hide(logits[:, 0], torch.zeros_like(is_candidate[:, 0]))  # that of an empty sum
+        else:
+            rivals = rivals._replace(embeddings=self._truncate(rivals.embeddings, width))
+            rivals_logsumexp, best_rival, masked_rivals = _against_rivals(queries, groups, rivals)
+            best_negative = torch.maximum(best_negative, best_rival)
+            masked = masked + masked_rivals
+
+        loss = torch.logaddexp(rivals_logsumexp, logits.logsumexp(dim=1)) - logits[:, 0]
         if groups.teacher is not None and groups.scored is not None:
-            wanted = hide(groups.teacher, counts).softmax(dim=1)
+            targets = hide(groups.teacher, is_candidate).softmax(dim=1)
             if self.kd_loss_type == "kl_div":
-                distilled = loss - (wanted * own.log_softmax(dim=1).masked_fill(~counts, 0)).sum(dim=1)
-            else:  # each own passage in turn is the target, against the later ones and all other queries'
-                totals = torch.logaddexp(others[:, None], own.flip(1).logcumsumexp(dim=1).flip(1))
-                distilled = (wanted * (totals - own).masked_fill(~counts, 0)).sum(dim=1)
+                distilled = loss - (targets * logits.log_softmax(dim=1).masked_fill(~is_candidate, 0)).sum(dim=1)
+            else:
+                # Each passage of the group in turn is the target, against the later ones and all other queries'.
+                totals = torch.logaddexp(rivals_logsumexp[:, None], logits.flip(1).logcumsumexp(dim=1).flip(1))
+                distilled = (targets * (totals - logits).masked_fill(~is_candidate, 0)).sum(dim=1)
             loss = distilled.where(groups.scored, loss)
         is_real = groups.present[:, 0]
-        return Scores(loss.masked_fill(~is_real, 0), (own[:, 0] > best) & is_real, masked * is_real)
+        return Scores(
+            loss=loss.masked_fill(~is_real, 0),
+            solved=(logits[:, 0] > best_negative) & is_real,
+            masked=masked * is_real,
+        )
 
-    def _cut(self, embeddings: Tensor, width: int) -> Tensor:
-        is_cut = width < embeddings.shape[-1]
-        return normalize(embeddings[..., :width], dim=-1) if is_cut and self.normalized else embeddings[..., :width]
+    def _truncate(self, embeddings: Tensor, width: int) -> Tensor:
+        truncated = embeddings[..., :width]
+        if self.normalized and width < embeddings.shape[-1]:
+            return normalize(truncated, dim=-1)
+        return truncated
 
 
 @dataclass(frozen=True)
 class Embedded:
     """One rank's batch as embeddings: B queries, each with a group of G passages, the positive first.
 
+    `EmbedObjective.loss_per_query` receives it. Some rows may be filler, which evens out the ranks. They are those
+    where `groups.present[:, 0]` is false, and the objective discards their losses.
+
     Attributes:
         queries: float32 [B, width].
-        groups: Each query's own passages, with their ids and their teacher's scores.
-        rivals: The passages of all queries that share negatives, from all ranks. None in a task without in-batch
-            negatives. Their gradient flows back to the rank that they came from.
-        contrast: The shipped loss.
+        groups: Each query's own passages: `embeddings` [B, G, width], with `ids`, `present` and `teacher` [B, G].
+        rivals: The passages of all N queries that share negatives, from all ranks and this one's included:
+            `embeddings` [N * G, width], with `ids` and `present` [N * G]. None in a task without in-batch negatives.
+            Their gradient flows back to the rank that they came from.
+        contrast: The shipped loss, which is called as `contrast(queries, groups, rivals)`.
     """
 
     queries: Tensor
@@ -109,64 +175,80 @@ class Embedded:
 
     @property
     def positives(self) -> Tensor:
-        """[B, width]."""
+        """float32 [B, width]: the embedding of each query's positive."""
         return self.groups.embeddings[:, 0]
 
     @property
     def negatives(self) -> Tensor:
-        """[B, G - 1, width]. Only those count for which `is_negative` is true."""
+        """float32 [B, G - 1, width]: each query's own negatives, which count only where `is_negative` is true."""
         return self.groups.embeddings[:, 1:]
 
     @property
     def is_negative(self) -> Tensor:
-        """bool [B, G - 1]: false for an empty slot, and unless that is turned off for a repeat or a known positive."""
+        """bool [B, G - 1]: which of `negatives` count.
+
+        It is false for an empty slot. With `mask_false_negatives` it is also false for a repeat or a known positive.
+        """
         return (self.groups.present & ~_is_known(self.groups.ids, self.groups.known))[:, 1:]
 
     @cached_property
     def scores(self) -> Scores:
-        """The shipped loss of each query, and whether it is solved."""
+        """The shipped loss's results for each query: `loss`, `solved` and `masked`, each [B]."""
         return self.contrast(self.queries, self.groups, self.rivals)
 
 
 def is_repeat(ids: Tensor) -> Tensor:
-    """Whether each text of [queries, group] stands earlier in its group too."""
-    rising, order = ids.sort(dim=1, stable=True)
-    repeats = torch.cat([torch.zeros_like(ids[:, :1], dtype=torch.bool), rising[:, 1:] == rising[:, :-1]], dim=1)
-    return repeats.scatter(1, order, repeats)
+    """Returns whether each of [B, G] ids stands earlier in its row too: [[7, 3, 7]] gives [[False, False, True]]."""
+    sorted_ids, order = ids.sort(dim=1, stable=True)
+    first_column = torch.zeros_like(ids[:, :1], dtype=torch.bool)
+    sorted_repeats = torch.cat([first_column, sorted_ids[:, 1:] == sorted_ids[:, :-1]], dim=1)
+    return sorted_repeats.scatter(1, order, sorted_repeats)
 
 
 def hide(logits: Tensor, candidates: Tensor) -> Tensor:
+    """Returns the logits, lowered where `candidates` is false so far that a softmax gives them nothing."""
     # Not -inf, and far from overflow: a filler row has no candidate at all, and must give no NaN.
     return logits.masked_fill(~candidates, torch.finfo(logits.dtype).min / 4)
 
 
 def _against_rivals(queries: Tensor, groups: Groups, rivals: Rivals) -> tuple[Tensor, ...]:
-    """Over the other queries' passages: the log-sum-exp, the best logit of another text, and how many are masked.
+    """Scores each query against the passages of the other queries.
 
     A large batch goes in blocks whose logits are computed again in the backward pass, so memory is not quadratic.
+
+    Returns:
+        Three tensors of [B]: the log-sum-exp of the logits, the best logit of a text that is not the query's positive,
+        and the number of passages that are left out as known positives.
     """
-    owners = torch.arange(len(rivals.ids), device=queries.device) // groups.ids.shape[1] - rivals.first_row
+    group_size = groups.ids.shape[1]
+    # Each passage's query, counted from this rank's first. Those of other ranks fall outside [0, B).
+    owners = torch.arange(len(rivals.ids), device=queries.device) // group_size - rivals.first_row
 
-    def block(own: Tensor, passages: Tensor, start: int) -> tuple[Tensor, ...]:
-        rows = torch.arange(start, start + len(own), device=own.device)
-        counts = rivals.present & (owners != rows[:, None])
-        is_known = _is_known(rivals.ids.expand_as(counts), None if groups.known is None else groups.known[rows])
-        logits = hide(own @ passages.T, counts & ~is_known)
+    def score_block(block: Tensor, passages: Tensor, start: int) -> tuple[Tensor, ...]:
+        rows = torch.arange(start, start + len(block), device=block.device)
+        is_rival = rivals.present & (owners != rows[:, None])  # [block, N * G]
+        known = None if groups.known is None else groups.known[rows]
+        is_known = _is_known(rivals.ids.expand_as(is_rival), known)
+        logits = hide(block @ passages.T, is_rival & ~is_known)
         best = hide(logits.detach(), rivals.ids != groups.ids[rows, :1]).amax(dim=1)
-        return logits.logsumexp(dim=1), best, (counts & is_known).sum(dim=1)
+        return logits.logsumexp(dim=1), best, (is_rival & is_known).sum(dim=1)
 
-    size = max(_LOGITS_AT_ONCE // len(rivals.ids), 1)
-    if size >= len(queries):
-        return block(queries, rivals.embeddings, 0)
-    blocks = [
-        checkpoint(block, own, rivals.embeddings, index * size, use_reentrant=False, preserve_rng_state=False)
-        for index, own in enumerate(queries.split(size))
-    ]
-    return tuple(map(torch.cat, zip(*blocks, strict=True)))
+    block_size = max(_LOGITS_AT_ONCE // len(rivals.ids), 1)
+    if block_size >= len(queries):
+        return score_block(queries, rivals.embeddings, 0)
+    results = []
+    for index, block in enumerate(queries.split(block_size)):
+        start = index * block_size
+        results.append(
+            checkpoint(score_block, block, rivals.embeddings, start, use_reentrant=False, preserve_rng_state=False)
+        )
+    return tuple(torch.cat(parts) for parts in zip(*results, strict=True))
 
 
 def _is_known(ids: Tensor, known: Tensor | None) -> Tensor:
-    found = torch.zeros_like(ids, dtype=torch.bool, memory_format=torch.contiguous_format)
-    for column in () if known is None else known.T:
-        found |= ids == column[:, None]
-    return found
+    """Returns whether each of [rows, passages] `ids` is in the same row of [rows, any] `known`."""
+    is_known = torch.zeros_like(ids, dtype=torch.bool, memory_format=torch.contiguous_format)
+    if known is not None:
+        for column in known.T:
+            is_known |= ids == column[:, None]
+    return is_known
