@@ -1,6 +1,9 @@
-"""Rows of ids, such as BEIR's qrels, joined to the texts that they stand for."""
+"""Joins rows of ids, such as BEIR's qrels, to the texts that they stand for.
 
-import math
+The texts come from tables: inputs with an id and a text in each row, whose role is "corpus" or "queries". A row of ids
+either states a query's positives and negatives, or is a judgement, which grades passages for a query.
+"""
+
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,11 +14,11 @@ from ldata import BadRow, UnwantedRow, UserError
 from ldata.recipes.embed_same_task.reading.shapes import (
     are_ids,
     is_negative,
+    means_no_match,
     possible_score,
     score_columns,
     shape_of,
     titled,
-    verdict,
 )
 from ldata.sources import (
     Advance,
@@ -32,78 +35,112 @@ from ldata.sources import (
     unreported,
 )
 
-JOINED = "__joined__"  # in a row whose texts were looked up
+JOINED = "__joined__"  # the key that marks a row whose texts were looked up
 
 _QUERY_IDS = ("query_id", "qid", "q_id", "question_id")
 _JUDGED_IDS = ("corpus_id", "doc_id", "docid", "pid", "passage_id", "doc_ids")
 _POSITIVE_IDS = ("positive_id", "positive_ids", "pos_id", "pos_ids", "positive_document_ids")
 _NEGATIVE_IDS = ("negative_id", "negative_ids", "neg_id", "neg_ids", "negative_document_ids", "neg", "negative")
-_STATED = (*_POSITIVE_IDS, "pos", "positive")
-_OWN_IDS = ("_id", "id", *_QUERY_IDS, *_JUDGED_IDS[:-1])
-_OWN_TEXTS = ("text", "contents", "query", "question", "passage")
-KNOWN_COLUMNS = (*_OWN_IDS, *_OWN_TEXTS, *_JUDGED_IDS, *_POSITIVE_IDS, *_NEGATIVE_IDS)
+_STATED_POSITIVES = (*_POSITIVE_IDS, "pos", "positive")
+_TABLE_IDS = ("_id", "id", *_QUERY_IDS, *_JUDGED_IDS[:-1])
+_TABLE_TEXTS = ("text", "contents", "query", "question", "passage")
+_TABLE_TEXT_TIERS = [(name,) for name in _TABLE_TEXTS]  # a tier each, so that a row may have several
+KNOWN_COLUMNS = (*_TABLE_IDS, *_TABLE_TEXTS, *_JUDGED_IDS, *_POSITIVE_IDS, *_NEGATIVE_IDS)
 
 _ROLES = {"corpus": re.compile("corpus|collection|passages|documents", re.I), "queries": re.compile("queries", re.I)}
 _QRELS = re.compile(r"[/_.-]qrels(?=$|[/_.-])", re.IGNORECASE)
 
 
 class _Ids(NamedTuple):
-    query: str | None  # None where the row has the query's text
+    """The ids in a row.
+
+    Attributes:
+        query: The query's id, or None where the row has the query's text.
+        pos: The ids of its positives.
+        neg: The ids of its negatives.
+        row: The row itself.
+        grades: The grade of each of `pos`.
+    """
+
+    query: str | None
     pos: list[str]
     neg: list[str]
     row: Row
-    grades: list[float]  # of `pos`
+    grades: list[float]
 
 
 def holds_ids(row: Row) -> bool:
+    """Returns whether a row gives its passages as ids, and not as texts."""
     shape = shape_of(row)
-    if shape.query is None and _first(row, _QUERY_IDS):
-        return bool(_first(row, (*_JUDGED_IDS, *_POSITIVE_IDS, "pos")))
-    if shape.query is not None and shape.pos in _STATED:
-        values = [str(value) for name in (shape.pos, *shape.neg) for value in fields.as_list(row[name])]
-        return bool(values) and are_ids("", values) and not are_ids("", [str(row[shape.query])] * 2)
-    return shape.query is not None and shape.pos is None and bool(_first(row, _POSITIVE_IDS))
+    if shape.query is None:
+        has_query_id = _first_column(row, _QUERY_IDS) is not None
+        return has_query_id and _first_column(row, (*_JUDGED_IDS, *_POSITIVE_IDS, "pos")) is not None
+    if shape.pos is None:
+        return _first_column(row, _POSITIVE_IDS) is not None
+    if shape.pos not in _STATED_POSITIVES:
+        return False
+    values = [str(value) for name in (shape.pos, *shape.neg) for value in fields.as_list(row[name])]
+    if not values or not are_ids("", values):
+        return False
+    query_is_id = are_ids("", [str(row[shape.query])] * 2)  # twice, so that a short id counts too
+    return not query_is_id
 
 
 def role_of(item: Input, row: Row) -> str | None:
-    """ "corpus" or "queries" for an input that gives the texts of ids."""
-    if not (_first(row, _OWN_IDS) and _first(row, _OWN_TEXTS)):
+    """Returns "corpus" or "queries" for an input that gives the texts of ids, and None for any other.
+
+    The role is told by the input's name, or else by that of its folder.
+    """
+    if not _first_column(row, _TABLE_IDS) or not _first_column(row, _TABLE_TEXTS):
         return None
-    names = PurePosixPath(item.full_name).parts[:-3:-1]
-    return next((role for name in names for role, word in _ROLES.items() if word.search(name)), None)
+    folder_and_name = PurePosixPath(item.full_name).parts[-2:]
+    for name in reversed(folder_and_name):
+        for role, pattern in _ROLES.items():
+            if pattern.search(name):
+                return role
+    return None
 
 
 def join(
-    item: Input, tables: Sequence[tuple[Input, str]], positive_score: float | None, text: str | None
+    item: Input, tables: Sequence[tuple[Input, str]], positive_score: float | None, text_column: str | None
 ) -> "JoinedIds | None":
-    """With the tables that are nearest to it; None if there is no corpus."""
-    corpus, queries = (_nearest(item, [table for table, own in tables if own == role]) for role in _ROLES)
+    """Returns an input of ids joined to the tables that are nearest to it, or None if it has no corpus.
+
+    Args:
+        tables: All tables of the source, each with its role.
+    """
+    corpus = _nearest(item, [table for table, role in tables if role == "corpus"])
+    queries = _nearest(item, [table for table, role in tables if role == "queries"])
     if not corpus:
         return None
-    *_, last = (None, *_QRELS.finditer(item.full_name))
-    name = item.full_name[: last.start()] + item.full_name[last.end() :] if last else item.full_name
     return JoinedIds.of(
         item,
-        full_name=name,
+        full_name=_without_qrels(item.full_name),
         others=(*corpus, *queries),
         corpora=len(corpus),
         positive_score=positive_score,
-        text_column=text,
+        text_column=text_column,
         stated_split=item.split,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class JoinedIds(DerivedInput):
-    """The judgements of a query make one row, with the number of its first. Only texts that rows name are held.
+    """An input of ids, read with the texts that they stand for. Only the texts that its rows name are held.
 
-    `others` are `corpora` inputs of passages, and then those of queries.
+    All judgements of a query make one row, which has the number of the first of them.
+
+    Attributes:
+        others: The tables of passages, and then those of queries.
+        corpora: How many of `others` are tables of passages.
+        text_column: The column of the corpus that holds its texts, if the user named one.
+        positive_score: The least grade of a positive. None stands for 1, and demands whole grades.
     """
 
     form = "joined ids"
 
     corpora: int
-    text_column: str | None  # of the corpus
+    text_column: str | None
     positive_score: float | None
 
     @property
@@ -112,133 +149,207 @@ class JoinedIds(DerivedInput):
         return f"{self.inner.description} of ids, joined to {', '.join(dict.fromkeys(names))}"
 
     def mapped_rows(self, part: Part, advance: Advance, columns: ColumnMap) -> NumberedRows:
-        columns.seen.update(filter(None, [self.text_column]))
-        query_ids, passage_ids = set[str | None](), set[str]()
-        for _, ids in self._ids(columns):
+        if self.text_column:
+            columns.seen.add(self.text_column)  # it is a column of the corpus, which these rows do not have
+        query_ids: set[str | None] = set()
+        passage_ids: set[str] = set()
+        for _, ids in self._read_ids(columns):
             if isinstance(ids, _Ids):
                 query_ids.add(ids.query)
                 passage_ids.update(ids.pos, ids.neg)
-        passages, queries = (
-            _texts(self.others[: self.corpora], passage_ids, self.text_column),
-            _texts(self.others[self.corpora :], query_ids),
-        )
-        for number, ids in self._ids(columns, advance):
-            yield number, ids if isinstance(ids, BadRow) else _with_texts(ids, queries, passages)
-
-    def corpus(self) -> dict[str, str]:
-        """All passages, by id."""
-        return _texts(self.others[: self.corpora], None, self.text_column)
-
-    def judgements(self, columns: ColumnMap) -> tuple[dict[str, str], Iterator[tuple[int, Any]]]:
-        """The corpus; and for each row its query's text with the grades of its positives by id, or what is wrong."""
-        corpus, queries = self.corpus(), _texts(self.others[self.corpora :], None)
-
-        def judged(ids: _Ids | BadRow) -> Any:
-            if isinstance(ids, BadRow) or isinstance(row := _with_texts(ids, queries, corpus), BadRow):
-                return ids if isinstance(ids, BadRow) else row
-            return row[shape_of(row).query or "query"], dict(zip(ids.pos, ids.grades, strict=True))
-
-        return corpus, ((number, judged(ids)) for number, ids in self._ids(columns))
-
-    def _ids(self, columns: ColumnMap, advance: Advance = unreported) -> Iterator[tuple[int, _Ids | BadRow]]:
-        judged: dict[str | None, tuple[int, _Ids]] = {}
-        for number, ids in converted(self.inner.all_rows(columns, advance), self._ids_of):
-            if isinstance(ids, BadRow) or ids.query is None or _first(ids.row, _STATED):
+        passages = _read_texts(self.others[: self.corpora], passage_ids, self.text_column)
+        queries = _read_texts(self.others[self.corpora :], query_ids)
+        for number, ids in self._read_ids(columns, advance):
+            if isinstance(ids, BadRow):
                 yield number, ids
-            elif (first := judged.setdefault(ids.query, (number, ids))[1]) is not ids:
-                first.pos.extend(ids.pos)
-                first.neg.extend(ids.neg)
-                first.grades.extend(ids.grades)
-        yield from judged.values()
-
-    def _ids_of(self, row: Row) -> _Ids:
-        query = None if shape_of(row).query else fields.text(row, _first(row, _QUERY_IDS) or "query_id").strip()
-        if stated := _first(row, _STATED):
-            negatives = fields.structured(row.get(column := _first(row, _NEGATIVE_IDS) or "neg"))
-            lists = negatives.values() if isinstance(negatives, dict) else [negatives]  # by the system that mined them
-            neg = [each for ids in lists for each in _id_list(ids, column)]
-            pos = _id_list(row[stated], stated) * (verdict(row.get("label")) not in (0, -math.inf))
-            return _Ids(query, pos, neg, row, [1.0] * len(pos))
-        column, relevance = _first(row, _JUDGED_IDS) or "doc_id", next(iter(score_columns(row)), None)
-        if relevance is None and (name := possible_score(row, (*_QUERY_IDS, column))):
-            raise BadRow(
-                f"its {name!r} may be a grade. Set {column_override('score', name)}, or "
-                f"data.source.columns.{name}=null.",
-                "ambiguous_columns",
-            )
-        ids = _id_list(fields.as_list(row.get(column)), column)
-        scores = fields.optional_numbers(row, relevance) if relevance else [1.0] * (len(ids) == 1)
-        if len(scores) != len(ids) or not ids:
-            raise BadRow(
-                f"field {column!r} has {len(ids)} ids, with {len(scores)} labels. Give one for each.",
-                "wrong_score_count",
-            )
-        if self.positive_score is None and not all(score.is_integer() for score in scores):
-            raise BadRow(f"field {relevance!r} holds no whole grade. Set data.positive_score.", "unknown_scale")
-        least, pairs = 1 if self.positive_score is None else self.positive_score, list(zip(ids, scores, strict=True))
-        neg = [each for each, score in pairs if is_negative(score, least)]
-        grades = {each: score if score > 0 else 1.0 for each, score in pairs if score >= least}
-        return _Ids(query, list(grades), neg, row, list(grades.values()))
+            else:
+                yield number, _with_texts(ids, queries, passages)
 
     def settings(self) -> Any:
         return [self.corpora, self.positive_score]
 
+    def corpus(self) -> dict[str, str]:
+        """Returns all passages by their ids, whether a row names them or not."""
+        return _read_texts(self.others[: self.corpora], None, self.text_column)
+
+    def judgements(self, columns: ColumnMap) -> tuple[dict[str, str], Iterator[tuple[int, Any]]]:
+        """Returns the corpus and the numbered rows, for evaluation.
+
+        Each row is a `BadRow`, or else the pair of its query's text and the grades of its positives by their ids.
+        """
+        corpus = self.corpus()
+        queries = _read_texts(self.others[self.corpora :], None)
+
+        def query_and_grades(ids: _Ids | BadRow) -> Any:
+            if isinstance(ids, BadRow):
+                return ids
+            row = _with_texts(ids, queries, corpus)
+            if isinstance(row, BadRow):
+                return row
+            return row[shape_of(row).query or "query"], dict(zip(ids.pos, ids.grades, strict=True))
+
+        return corpus, ((number, query_and_grades(ids)) for number, ids in self._read_ids(columns))
+
+    def _read_ids(self, columns: ColumnMap, advance: Advance = unreported) -> Iterator[tuple[int, _Ids | BadRow]]:
+        """Yields the ids of each numbered row. The judgements of a query id are merged, and come last."""
+        judgements: dict[str, tuple[int, _Ids]] = {}
+        for number, ids in converted(self.inner.all_rows(columns, advance), self._parse_ids):
+            if isinstance(ids, BadRow) or ids.query is None or _first_column(ids.row, _STATED_POSITIVES):
+                yield number, ids
+            elif ids.query in judgements:
+                _, merged = judgements[ids.query]
+                merged.pos.extend(ids.pos)
+                merged.neg.extend(ids.neg)
+                merged.grades.extend(ids.grades)
+            else:
+                judgements[ids.query] = (number, ids)
+        yield from judgements.values()
+
+    def _parse_ids(self, row: Row) -> _Ids:
+        query_id = None
+        if not shape_of(row).query:
+            query_id = fields.text(row, _first_column(row, _QUERY_IDS) or "query_id").strip()
+        positive_column = _first_column(row, _STATED_POSITIVES)
+        if positive_column:
+            return _parse_stated_ids(row, query_id, positive_column)
+        return _parse_judgement(row, query_id, self.positive_score)
+
 
 def passage_of(row: Row) -> str:
-    if (column := choose_column(row, "text", *zip(_OWN_TEXTS, strict=True))) is None:
-        raise BadRow(f"it has none of the columns {', '.join(_OWN_TEXTS)}. Call its text so.", "missing_text")
+    """Returns the text of a table's row, after its title if it has one. Raises `BadRow` if no column holds a text."""
+    column = choose_column(row, "text", *_TABLE_TEXT_TIERS)
+    if column is None:
+        raise BadRow(f"it has none of the columns {', '.join(_TABLE_TEXTS)}. Call its text so.", "missing_text")
     return titled({"title": row.get("title"), "text": row[column]})
 
 
+def _parse_stated_ids(row: Row, query_id: str | None, positive_column: str) -> _Ids:
+    """Returns the ids of a row that has a column of positives, and perhaps one of negatives."""
+    negative_column = _first_column(row, _NEGATIVE_IDS) or "neg"
+    negatives = fields.structured(row.get(negative_column))
+    id_lists = negatives.values() if isinstance(negatives, dict) else [negatives]  # by the system that mined them
+    neg = [passage_id for ids in id_lists for passage_id in _id_list(ids, negative_column)]
+    pos = _id_list(row[positive_column], positive_column)
+    if means_no_match(row.get("label")):
+        pos = []
+    return _Ids(query_id, pos, neg, row, grades=[1.0] * len(pos))
+
+
+def _parse_judgement(row: Row, query_id: str | None, positive_score: float | None) -> _Ids:
+    """Returns the ids of a row that grades one passage or a list of them. A single one needs no grade."""
+    id_column = _first_column(row, _JUDGED_IDS) or "doc_id"
+    grade_column = _grade_column(row, id_column)
+    ids = _id_list(fields.as_list(row.get(id_column)), id_column)
+    if grade_column:
+        scores = fields.optional_numbers(row, grade_column)
+    elif len(ids) == 1:
+        scores = [1.0]
+    else:
+        scores = []
+    if len(scores) != len(ids) or not ids:
+        raise BadRow(
+            f"field {id_column!r} has {len(ids)} ids, with {len(scores)} labels. Give one for each.",
+            "wrong_score_count",
+        )
+    if positive_score is None and not all(score.is_integer() for score in scores):
+        raise BadRow(f"field {grade_column!r} holds no whole grade. Set data.positive_score.", "unknown_scale")
+
+    threshold = 1 if positive_score is None else positive_score
+    grades = {}
+    neg = []
+    for passage_id, score in zip(ids, scores, strict=True):
+        if score >= threshold:
+            grades[passage_id] = score if score > 0 else 1.0  # a positive needs a gain, whatever the scale
+        elif is_negative(score, threshold):
+            neg.append(passage_id)
+    return _Ids(query_id, list(grades), neg, row, list(grades.values()))
+
+
+def _grade_column(row: Row, id_column: str) -> str | None:
+    """Returns the column of a judgement's grade, if any. Raises `BadRow` if one of an unknown name might be it."""
+    known_names = score_columns(row)
+    if known_names:
+        return known_names[0]
+    name = possible_score(row, taken=(*_QUERY_IDS, id_column))
+    if name:
+        raise BadRow(
+            f"its {name!r} may be a grade. Set {column_override('score', name)}, or data.source.columns.{name}=null.",
+            "ambiguous_columns",
+        )
+    return None
+
+
 def _with_texts(ids: _Ids, queries: dict[str, str], passages: dict[str, str]) -> Row | BadRow:
+    """Returns the row with texts in the place of its ids, or a `BadRow` if it has no positive or an id has no text."""
     if not ids.pos:
         return UnwantedRow("none of its passages is a positive.", "low_score")
     if ids.query is not None and ids.query not in queries:
         return BadRow(f"no file of queries beside it has a text for {ids.query!r}. Add one.", "unknown_id")
-    if missing := [each for each in ids.pos + ids.neg if each not in passages]:
-        return BadRow(f"the corpus has no text for {missing[0]!r}. Add one, or remove the id.", "unknown_id")
-    pos = dict.fromkeys(ids.pos)
-    texts = {
-        "pos": [passages[each] for each in pos],
-        "neg": [passages[each] for each in dict.fromkeys(ids.neg) if each not in pos],
-    }
-    own = {name: value for name, value in ids.row.items() if name not in (*_STATED, *_NEGATIVE_IDS)}
-    return own | texts | {JOINED: True} | ({} if ids.query is None else {"query": queries[ids.query]})
+    for passage_id in ids.pos + ids.neg:
+        if passage_id not in passages:
+            return BadRow(f"the corpus has no text for {passage_id!r}. Add one, or remove the id.", "unknown_id")
+    positive_ids = dict.fromkeys(ids.pos)
+    row = {name: value for name, value in ids.row.items() if name not in (*_STATED_POSITIVES, *_NEGATIVE_IDS)}
+    row["pos"] = [passages[passage_id] for passage_id in positive_ids]
+    row["neg"] = [passages[passage_id] for passage_id in dict.fromkeys(ids.neg) if passage_id not in positive_ids]
+    row[JOINED] = True
+    if ids.query is not None:
+        row["query"] = queries[ids.query]
+    return row
 
 
-def _texts(tables: Sequence[Input], wanted: Collection[str | None] | None, column: str | None = None) -> dict[str, str]:
+def _read_texts(
+    tables: Sequence[Input], wanted_ids: Collection[str | None] | None, text_column: str | None = None
+) -> dict[str, str]:
+    """Returns the tables' texts by their ids: those of `wanted_ids`, or all if that is None. Blanks are left out."""
     texts: dict[str, str] = {}
     for table in tables:
-        for number, row in table.all_rows(ColumnMap({"text": column} if column else {}, (*KNOWN_COLUMNS, "title"))):
+        columns = ColumnMap({"text": text_column} if text_column else {}, (*KNOWN_COLUMNS, "title"))
+        for number, row in table.all_rows(columns):
             try:
                 if isinstance(row, BadRow):
                     raise row
-                own = fields.text(row, _first(row, _OWN_IDS) or "id").strip()
-                if wanted is None or own in wanted:
+                text_id = fields.text(row, _first_column(row, _TABLE_IDS) or "id").strip()
+                if wanted_ids is None or text_id in wanted_ids:
                     text = passage_of(row)
-                    if text and texts.setdefault(own, text) != text:
-                        raise BadRow(f"the id {own!r} has another text already. Give each text an id of its own.")
+                    if text and texts.setdefault(text_id, text) != text:
+                        raise BadRow(f"the id {text_id!r} has another text already. Give each text an id of its own.")
             except BadRow as fault:  # not a row to skip, since the rows that are counted are those of the ids
                 raise UserError(f"{table.place(number)}: {fault}") from None
     return texts
 
 
 def _nearest(item: Input, tables: Sequence[Input]) -> list[Input]:
-    def home(table: Input) -> PurePosixPath:
-        folder = PurePosixPath(table.full_name).parent
-        is_its_own = not own.is_relative_to(folder) and any(word.search(folder.name) for word in _ROLES.values())
-        return folder.parent if is_its_own else folder
+    """Returns the tables in the deepest folder above `item` that has any, preferring those that suit its split."""
+    path = PurePosixPath(item.full_name)
 
-    own = PurePosixPath(item.full_name)
-    above = [table for table in tables if own.is_relative_to(home(table))]
+    def home(table: Input) -> PurePosixPath:
+        """Returns the folder that a table serves, which is "a" for both a/corpus.jsonl and a/corpus/0.jsonl."""
+        folder = PurePosixPath(table.full_name).parent
+        is_named_for_role = any(pattern.search(folder.name) for pattern in _ROLES.values())
+        if is_named_for_role and not path.is_relative_to(folder):
+            return folder.parent
+        return folder
+
+    above = [table for table in tables if path.is_relative_to(home(table))]
     deepest = max((len(home(table).parts) for table in above), default=0)
-    near = [table for table in above if len(home(table).parts) == deepest]
-    return [table for table in near if table.split in (None, item.split)] or near
+    nearest = [table for table in above if len(home(table).parts) == deepest]
+    of_same_split = [table for table in nearest if table.split in (None, item.split)]
+    return of_same_split or nearest
+
+
+def _without_qrels(name: str) -> str:
+    """Removes the last "qrels" from an input's name: "scifact/qrels/train" gives "scifact/train"."""
+    matches = list(_QRELS.finditer(name))
+    if not matches:
+        return name
+    return name[: matches[-1].start()] + name[matches[-1].end() :]
 
 
 def _id_list(value: Any, column: str) -> list[str]:
-    return [each.strip() for each in fields.optional_texts({column: fields.as_list(value)}, column)]
+    return [text.strip() for text in fields.optional_texts({column: fields.as_list(value)}, column)]
 
 
-def _first(row: Row, names: Sequence[str]) -> str | None:
+def _first_column(row: Row, names: Sequence[str]) -> str | None:
+    """Returns the first of `names` that the row has."""
     return next((name for name in names if name in row), None)

@@ -1,4 +1,8 @@
-"""Tells by its first row whether an input must be read as a whole, and says what rows were taken to be."""
+"""Recognises what an input holds by its first row, and says in words what its rows were taken to be.
+
+Most inputs can be read row by row, as in `shapes`. Scored pairs, labelled texts and rows of ids cannot, since one row
+depends on others. Each of those is wrapped in an input that reads it as a whole.
+"""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -9,69 +13,78 @@ from ldata.recipes.embed_same_task.reading import joins, shapes
 from ldata.recipes.embed_same_task.reading.labelled_texts import LABELLED, LABELS, TEXTS, LabelledTexts, label_columns
 from ldata.recipes.embed_same_task.reading.scored_pairs import ScoredPairs
 from ldata.recipes.embed_same_task.records import CLASS, FIELDS
-from ldata.sources import (
-    ColumnMap,
-    Input,
-    Row,
-    column_override,
-    fields,
-    mapped_fields,
-)
+from ldata.sources import ColumnMap, Input, Row, column_override, mapped_fields
 
 KNOWN_COLUMNS = (*FIELDS, *shapes.KNOWN_COLUMNS, *joins.KNOWN_COLUMNS, *chain(*TEXTS, *LABELS))
 
 
 def adapt(inputs: Sequence[Input], columns: ColumnMap, positive_score: float | None, labels_as: str) -> list[Input]:
-    firsts = [item.first_row(columns) for item in inputs]
-    kinds = [_kind(item, row) for item, row in zip(inputs, firsts, strict=True)]
-    tables = [(item, kind) for item, kind in zip(inputs, kinds, strict=True) if kind in ("corpus", "queries")]
+    """Returns the inputs, with a wrapper in the place of each that must be read as a whole.
+
+    A corpus or a file of queries that is joined to rows of ids is left out, since it is no task of its own.
+    """
+    first_rows = [item.first_row(columns) for item in inputs]
+    with_kinds = [(item, _kind(item, row)) for item, row in zip(inputs, first_rows, strict=True)]
+    tables = [(item, kind) for item, kind in with_kinds if kind in ("corpus", "queries")]
 
     def other_splits(item: Input, kind: str) -> tuple[Input, ...]:
-        same = (other for other, own in zip(inputs, kinds, strict=True) if own == kind and other.task == item.task)
-        return tuple(other for other in same if other is not item)
+        same_kind = [other for other, other_kind in with_kinds if other_kind == kind]
+        return tuple(other for other in same_kind if other.task == item.task and other is not item)
 
     adapted: list[Input] = []
-    for item, kind in zip(inputs, kinds, strict=True):
+    for item, kind in with_kinds:
         if kind == "scored":
             adapted.append(ScoredPairs.of(item, others=other_splits(item, kind), positive_score=positive_score))
         elif kind == "labelled":
             adapted.append(LabelledTexts.of(item, others=other_splits(item, kind), labels_as=labels_as))
+        elif kind == "ids":
+            joined = joins.join(item, tables, positive_score, columns.mapped.get("text"))
+            adapted.append(item if joined is None else joined)
         else:
-            adapted.append(
-                (kind == "ids" and joins.join(item, tables, positive_score, columns.mapped.get("text"))) or item
-            )
-    joined = {id(table) for item in adapted if isinstance(item, joins.JoinedIds) for table in item.others}
-    return [item for item in adapted if id(item) not in joined]
+            adapted.append(item)
+    joined_tables = {id(table) for item in adapted if isinstance(item, joins.JoinedIds) for table in item.others}
+    return [item for item in adapted if id(item) not in joined_tables]
 
 
 def describe(row: Row) -> str:
+    """Returns what a row of an adapted input is taken to be, such as "queries in question, positives in answer"."""
     if LABELLED in row:
         task = "classification" if row["type"] == CLASS.name else "clustering"
-        return "a {} task with texts in {} and classes in {}".format(task, *row[LABELLED])
+        text_column, label_column = row[LABELLED]
+        return f"a {task} task with texts in {text_column} and classes in {label_column}"
     if joins.JOINED in row:
         return "queries with their positives and negatives"
     shape = shapes.shape_of(row)
     if shapes.JUDGED in row:
-        return "{}, if {} is at least {:g}".format(shape._replace(neg=[]), *row[shapes.JUDGED])
+        score_column, threshold = row[shapes.JUDGED]
+        return f"{shape._replace(neg=[])}, if {score_column} is at least {threshold:g}"
     return str(shape)
 
 
-def _kind(item: Input, row: Row) -> str:
+def _kind(item: Input, first_row: Row) -> str | None:
+    """Returns "ids", "corpus", "queries", "labelled" or "scored", or None for an input that is read row by row."""
     try:
-        shape = shapes.shape_of(row)
-        if joins.holds_ids(row):
+        shape = shapes.shape_of(first_row)
+        if joins.holds_ids(first_row):
             return "ids"
         if shape.query is None or shape.pos is None:
-            return joins.role_of(item, row) or ("labelled" if all(label_columns(row)) else "")
+            role = joins.role_of(item, first_row)
+            if role:
+                return role
+            return "labelled" if all(label_columns(first_row)) else None
     except BadRow:  # which its parsing will report
-        return ""
+        return None
     if shape.score:
-        return "" if isinstance(fields.structured(row[shape.score]), list | tuple) else "scored"
-    if not (shape.states_positive or shape.neg) and (
-        name := shapes.possible_score(row, (*shape[:2], *FIELDS, *mapped_fields(row).values()))
-    ):
+        return None if shapes.is_list(first_row[shape.score]) else "scored"
+    if not shape.states_positive and not shape.neg:
+        _warn_of_possible_score(item, first_row, shape)
+    return None
+
+
+def _warn_of_possible_score(item: Input, row: Row, shape: shapes.Shape) -> None:
+    name = shapes.possible_score(row, taken=(shape.query, shape.pos, *FIELDS, *mapped_fields(row).values()))
+    if name:
         warn(
             f"Every pair in {item.origin} is taken for a match. If {name!r} scores them, set "
             f"{column_override('score', name)}."
         )
-    return ""

@@ -1,4 +1,4 @@
-"""Pairs with a score or a label. What counts as a match depends on the scale of the whole task."""
+"""Reads pairs of texts with a score or a label. What counts as a match depends on the scale of the whole task."""
 
 import math
 from collections import defaultdict
@@ -27,6 +27,8 @@ _MATCHING_SHARE = 0.8  # of a scale's top: STS's 4 of 5, "mostly equivalent"
 
 
 class _Pair(NamedTuple):
+    """A row's two texts, the column of its score, and that score as `verdict` gives it."""
+
     row: Row
     query: str
     passage: str
@@ -36,9 +38,13 @@ class _Pair(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class ScoredPairs(DerivedInput):
-    """A pair that matches is a row. One below half that score is a negative for the rows of its query.
+    """An input of scored pairs, in which each pair that matches becomes a row.
 
-    `others` are the task's other splits.
+    A pair below half the score of a match becomes a negative in the rows of its query.
+
+    Attributes:
+        others: The task's other splits, which help to tell the scale.
+        positive_score: The least score of a match. None infers it from the scale.
     """
 
     form = "scored pairs"
@@ -46,41 +52,56 @@ class ScoredPairs(DerivedInput):
     positive_score: float | None
 
     def mapped_rows(self, part: Part, advance: Advance, columns: ColumnMap) -> NumberedRows:
-        least = self._usual_score(columns) if self.positive_score is None else self.positive_score
-        negatives: dict[str, dict[str, None]] = defaultdict(dict)
-        for _, pair in _pairs(self.inner, columns):
-            if isinstance(pair, _Pair) and is_negative(pair.score, least):
-                negatives[pair.query][pair.passage] = None
-        matched = set()
-        for _, pair in _pairs(self.inner, columns):
-            if isinstance(pair, _Pair) and pair.score >= least and pair.query in negatives:
-                negatives[pair.query].pop(pair.passage, None)
-                matched.add(pair.query)
-
+        threshold = self._infer_threshold(columns) if self.positive_score is None else self.positive_score
+        negatives = self._negatives_of_matched_queries(columns, threshold)
         for number, pair in _pairs(self.inner, columns, advance):
             if isinstance(pair, BadRow):
                 yield number, pair
-            elif pair.score >= least:
-                yield number, pair.row | {JUDGED: (pair.column, least), "neg": list(negatives.get(pair.query, ()))}
-            elif pair.query in matched and pair.passage in negatives[pair.query]:
+            elif pair.score >= threshold:
+                yield number, pair.row | {JUDGED: (pair.column, threshold), "neg": list(negatives.get(pair.query, ()))}
+            elif pair.passage in negatives.get(pair.query, ()):
                 yield number, UnwantedRow("it is no match, and serves as a negative of its query.", "used_as_negative")
             else:
-                yield number, UnwantedRow(f"its {pair.column} is no match's, which starts at {least:g}.", "low_score")
+                reason = f"its {pair.column} is no match's, which starts at {threshold:g}."
+                yield number, UnwantedRow(reason, "low_score")
 
     def pairs(self, columns: ColumnMap) -> Iterator[tuple[int, _Pair | BadRow]]:
-        """All of them, with their scores."""
+        """Yields every numbered pair with its score, whether it matches or not."""
         return _pairs(self.inner, columns)
 
-    def _usual_score(self, columns: ColumnMap) -> float:
-        low, high, is_whole, column = math.inf, -math.inf, True, ""
+    def settings(self) -> Any:
+        return self.positive_score
+
+    def _negatives_of_matched_queries(self, columns: ColumnMap, threshold: float) -> dict[str, dict[str, None]]:
+        """Returns the negatives of the queries that have a match, as ordered sets. A match is never among them."""
+        negatives: dict[str, dict[str, None]] = defaultdict(dict)
+        for _, pair in _pairs(self.inner, columns):
+            if isinstance(pair, _Pair) and is_negative(pair.score, threshold):
+                negatives[pair.query][pair.passage] = None
+        of_matched = {}
+        for _, pair in _pairs(self.inner, columns):
+            if isinstance(pair, _Pair) and pair.score >= threshold and pair.query in negatives:
+                negatives[pair.query].pop(pair.passage, None)
+                of_matched[pair.query] = negatives[pair.query]
+        return of_matched
+
+    def _infer_threshold(self, columns: ColumnMap) -> float:
+        """Returns the least score of a match on a scale that ends at 1 or at 5. Raises `UserError` on any other."""
+        low = math.inf
+        high = -math.inf
+        are_whole = True
+        column = ""
         for item in (self.inner, *self.others):
             for _, pair in _pairs(item, columns):
                 if isinstance(pair, _Pair) and math.isfinite(pair.score):
-                    low, high, column = min(low, pair.score), max(high, pair.score), str(pair.column)
-                    is_whole = is_whole and pair.score.is_integer()
+                    low = min(low, pair.score)
+                    high = max(high, pair.score)
+                    are_whole = are_whole and pair.score.is_integer()
+                    column = str(pair.column)
         if low >= -1 and high <= 1:
-            return 1 if is_whole else _MATCHING_SHARE
-        if low >= 0 and 4 <= high <= 5 and not (is_whole and "label" in column):  # those may be classes
+            return 1 if are_whole else _MATCHING_SHARE
+        may_be_classes = are_whole and "label" in column
+        if low >= 0 and 4 <= high <= 5 and not may_be_classes:
             return 5 * _MATCHING_SHARE
         raise UserError(
             f"{self.origin}: its column {column!r} runs from {low:g} to {high:g}, which is no scale that ldata knows. "
@@ -88,24 +109,32 @@ class ScoredPairs(DerivedInput):
             f"data.source.columns.{column}=null."
         )
 
-    def settings(self) -> Any:
-        return self.positive_score
-
 
 def _pairs(item: Input, columns: ColumnMap, advance: Advance = unreported) -> Iterator[tuple[int, _Pair | BadRow]]:
-    names = cache(item.class_names)
-    return converted(item.all_rows(columns, advance), lambda row: _pair(row, shape_of(row), names))
+    class_names = cache(item.class_names)
+    return converted(item.all_rows(columns, advance), lambda row: _parse_pair(row, class_names))
 
 
-def _pair(row: Row, shape: Shape, class_names: Callable[[str], Sequence[str]]) -> _Pair:
+def _parse_pair(row: Row, class_names: Callable[[str], Sequence[str]]) -> _Pair:
+    shape = shape_of(row)
     if shape.query is None or shape.pos is None or shape.neg:
         raise BadRow("it is no scored pair, as the first row of its file is. Give it a file of its own.", "not_a_pair")
     passage = fields.texts({shape.pos: passages(row[shape.pos])}, shape.pos)[0]
-    value = row[shape.score] if shape.score else None
-    if isinstance(value, int) and (names := class_names(mapped_fields(row).get(str(shape.score), str(shape.score)))):
-        value = names[value] if 0 <= value < len(names) else "neutral"
-    score = math.inf if fields.is_absent(value) and shape.states_positive else verdict(value)
-    if score is None:
-        wanted = f"a number, true or false; or ignore it with data.source.columns.{shape.score or 'score'}=null"
-        raise fields.wrong_type(shape.score or "score", value, wanted)
+    score = _read_score(row, shape, class_names)
     return _Pair(row, fields.text(row, shape.query), passage, shape.score, score)
+
+
+def _read_score(row: Row, shape: Shape, class_names: Callable[[str], Sequence[str]]) -> float:
+    value = row[shape.score] if shape.score else None
+    if shape.score and isinstance(value, int):
+        names = class_names(mapped_fields(row).get(shape.score, shape.score))
+        if names:
+            value = names[value] if 0 <= value < len(names) else "neutral"
+    if fields.is_absent(value) and shape.states_positive:
+        return math.inf
+    score = verdict(value)
+    if score is None:
+        column = shape.score or "score"
+        wanted = f"a number, true or false; or ignore it with data.source.columns.{column}=null"
+        raise fields.wrong_type(column, value, wanted)
+    return score

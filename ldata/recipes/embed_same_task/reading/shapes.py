@@ -1,4 +1,7 @@
-"""The shapes of embedder data that can be read row by row, each as query, pos and neg."""
+"""Finds which columns of a row hold its query, positives, negatives and score, and reads it as query, pos and neg.
+
+The names of columns come in tiers, as `choose_column` takes them: a later tier counts only if no earlier one is there.
+"""
 
 import math
 import re
@@ -18,7 +21,8 @@ from ldata.sources import (
     unknown_shape,
 )
 
-JUDGED = "__judged__"  # in a row whose score has been found to be a positive's
+# The key that marks a scored pair as a match. Its value is the score's column and the least score of a match.
+JUDGED = "__judged__"
 
 _QUERIES = (
     ("query",),
@@ -44,6 +48,7 @@ _SCORES = (
     *("label", "gold_label", "is_duplicate", "labels", "score", "scores"),
     *("relevance", "rel", "grade", "similarity", "similarity_score", "relatedness_score"),
 )
+# The score that each label stands for. See `verdict`.
 _WORDS = {
     **dict.fromkeys(("true", "yes", "entailment", "duplicate", "equivalent", "paraphrase"), math.inf),
     **dict.fromkeys(("relevant", "positive", "pos", "match", "similar"), math.inf),
@@ -56,149 +61,190 @@ _WORDS = {
 _PASSAGE_IDS = re.compile(r"(pos|positive|positive_document|doc|corpus|passage|p)_?ids?")
 _ID = re.compile(r"[A-Za-z]{0,8}[-_]?\d+|[0-9a-f-]{24,40}")
 _LONG_ID = re.compile(r"[A-Za-z]{1,8}[-_]?\d{5,}|\d{6,}|[0-9a-f-]{24,40}")
+# The names of columns whose numbers are no scores.
 _NO_SCORE = re.compile(r"(^|_)(\w?id|idx|index|year|date|time\w*|count|length|size|unnamed:|impossible)(_|$)|^$")
 KNOWN_COLUMNS = (*chain(*_QUERIES, *_POSITIVES), *_NEGATIVES, *_SCORES)
 
 
 class Shape(NamedTuple):
-    """The columns of a row's parts. `score` says how well the two texts match, or each of a list of them."""
+    """The columns that hold the parts of a row. A part that the row lacks is None.
+
+    Attributes:
+        query: The column of the query.
+        pos: The column of the text, or the list of texts, that is paired with the query.
+        neg: The columns of negatives.
+        score: The column that says how well the two texts match, or how well each of a list of texts does.
+        states_positive: Whether the name of `pos` says that it holds positives, as "positive" does and "text2" does
+            not.
+    """
 
     query: str | None
     pos: str | None
     neg: list[str]
     score: str | None
-    states_positive: bool  # by its column's name
+    states_positive: bool
 
     def __str__(self) -> str:
-        if (self.query, self.pos) == ("query", "pos") and self.neg in ([], ["neg"]) and not self.score:
+        if self.query == "query" and self.pos == "pos" and self.neg in ([], ["neg"]) and not self.score:
             return "query, pos and neg"
-        negatives = f", negatives in {', '.join(self.neg if len(self.neg) < 4 else [self.neg[0], '...', self.neg[-1]])}"
-        parts = f"queries in {self.query}, positives in {self.pos}{negatives * bool(self.neg)}"
-        return parts + f", judged by {self.score}" * bool(self.score)
+        parts = [f"queries in {self.query}", f"positives in {self.pos}"]
+        if self.neg:
+            shown = self.neg if len(self.neg) < 4 else [self.neg[0], "...", self.neg[-1]]
+            parts.append(f"negatives in {', '.join(shown)}")
+        if self.score:
+            parts.append(f"judged by {self.score}")
+        return ", ".join(parts)
 
 
 def shape_of(row: Row) -> Shape:
+    """Returns the columns of the row's parts. Raises `BadRow` if several columns could be its query or its positive."""
     mapped = mapped_fields(row)
-    if type(row.get("pos")) is list and "query" in row and "neg" in row and not mapped:
+    if type(row.get("pos")) is list and "query" in row and "neg" in row and not mapped:  # the usual shape, at once
         return Shape("query", "pos", ["neg"], None, True)
     query = choose_column(row, "query", *_QUERIES)
     pos = choose_column({name: row[name] for name in row if name != query}, "pos", *_POSITIVES)
     states_positive = plain_column_name(mapped.get("pos", pos)) in ("pos", *_STATED_POSITIVES)
     neg = ["neg"] if "neg" in row else _negative_columns(row)
+    # In a file without a header, the third column is a score if it reads as one, and otherwise a negative.
     if "column_3" in row and verdict(row["column_3"]) is not None:
-        return Shape(query, pos, ["neg"] * ("neg" in row), "column_3", False)
+        return Shape(query, pos, ["neg"] if "neg" in row else [], "column_3", False)
     if pos is None or neg:
         return Shape(query, pos, neg, None, states_positive)
-    found = [name for name in score_columns(row) if _is_list(row[name]) == _is_list(row[pos])]
-    if states_positive and _is_list(row[pos]):
-        found = [name for name in found if "label" in name]  # scores of positives are a teacher's
-    elif states_positive:  # a word such as a topic is then just another column
-        found = [name for name in found if fields.is_absent(row[name]) or verdict(row[name]) is not None]
-    filled = (name for name in found if not fields.is_absent(row[name]))
-    return Shape(query, pos, neg, next(filled, next(iter(found), None)), states_positive)
-
-
-def score_columns(row: Row) -> list[str]:
-    """The likeliest first; or the one that the user named."""
-    return [name for name in ("score", "label") if name in mapped_fields(row)] or [
-        name for name in _SCORES if name in row
-    ]
-
-
-def possible_score(row: Row, taken: Collection[object]) -> str | None:
-    """A column of an unknown name that might judge the row."""
-    free = (name for name in row if name not in taken and not _NO_SCORE.search(plain_column_name(name)))
-    return next((name for name in free if verdict(row[name]) is not None), None)
-
-
-def is_negative(score: float, least: float) -> bool:
-    """Clearly no match, where a match has at least `least`. What lies between is neither."""
-    return score < min(least, least / 2)
-
-
-def are_ids(query: str, passages: Sequence[str]) -> bool:
-    """One short number may be an answer, unless its query is one too."""
-    is_telling = len(passages) > 1 or _ID.fullmatch(query) or _LONG_ID.fullmatch(passages[0])
-    return bool(is_telling) and all(map(_ID.fullmatch, passages))
+    return Shape(query, pos, neg, _choose_score_column(row, pos, states_positive), states_positive)
 
 
 def as_query_pos_neg(row: Row, positive_score: float | None) -> Row:
+    """Returns the row with the fields `query`, `pos` and `neg`, whichever columns held them.
+
+    Raises `BadRow` if the row cannot be read so, and `UnwantedRow` if it is sound but has no positive.
+
+    Args:
+        positive_score: The least score of a positive, in a row that scores each of a list of texts.
+    """
     shape = shape_of(row)
     if shape.query is None or shape.pos is None:
-        texts = [value for value in row.values() if isinstance(value, str) and not _ID.fullmatch(value)]
-        if len(texts) < 2 and any(name == "qid" or _PASSAGE_IDS.fullmatch(plain_column_name(name)) for name in row):
-            raise ids_without_texts(row)
-        raise unknown_shape(
-            row, "a query and a positive, or a text and a label", {"query": shape.query, "pos": shape.pos}
-        )
+        raise _unreadable(row, shape)
     if row.get("is_impossible") is True:
         raise UnwantedRow("its paragraph is marked as not answering it.", "unanswerable")
-    query, pos = fields.text(row, shape.query), fields.texts({shape.pos: passages(row[shape.pos])}, shape.pos)
+    query = fields.text(row, shape.query)
+    pos = fields.texts({shape.pos: passages(row[shape.pos])}, shape.pos)
     neg = [text for name in shape.neg for text in fields.optional_texts({name: passages(row[name])}, name)]
     if shape.pos not in _ANSWERS and are_ids(query, pos + neg):
-        raise ids_without_texts(row)
-    own: Row = {"query": query, "pos": pos, "neg": neg}
+        raise _ids_without_texts(row)
     needs_label = neg and not shape.states_positive and JUDGED not in row
-    if needs_label and any(verdict(row[name]) in (0, -math.inf) for name in score_columns(row)):
+    if needs_label and any(means_no_match(row[name]) for name in score_columns(row)):
         raise UnwantedRow("it is labelled as no match.", "low_score")
-    if _is_list(row[shape.pos]) and (shape.score or shape.pos in _SECOND_TEXTS):
-        own |= _labelled_list(row, shape, pos, positive_score)
+
+    parts: Row = {"query": query, "pos": pos, "neg": neg}
+    if is_list(row[shape.pos]) and (shape.score or shape.pos in _SECOND_TEXTS):
+        parts |= _divide_by_labels(row, shape, pos, positive_score)
     elif shape.score and JUDGED not in row and not fields.is_absent(row[shape.score]):
         raise BadRow(
             f"it has a {shape.score!r}, and its file is not read as scored pairs, which takes one in the first row and "
             f"no subclass. Give them a file of their own, or set data.source.columns.{shape.score}=null.",
             "unexpected_score",
         )
-    elif neg and shape.pos != "pos" and _is_list(row.get("scores")) and "pos_scores" not in row:
+    elif neg and shape.pos != "pos" and is_list(row.get("scores")) and "pos_scores" not in row:
         scores = fields.optional_numbers(row, "scores")  # sentence-transformers': the positive's, then the negatives'
-        own |= {"pos_scores": scores[: len(pos)], "neg_scores": scores[len(pos) :]}
-    return row | own
+        parts |= {"pos_scores": scores[: len(pos)], "neg_scores": scores[len(pos) :]}
+    return row | parts
+
+
+def score_columns(row: Row) -> list[str]:
+    """Returns the columns that may hold the row's score, the likeliest first; or just those that the user named."""
+    named_by_user = [name for name in ("score", "label") if name in mapped_fields(row)]
+    return named_by_user or [name for name in _SCORES if name in row]
+
+
+def possible_score(row: Row, taken: Collection[object]) -> str | None:
+    """Returns the first column outside `taken` whose value reads as a score, or None if there is none."""
+    for name, value in row.items():
+        if name not in taken and not _NO_SCORE.search(plain_column_name(name)) and verdict(value) is not None:
+            return name
+    return None
 
 
 def verdict(value: Any) -> float | None:
-    """A score; or for a word, infinity for a match, its negative for none, and NaN for neither."""
+    """Returns a value as a score, or None if it is neither a number nor a known label.
+
+    A label gives infinity for a match ("yes"), minus infinity for no match ("no"), and NaN for neither ("neutral").
+    """
     number = fields.as_number(value)
-    return (
-        _WORDS.get(plain_column_name(str(value)[:99])) if number is None and isinstance(value, str | bool) else number
-    )
+    if number is None and isinstance(value, str | bool):
+        return _WORDS.get(plain_column_name(str(value)[:99]))
+    return number
+
+
+def means_no_match(label: Any) -> bool:
+    """Returns whether a label is 0, or a word such as "no"."""
+    return verdict(label) in (0, -math.inf)
+
+
+def is_negative(score: float, threshold: float) -> bool:
+    """Returns whether a score is clearly no match's, where a match has at least `threshold`.
+
+    It must be below half of that too. At a threshold of 4, a 1 is a negative, and a 3 is neither that nor a match.
+    """
+    return score < min(threshold, threshold / 2)
+
+
+def are_ids(query: str, passages: Sequence[str]) -> bool:
+    """Returns whether the passages look like ids, and not like texts.
+
+    One short number may be an answer, unless its query is one too.
+    """
+    is_telling = len(passages) > 1 or _ID.fullmatch(query) or _LONG_ID.fullmatch(passages[0])
+    return bool(is_telling) and all(map(_ID.fullmatch, passages))
+
+
+def is_list(value: Any) -> bool:
+    """Returns whether a value is a list, or a cell of a table that spells one."""
+    return isinstance(fields.structured(value), list | tuple)
 
 
 def passages(value: Any) -> Any:
-    """With each `{title, text}` as one text."""
-    items = [parsed] if isinstance(parsed := fields.structured(value), dict) else parsed
+    """Returns a column's value with each `{title, text}` object as one text. Any other value stays as it is."""
+    parsed = fields.structured(value)
+    items = [parsed] if isinstance(parsed, dict) else parsed
     if not isinstance(items, list | tuple) or not any(isinstance(item, dict) for item in items):
         return value
     return [titled(item) if isinstance(item, dict) and "text" in item else item for item in items]
 
 
 def titled(passage: Mapping[str, Any]) -> str:
-    parts = (fields.optional_text(dict(passage), name) for name in ("title", "text"))
-    return " ".join(filter(None, parts))
-
-
-def ids_without_texts(row: Row) -> BadRow:
-    return BadRow(
-        f"the columns {list_columns(list(row))} hold ids, not texts. Point data.source.path at the folder that "
-        "also has "
-        "their corpus and queries, in files with those words in their names and the columns id and text. If "
-        "they are texts, call the positives' column `answer`.",
-        "bare_ids",
-    )
-
-
-def _is_list(value: Any) -> bool:
-    return isinstance(fields.structured(value), list | tuple)
+    """Returns a passage's `title` and `text`, joined by a space. Either may be missing."""
+    parts = [fields.optional_text(dict(passage), name) for name in ("title", "text")]
+    return " ".join(part for part in parts if part)
 
 
 def _negative_columns(row: Row) -> list[str]:
-    matches = ((_NUMBERED_NEGATIVE.fullmatch(plain_column_name(name)), name) for name in row)
-    numbered = [
-        (int(match[2]), name) for match, name in matches if match and (match[1] != "column" or int(match[2]) > 2)
-    ]
+    """Returns the columns that are named as negatives, and then the numbered ones, such as `negative_1`, in order."""
+    numbered = []
+    for name in row:
+        match = _NUMBERED_NEGATIVE.fullmatch(plain_column_name(name))
+        if not match:
+            continue
+        number = int(match[2])
+        if match[1] != "column" or number > 2:  # without a header, the first two are the query and the positive
+            numbered.append((number, name))
     return [name for name in _NEGATIVES if name in row] + [name for _, name in sorted(numbered)]
 
 
-def _labelled_list(row: Row, shape: Shape, texts: Sequence[str], positive_score: float | None) -> Row:
+def _choose_score_column(row: Row, pos: str, states_positive: bool) -> str | None:
+    """Returns the likeliest column that judges `pos`, preferring one that is filled."""
+    names = [name for name in score_columns(row) if is_list(row[name]) == is_list(row[pos])]
+    if states_positive and is_list(row[pos]):
+        names = [name for name in names if "label" in name]  # scores of positives are a teacher's
+    elif states_positive:  # a word such as a topic is then just another column
+        names = [name for name in names if fields.is_absent(row[name]) or verdict(row[name]) is not None]
+    for name in names:
+        if not fields.is_absent(row[name]):
+            return name
+    return names[0] if names else None
+
+
+def _divide_by_labels(row: Row, shape: Shape, texts: Sequence[str], positive_score: float | None) -> Row:
+    """Returns `pos` and `neg` for a list of texts with a list of labels, or nothing if all texts are positives."""
     if shape.score is None:
         if len(texts) == 1 or shape.pos in _ANSWERS:
             return {}
@@ -219,7 +265,26 @@ def _labelled_list(row: Row, shape: Shape, texts: Sequence[str], positive_score:
             f"field {shape.score!r} holds more than 0 and 1. Set data.positive_score to the least score of a positive.",
             "unknown_scale",
         )
-    least, judged = 1 if positive_score is None else positive_score, list(zip(texts, scores, strict=True))
-    if not (pos := [text for text, score in judged if score >= least]):
+    threshold = 1 if positive_score is None else positive_score
+    scored_texts = list(zip(texts, scores, strict=True))
+    pos = [text for text, score in scored_texts if score >= threshold]
+    if not pos:
         raise UnwantedRow("none of its texts is a positive.", "low_score")
-    return {"pos": pos, "neg": [text for text, score in judged if is_negative(score, least)]}
+    return {"pos": pos, "neg": [text for text, score in scored_texts if is_negative(score, threshold)]}
+
+
+def _unreadable(row: Row, shape: Shape) -> BadRow:
+    """Returns the error for a row in which no query or no positive was found."""
+    texts = [value for value in row.values() if isinstance(value, str) and not _ID.fullmatch(value)]
+    if len(texts) < 2 and any(name == "qid" or _PASSAGE_IDS.fullmatch(plain_column_name(name)) for name in row):
+        return _ids_without_texts(row)
+    return unknown_shape(row, "a query and a positive, or a text and a label", {"query": shape.query, "pos": shape.pos})
+
+
+def _ids_without_texts(row: Row) -> BadRow:
+    return BadRow(
+        f"the columns {list_columns(list(row))} hold ids, not texts. Point data.source.path at the folder that "
+        "also has their corpus and queries, in files with those words in their names and the columns id and text. If "
+        "they are texts, call the positives' column `answer`.",
+        "bare_ids",
+    )
