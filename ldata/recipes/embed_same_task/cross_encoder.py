@@ -1,4 +1,4 @@
-"""A model that reads a query and a passage together, as a teacher."""
+"""The teacher for mining: a model that reads a query and a passage together."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -6,38 +6,47 @@ from itertools import islice
 import torch
 
 from ldata import Tokenizer, UserError
+from ldata.common import blocks
 from ldata.modeling import load_classifier
 
-_PAIRS_AT_ONCE, _LONGEST = 32, 512
+_PAIRS_AT_ONCE = 32
+_MOST_TOKENS = 512  # in a pair
 
 
 class CrossEncoder:
+    """Scores pairs of a query and a passage with a sequence classifier of one or two classes."""
+
     def __init__(self, name: str, device: torch.device) -> None:
         self._model = load_classifier(name, "mine.cross_encoder").to(device).eval()
-        if (labels := self._model.config.num_labels) > 2:
+        labels = self._model.config.num_labels
+        if labels > 2:
             raise UserError(f"mine.cross_encoder: {name} has {labels} classes. Choose a model that gives one score.")
         self._tokenizer = Tokenizer(name).pretrained
-        self._length = min(self._tokenizer.model_max_length, _LONGEST)
+        self._max_length = min(self._tokenizer.model_max_length, _MOST_TOKENS)
 
     @torch.no_grad()
     def score(self, rows: Sequence[tuple[str, Sequence[str]]]) -> list[list[float]]:
-        """The logit of each query with each of its passages."""
-        pairs = [(query, text) for query, texts in rows for text in texts]
-        order, scores = (
-            sorted(range(len(pairs)), key=lambda index: sum(map(len, pairs[index]))),
-            torch.empty(len(pairs)),
+        """Returns for each (query, passages) the logit of the query with each passage, rounded to four decimals."""
+        pairs = [(query, passage) for query, passages in rows for passage in passages]
+        shortest_first = sorted(range(len(pairs)), key=lambda index: sum(map(len, pairs[index])))  # for less padding
+        scores = torch.empty(len(pairs))
+        for block in blocks(len(pairs), _PAIRS_AT_ONCE):
+            indices = shortest_first[block]
+            scores[indices] = self._logits([pairs[index] for index in indices])
+        rounded = (round(score, 4) for score in scores.tolist())
+        return [list(islice(rounded, len(passages))) for _, passages in rows]
+
+    def _logits(self, pairs: Sequence[tuple[str, str]]) -> torch.Tensor:
+        inputs = self._tokenizer(
+            [query for query, _ in pairs],
+            [passage for _, passage in pairs],
+            padding=True,
+            truncation=True,
+            max_length=self._max_length,
+            split_special_tokens=True,
+            return_tensors="pt",
         )
-        for start in range(0, len(pairs), _PAIRS_AT_ONCE):
-            chosen = order[start : start + _PAIRS_AT_ONCE]
-            inputs = self._tokenizer(
-                *map(list, zip(*(pairs[index] for index in chosen), strict=True)),
-                padding=True,
-                truncation=True,
-                max_length=self._length,
-                split_special_tokens=True,
-                return_tensors="pt",
-            )
-            logits = self._model(**inputs.to(self._model.device)).logits.float().cpu()
-            scores[chosen] = logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
-        values = (round(value, 4) for value in scores.tolist())
-        return [list(islice(values, len(texts))) for _, texts in rows]
+        logits = self._model(**inputs.to(self._model.device)).logits.float().cpu()
+        if logits.shape[1] == 1:
+            return logits[:, 0]
+        return logits[:, 1] - logits[:, 0]  # the log-odds of the second class

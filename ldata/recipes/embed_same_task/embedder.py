@@ -42,7 +42,7 @@ class Embedder:
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], device: str | torch.device = "cpu") -> "Embedder":
-        """Opens the `export` folder of a run."""
+        """Returns the embedder in the `export` folder of a run, on `device`."""
         settings = read_settings(Path(folder).expanduser(), _RECIPE)
         encoder = Encoder(folder, settings["sentence_pooling_method"], settings["normalized"]).to(device).eval()
         renderer = Renderer(Template(**settings["template"]), Tokenizer(folder))
@@ -52,30 +52,29 @@ class Embedder:
     def embed_queries(
         self, texts: Sequence[str], prompt: str | None = None, examples: Sequence[tuple[str, str]] = ()
     ) -> Tensor:
-        """[texts, width]. Also right for passages of sts and clustering.
+        """Returns float32 [texts, width] on the CPU: the embeddings of queries.
+
+        Use it for the passages of sts and clustering tasks too, since those are templated like queries.
 
         Args:
-            prompt: What the rows of the task had.
+            prompt: The instruction that the rows of the task had. See `prompts`.
             examples: (query, response) pairs. As many of the first as fit go before each query.
         """
         if self._texts.renderer.template.instruction(prompt) is None and all(self.prompts.values()):
             warn("The model was trained with instructions, and these queries have none. Pass one of `prompts`.")
-        if self._are_none(texts):
+        _refuse_single_string(texts)
+        if len(texts) == 0:
             return torch.empty(0, self._encoder.width)
-        return Searcher(self._encoder.embed).embed_all(
-            self._texts.queries(list(texts), [prompt] * len(texts), examples)
-        )
+        ids = self._texts.queries(list(texts), [prompt] * len(texts), examples)
+        return Searcher(self._encoder.embed).embed_all(ids)
 
     def embed_passages(self, texts: Sequence[str]) -> Tensor:
-        if self._are_none(texts):
+        """Returns float32 [texts, width] on the CPU: the embeddings of passages."""
+        _refuse_single_string(texts)
+        if len(texts) == 0:
             return torch.empty(0, self._encoder.width)
-        return Searcher(self._encoder.embed).embed_all(self._texts.passages(list(texts)))
-
-    @staticmethod
-    def _are_none(texts: Sequence[str]) -> bool:
-        if isinstance(texts, str):
-            raise UserError("The texts to embed are one string. Pass a list of strings.")
-        return not len(texts)
+        ids = self._texts.passages(list(texts))
+        return Searcher(self._encoder.embed).embed_all(ids)
 
 
 def write_embedder(folder: Path, encoder: Encoder, texts: TextEncoder, prompts: dict[str, str | None]) -> None:
@@ -92,3 +91,8 @@ def write_embedder(folder: Path, encoder: Encoder, texts: TextEncoder, prompts: 
         "normalized": encoder.normalized,
     }
     write_settings(folder, _RECIPE, settings)
+
+
+def _refuse_single_string(texts: Sequence[str]) -> None:
+    if isinstance(texts, str):
+        raise UserError("The texts to embed are one string. Pass a list of strings.")

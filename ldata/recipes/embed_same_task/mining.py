@@ -1,9 +1,9 @@
-"""Hard negatives, and teacher scores, for rows of pairs."""
+"""Adds hard negatives and teacher scores to rows, for `python -m ldata.mine`."""
 
 import logging
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
 from pathlib import Path
@@ -39,16 +39,19 @@ from ldata.store import column_map_of, parse_rows, sound_rows, split_keys
 
 log = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE, _PASSAGES_AT_ONCE = 512, 16384
+_ROWS_AT_ONCE = 512
+_PASSAGES_AT_ONCE = 16384
 
 
 @dataclass(frozen=True)
 class Mining:
-    """
+    """The options under `mine`: which negatives to add, and where to write the rows.
+
     Args:
         output: A `.jsonl` file for one input; else a folder, which gets a file for each task and split.
         negatives: How many to add to each row.
-        range_min, range_max: Candidates are those from and before these ranks, counted from 0 without the positives.
+        range_min: The first rank that is a candidate. Ranks count from 0, and leave out the query's positives.
+        range_max: Candidates end before this rank.
         margin: A negative's similarity is at least this far below that of the row's least similar positive.
         sampling: "top" takes the first candidates, "random" any.
         corpus: A source of further passages.
@@ -80,165 +83,252 @@ class Mining:
             raise UserError("mine.teacher_margin and mine.negatives=0 are for teacher scores. Set mine.cross_encoder.")
 
     def targets(self, inputs: Sequence[Input]) -> dict[Path, list[Input]]:
-        """Names from which a source reads the same tasks and splits."""
-        output, targets = local_folder("mine.output", self.output), defaultdict(list)
+        """Returns the files to write, each with its inputs. A source reads the same tasks and splits from their names.
+
+        Raises `UserError` if one of the files exists or cannot be made.
+        """
+        output = local_folder("mine.output", self.output)
+        targets: dict[Path, list[Input]] = {}
         for item in inputs:
-            targets[output / (f"{item.task}/{item.split}.jsonl" if item.split else f"{item.task}.jsonl")].append(item)
+            name = f"{item.task}/{item.split}.jsonl" if item.split else f"{item.task}.jsonl"
+            targets.setdefault(output / name, []).append(item)
         if output.suffix in (".jsonl", ".json"):
             if len(targets) > 1:
                 raise UserError(
                     f"mine.output is one file, and there are {len(targets)} tasks or splits. Give a folder."
                 )
-            targets = defaultdict(list, {output: list(inputs)})
-        if taken := [path for path in targets if path.exists()]:
-            raise UserError(f"mine.output: {taken[0]} exists. Remove it, or choose another place.")
-        if not next(folder for folder in next(iter(targets)).absolute().parents if folder.exists()).is_dir():
+            targets = {output: list(inputs)}
+        for path in targets:
+            if path.exists():
+                raise UserError(f"mine.output: {path} exists. Remove it, or choose another place.")
+        first_path = next(iter(targets))
+        nearest_existing = next(parent for parent in first_path.absolute().parents if parent.exists())
+        if not nearest_existing.is_dir():
             raise UserError(f"mine.output: a file is in the way of {output}. Choose another place.")
         return targets
 
 
+@dataclass(frozen=True)
+class _Corpus:
+    """The passages that are searched for one task and split.
+
+    Attributes:
+        texts: The distinct passages. Those that only held-out rows have come last.
+        for_training: How many of the first are candidates for a training row.
+        index_of: The index of each passage in `texts`.
+        embeddings: [texts, width].
+        known_positives: For each query, the texts that are never its negatives: its positives, and itself.
+    """
+
+    texts: list[str]
+    for_training: int
+    index_of: dict[str, int]
+    embeddings: Tensor
+    known_positives: dict[str, set[str]]
+
+
 class Miner:
-    """Holds the rows of one task and split, and the embeddings of its passages. Scores are held block by block."""
+    """Searches for each row's hard negatives, and writes the rows with them.
+
+    It holds the rows of one task and split, and the embeddings of its passages. Scores are held block by block.
+    """
 
     def __init__(self, options: Mining, data: EmbedSameTaskDataModule, encoder: Encoder, device: torch.device) -> None:
         self._options = options
         self._data = data
-        self._texts = hooks_of(data).text_encoder()
+        self._text_encoder = hooks_of(data).text_encoder()
         self._searcher = Searcher(encoder.to(device).eval().embed)
         self._device = device
         self._teacher = None if options.cross_encoder is None else CrossEncoder(options.cross_encoder, device)
-        self._more_passages = list(self._read_corpus())
+        self._extra_passages = list(self._read_extra_passages())
 
     def write(self, path: Path, inputs: Sequence[Input]) -> None:
-        records, added = [record for item in inputs for record in self._records(item)], list[int]()
+        """Mines the inputs of one task and split, and writes their rows to `path` as JSON Lines."""
+        records = [record for item in inputs for record in self._read_records(item)]
+        added_counts = []
         with open_whole(path) as file, tqdm(desc="Mining", total=len(records), unit="row") as bar:
-            for before, after in self._mined(records, inputs):
-                file.write(msgspec.json.encode(_as_row(after)) + b"\n")
-                added += [len(after.neg) - len(before.neg)] * _takes_negatives(before)
+            for record, mined in zip(records, self._mine(records, inputs), strict=True):
+                file.write(msgspec.json.encode(_as_row(mined)) + b"\n")
+                if _takes_negatives(record):
+                    added_counts.append(len(mined.neg) - len(record.neg))
                 bar.update()
-        log.info("%s: %s rows, with %s new negatives", path, f"{len(records):,}", f"{sum(added):,}")
-        if short := sum(count < self._options.negatives for count in added):
+        log.info("%s: %s rows, with %s new negatives", path, f"{len(records):,}", f"{sum(added_counts):,}")
+        short = sum(count < self._options.negatives for count in added_counts)
+        if short:
             warn(f"{short:,} rows got fewer than {self._options.negatives}. Raise mine.range_max, or lower the margin.")
         if self._teacher is None and any(record.scores and _takes_negatives(record) for record in records):
             warn("Rows that got negatives have lost their teacher scores. Set mine.cross_encoder to score them anew.")
 
-    def _mined(
-        self, records: Sequence[EmbedRecord], inputs: Sequence[Input]
-    ) -> Iterator[tuple[EmbedRecord, EmbedRecord]]:
-        known: dict[str, set[str]] = defaultdict(set)
-        for record in records:
-            known[record.query].update(record.pos, [record.query])
-        # What only held-out rows have comes last, and is no candidate for a training row.
-        trains = self._trains(records, inputs)
-        own = (text for record in compress(records, trains) for text in record.pos + record.neg)
-        joined = (text for item in inputs if isinstance(item, JoinedIds) for text in item.corpus().values())
-        for_training = dict.fromkeys([*own, *joined, *self._more_passages])
-        texts = list(for_training | dict.fromkeys(text for record in records for text in record.pos + record.neg))
-        places = {text: index for index, text in enumerate(texts)}
-        searches = self._options.negatives and any(map(_takes_negatives, records))
-        embeddings = self._embed_passages(texts, records[0]).to(self._device) if searches else None
+    def _mine(self, records: Sequence[EmbedRecord], inputs: Sequence[Input]) -> Iterator[EmbedRecord]:
+        """Yields each record with its new negatives and scores."""
+        is_training = self._is_training(records, inputs)
+        texts, for_training = self._collect_passages(records, is_training, inputs)
+        corpus = None
+        if self._options.negatives and any(map(_takes_negatives, records)):
+            corpus = self._build_corpus(records, texts, for_training)
         for block in blocks(len(records), _ROWS_AT_ONCE):
-            rows, candidates = records[block], dict[int, list[str]]()
-            for side, count in ((True, len(for_training)), (False, len(texts))):
-                if embeddings is not None and (chosen := np.flatnonzero(trains[block] == side).tolist()):
-                    found = self._candidates(
-                        [rows[index] for index in chosen], known, places, texts, embeddings[:count]
-                    )
-                    candidates |= dict(zip(chosen, found, strict=True))
-            yield from zip(
-                rows, self._completed(rows, [candidates.get(index, []) for index in range(len(rows))]), strict=True
-            )
+            rows = records[block]
+            candidates = self._candidates(rows, is_training[block], corpus)
+            if self._teacher is None:
+                yield from self._add_unscored(rows, candidates)
+            else:
+                yield from self._add_scored(rows, candidates, self._teacher)
 
-    def _trains(self, records: Sequence[EmbedRecord], inputs: Sequence[Input]) -> Array:
-        """A hash split goes by the query alone, so it will divide the mined file as it does these rows."""
+    def _is_training(self, records: Sequence[EmbedRecord], inputs: Sequence[Input]) -> Array:
+        """Returns for each record whether it is a training row. All are, unless a hash split will divide them.
+
+        A hash split goes by the query alone, so it will divide the mined file as it does these rows.
+        """
         if inputs[0].split or not isinstance(self._data.split, HashSplit):
             return np.ones(len(records), bool)
         keys = split_keys(map(self._data.split_key, records))
         return self._data.split.assign(keys, np.full(len(records), UNPUBLISHED, np.int8)) == TRAIN
 
-    def _embed_passages(self, texts: list[str], first: EmbedRecord) -> Tensor:
+    def _collect_passages(
+        self, records: Sequence[EmbedRecord], is_training: Array, inputs: Sequence[Input]
+    ) -> tuple[list[str], int]:
+        """Returns the distinct passages, and how many of the first are candidates for a training row."""
+        passages = dict.fromkeys(_passages_of(compress(records, is_training)))  # as an ordered set
+        for item in inputs:
+            if isinstance(item, JoinedIds):
+                passages |= dict.fromkeys(item.corpus().values())
+        passages |= dict.fromkeys(self._extra_passages)
+        # What only held-out rows have comes last, and is no candidate for a training row.
+        for_training = len(passages)
+        passages |= dict.fromkeys(_passages_of(records))
+        return list(passages), for_training
+
+    def _build_corpus(self, records: Sequence[EmbedRecord], texts: list[str], for_training: int) -> _Corpus:
+        known_positives: dict[str, set[str]] = defaultdict(set)
+        for record in records:
+            known_positives[record.query].update(record.pos, [record.query])
+        index_of = {text: index for index, text in enumerate(texts)}
+        embeddings = self._embed_passages(texts, records[0]).to(self._device)
+        return _Corpus(texts, for_training, index_of, embeddings, known_positives)
+
+    def _embed_passages(self, texts: list[str], first_record: EmbedRecord) -> Tensor:
         log.info("Embedding %s passages", f"{len(texts):,}")
-        encoder = self._texts
-        is_like_query = first.type and first.type.templated_passages
-        ids = encoder.queries(texts, [first.prompt] * len(texts)) if is_like_query else encoder.passages(texts)
+        if first_record.type and first_record.type.templated_passages:
+            ids = self._text_encoder.queries(texts, [first_record.prompt] * len(texts))
+        else:
+            ids = self._text_encoder.passages(texts)
         return self._searcher.embed_all(ids)
 
-    def _candidates(
-        self,
-        rows: Sequence[EmbedRecord],
-        known: dict[str, set[str]],
-        places: dict[str, int],
-        texts: list[str],
-        corpus: Tensor,
-    ) -> list[list[str]]:
-        """For each row, in the order in which they are to be taken."""
-        options = self._options
-        ids = self._texts.queries([row.query for row in rows], [row.prompt for row in rows])
-        queries = self._searcher.embed_all(ids).to(self._device)
-        pieces = zip(torch.arange(len(corpus)).split(_PASSAGES_AT_ONCE), corpus.split(_PASSAGES_AT_ONCE), strict=True)
-        found = top_matches(queries, pieces, options.range_max + max(len(known[row.query]) for row in rows))
-        candidates = []
-        for row, query, scores, indices in zip(rows, queries, *(part.tolist() for part in found), strict=True):
-            least = float((corpus[[places[text] for text in row.pos]] @ query).min())
-            ranked = [(texts[index], score) for index, score in zip(indices, scores, strict=True)]
-            in_range = [pair for pair in ranked if pair[0] not in known[row.query]][
-                options.range_min : options.range_max
-            ]
-            own = [text for text, score in in_range if options.margin is None or score < least - options.margin]
-            if options.sampling == "random":
-                random.Random(f"{self._data.seed} {row.query} {row.pos[0]}").shuffle(own)
-            candidates.append([text for text in own if text not in row.neg and _takes_negatives(row)])
+    def _candidates(self, rows: Sequence[EmbedRecord], is_training: Array, corpus: _Corpus | None) -> list[list[str]]:
+        """Returns for each row the texts that may become its negatives, in the order in which they are to be taken."""
+        candidates: list[list[str]] = [[] for _ in rows]
+        if corpus is None:
+            return candidates
+        for is_chosen, searched in ((is_training, corpus.for_training), (~is_training, len(corpus.texts))):
+            indices = np.flatnonzero(is_chosen).tolist()
+            if not indices:
+                continue
+            results = self._search([rows[index] for index in indices], corpus, searched)
+            for index, texts in zip(indices, results, strict=True):
+                candidates[index] = texts
         return candidates
 
-    def _completed(self, rows: Sequence[EmbedRecord], candidates: Sequence[list[str]]) -> list[EmbedRecord]:
-        wanted, margin = self._options.negatives, self._options.teacher_margin
-        if self._teacher is None:
-            pairs = zip(rows, candidates, strict=True)
-            return [replace(row, neg=row.neg + own[:wanted], scores=[]) if own else row for row, own in pairs]
-        scores = self._teacher.score([(row.query, row.pos + row.neg) for row in rows])
-        new: list[list[str]] = [[] for _ in rows]
-        waiting = list(map(list, candidates))
+    def _search(self, rows: Sequence[EmbedRecord], corpus: _Corpus, searched: int) -> list[list[str]]:
+        """Returns each row's candidates among the first `searched` passages of the corpus."""
+        ids = self._text_encoder.queries([row.query for row in rows], [row.prompt for row in rows])
+        queries = self._searcher.embed_all(ids).to(self._device)
+        index_blocks = torch.arange(searched).split(_PASSAGES_AT_ONCE)
+        embedding_blocks = corpus.embeddings[:searched].split(_PASSAGES_AT_ONCE)
+        # Known positives take no rank, so the search goes that much deeper.
+        depth = self._options.range_max + max(len(corpus.known_positives[row.query]) for row in rows)
+        scores, indices = top_matches(queries, zip(index_blocks, embedding_blocks, strict=True), depth)
+
+        candidates = []
+        for row, query, row_scores, row_indices in zip(rows, queries, scores.tolist(), indices.tolist(), strict=True):
+            known = corpus.known_positives[row.query]
+            matches = [(corpus.texts[index], score) for index, score in zip(row_indices, row_scores, strict=True)]
+            ranked = [(text, score) for text, score in matches if text not in known]
+            positives = corpus.embeddings[[corpus.index_of[text] for text in row.pos]]
+            candidates.append(self._select(row, ranked, least_positive=float((positives @ query).min())))
+        return candidates
+
+    def _select(self, row: EmbedRecord, ranked: list[tuple[str, float]], least_positive: float) -> list[str]:
+        """Returns the texts of the `ranked` (text, similarity) pairs that lie in the range and keep the margin."""
+        if not _takes_negatives(row):
+            return []
+        options = self._options
+        in_range = ranked[options.range_min : options.range_max]
+        texts = [text for text, score in in_range if _keeps_margin(score, least_positive, options.margin)]
+        if options.sampling == "random":
+            random.Random(f"{self._data.seed} {row.query} {row.pos[0]}").shuffle(texts)
+        return [text for text in texts if text not in row.neg]
+
+    def _add_unscored(self, rows: Sequence[EmbedRecord], candidates: Sequence[list[str]]) -> Iterator[EmbedRecord]:
+        """Yields the rows with their first candidates as negatives. A row that gets any loses its teacher scores."""
+        for row, texts in zip(rows, candidates, strict=True):
+            if texts:
+                yield replace(row, neg=row.neg + texts[: self._options.negatives], scores=[])
+            else:
+                yield row
+
+    def _add_scored(
+        self, rows: Sequence[EmbedRecord], candidates: Sequence[list[str]], teacher: CrossEncoder
+    ) -> Iterator[EmbedRecord]:
+        """Yields the rows with their first candidates that keep the teacher's margin, and with every text's score."""
+        wanted = self._options.negatives
+        scores = teacher.score([(row.query, row.pos + row.neg) for row in rows])
+        accepted: list[list[str]] = [[] for _ in rows]
+        waiting = [list(texts) for texts in candidates]
         # Round by round, so that no more candidates are scored than it takes.
-        while any(tried := [own[: wanted - len(kept)] for own, kept in zip(waiting, new, strict=True)]):
-            results = self._teacher.score([(row.query, own) for row, own in zip(rows, tried, strict=True)])
-            for index, (own, values) in enumerate(zip(tried, results, strict=True)):
-                del waiting[index][: len(own)]
-                least = min(scores[index][: len(rows[index].pos)])
-                for text, value in zip(own, values, strict=True):
-                    if margin is None or value < least - margin:
-                        new[index].append(text)
-                        scores[index].append(value)
-        return [
-            replace(row, neg=row.neg + own, scores=values) for row, own, values in zip(rows, new, scores, strict=True)
-        ]
+        while True:
+            trials = [texts[: wanted - len(kept)] for texts, kept in zip(waiting, accepted, strict=True)]
+            if not any(trials):
+                break
+            trial_scores = teacher.score([(row.query, texts) for row, texts in zip(rows, trials, strict=True)])
+            for index, row in enumerate(rows):
+                del waiting[index][: len(trials[index])]
+                least_positive = min(scores[index][: len(row.pos)])
+                for text, score in zip(trials[index], trial_scores[index], strict=True):
+                    if _keeps_margin(score, least_positive, self._options.teacher_margin):
+                        accepted[index].append(text)
+                        scores[index].append(score)
+        for row, negatives, row_scores in zip(rows, accepted, scores, strict=True):
+            yield replace(row, neg=row.neg + negatives, scores=row_scores)
 
-    def _records(self, item: Input) -> Iterator[EmbedRecord]:
-        source = self._data.source
-        parsed = parse_rows(item, item.all_rows(column_map_of(self._data)), self._data)
-        return sound_rows(item, ((each.number, each.record) for each in parsed), source.on_bad_row)
+    def _read_records(self, item: Input) -> Iterator[EmbedRecord]:
+        parsed_rows = parse_rows(item, item.all_rows(column_map_of(self._data)), self._data)
+        numbered = ((parsed.number, parsed.record) for parsed in parsed_rows)
+        return sound_rows(item, numbered, self._data.source.on_bad_row)
 
-    def _read_corpus(self) -> Iterator[str]:
-        if self._options.corpus is None:
+    def _read_extra_passages(self) -> Iterator[str]:
+        """Yields the passages of `mine.corpus` that are not blank."""
+        location = self._options.corpus
+        if location is None:
             return
-        source = self._data.source
-        for place, row in source.rows_at(
-            self._options.corpus, "mine.corpus", ("title", "text"), self._data.cache_dir, {}
-        ):
+        rows = self._data.source.rows_at(location, "mine.corpus", ("title", "text"), self._data.cache_dir, {})
+        for place, row in rows:
             try:
-                yield from filter(None, [passage_of(row)])
+                passage = passage_of(row)
             except BadRow as fault:
                 raise UserError(f"mine.corpus: {place}: {fault}") from None
+            if passage:
+                yield passage
+
+
+def _passages_of(records: Iterable[EmbedRecord]) -> Iterator[str]:
+    for record in records:
+        yield from record.pos + record.neg
+
+
+def _keeps_margin(score: float, least_positive: float, margin: float | None) -> bool:
+    return margin is None or score < least_positive - margin
 
 
 def _takes_negatives(record: EmbedRecord) -> bool:
-    """In a task of classes, another row's positive may well be this row's too."""
+    """Returns False in a task of classes, where another row's positive may well be this row's too."""
     return record.type is None or record.type.in_batch_negatives
 
 
 def _as_row(record: EmbedRecord) -> dict[str, Any]:
     row: dict[str, Any] = {"query": record.query, "pos": record.pos, "neg": record.neg}
     if record.scores:
-        row |= {"pos_scores": record.scores[: len(record.pos)], "neg_scores": record.scores[len(record.pos) :]}
+        row["pos_scores"] = record.scores[: len(record.pos)]
+        row["neg_scores"] = record.scores[len(record.pos) :]
     optional = {name: getattr(record, name) for name in ("prompt", "category", "batch_size", "train_group_size")}
-    optional["type"] = record.type and record.type.name
+    optional["type"] = record.type.name if record.type else None
     return row | {name: value for name, value in optional.items() if value is not None}

@@ -1,4 +1,4 @@
-"""What makes an export give ldata's embeddings in `SentenceTransformer(folder)`."""
+"""Writes the files that make an export give ldata's embeddings in `SentenceTransformer(folder)`."""
 
 import copy
 import json
@@ -9,7 +9,7 @@ from typing import Any
 from tokenizers.processors import TemplateProcessing
 
 from ldata.common import write_json
-from ldata.recipes.embed_same_task.template import Renderer
+from ldata.recipes.embed_same_task.template import Renderer, Template
 from ldata.recipes.embed_same_task.texts import TextEncoder
 
 _RESERVED = ("query", "document", "passage", "corpus")  # the prompts that encode_query and encode_document look for
@@ -19,20 +19,13 @@ _FORWARD = {"method": "forward", "method_output_name": "last_hidden_state"}
 def write_tokenizer_and_prompts(
     folder: Path, encoder: TextEncoder, instructions: Mapping[str, str | None], *, normalized: bool
 ) -> dict[str, Any]:
-    """`instructions` has each task's. Returns the settings of the transformer module."""
-    template, lengths = encoder.renderer.template, encoder.lengths
-    before, between, after = template.query_instruction_format.split("{}")
-    usual = template.query_instruction_for_retrieval
-    if usual is None and len(shared := set(instructions.values())) == 1:
-        [usual] = shared
-    named = {f"task {name}" if name in _RESERVED else name: text for name, text in instructions.items()} | {
-        "query": usual
-    }
-    prompts = {name: "" if text is None else before + text + between for name, text in named.items()}
-    endings = {"query": (after + template.icl_suffix_str) * any(prompts.values()), "document": ""}
-    if (lead := template.passage_instruction_for_retrieval) is not None:
-        before, between, endings["document"] = template.passage_instruction_format.split("{}")
-        prompts["document"] = before + lead + between
+    """Writes the tokenizer and `config_sentence_transformers.json`, and returns the transformer module's settings.
+
+    Args:
+        instructions: The instruction of each task, by the task's name.
+    """
+    lengths = encoder.lengths
+    prompts, endings = _prompts_and_endings(encoder.renderer.template, instructions)
     settings = {"model_type": "SentenceTransformer", "similarity_fn_name": "cosine" if normalized else "dot"}
     write_json(folder / "config_sentence_transformers.json", settings | {"prompts": prompts})
 
@@ -49,31 +42,71 @@ def write_tokenizer_and_prompts(
     return module
 
 
+def _prompts_and_endings(
+    template: Template, instructions: Mapping[str, str | None]
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Returns what goes before a text, by the prompt's name, and what goes after a "query" and a "document"."""
+    default_instruction = template.query_instruction_for_retrieval
+    distinct_instructions = set(instructions.values())
+    if default_instruction is None and len(distinct_instructions) == 1:
+        [default_instruction] = distinct_instructions
+    by_name = {f"task {task}" if task in _RESERVED else task: text for task, text in instructions.items()}
+    by_name["query"] = default_instruction
+
+    before, between, after = template.query_instruction_format.split("{}")
+    prompts = {name: "" if text is None else before + text + between for name, text in by_name.items()}
+    endings = {"query": "", "document": ""}
+    if any(prompts.values()):
+        endings["query"] = after + template.icl_suffix_str
+
+    passage_instruction = template.passage_instruction_for_retrieval
+    if passage_instruction is not None:
+        before, between, after = template.passage_instruction_format.split("{}")
+        prompts["document"] = before + passage_instruction + between
+        endings["document"] = after
+    return prompts, endings
+
+
 def _framing_tokenizer(renderer: Renderer) -> Any:
-    """A tokenizer that itself appends the end-of-text token that training appended."""
+    """Returns a copy of the tokenizer that itself appends the end-of-text token that training appended."""
     tokenizer: Any = copy.deepcopy(renderer.tokenizer.pretrained)
-    tokenizer.padding_side, tokenizer.chat_template = "right", None
-    opening, closing = (ids.tolist() for ids in renderer.frame)
-    if closing != renderer.tokenizer.frame[1].tolist():
-        before, after = map(tokenizer.convert_ids_to_tokens, (opening, closing))
+    tokenizer.padding_side = "right"
+    tokenizer.chat_template = None
+    opening_ids, closing_ids = (ids.tolist() for ids in renderer.frame)
+    _, default_closing = renderer.tokenizer.frame
+    if closing_ids != default_closing.tolist():
+        opening = tokenizer.convert_ids_to_tokens(opening_ids)
+        closing = tokenizer.convert_ids_to_tokens(closing_ids)
+        id_of_token = dict(zip(opening + closing, opening_ids + closing_ids, strict=True))
         tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
-            single=[*before, "$A", *after],
-            pair=[*before, "$A", *after, "$B", *after],
-            special_tokens=list(dict(zip(before + after, opening + closing, strict=True)).items()),
+            single=[*opening, "$A", *closing],
+            pair=[*opening, "$A", *closing, "$B", *closing],
+            special_tokens=list(id_of_token.items()),
         )
     return tokenizer
 
 
-def _chat_template(tokenizer: Any, renderer: Renderer, endings: Mapping[str, str], document: str | None) -> str:
-    """sentence-transformers passes a prompt as a system turn, and has the tokenizer add no frame."""
+def _chat_template(tokenizer: Any, renderer: Renderer, endings: Mapping[str, str], document_prompt: str | None) -> str:
+    """Returns a Jinja template that renders a text as training did: its prompt, its ending and the frame around them.
+
+    sentence-transformers passes a prompt as a system turn, and has the tokenizer add no frame.
+    """
     opening, closing = ("".join(tokenizer.convert_ids_to_tokens(ids.tolist())) for ids in renderer.frame)
     # SentencePiece may mark a word's start at the start of a text, and not after a special token.
     loses_mark = tokenizer.encode(f"{opening}a{closing}", add_special_tokens=False) != tokenizer.encode("a")
-    start = f"{json.dumps(opening)} ~ ('' if text.startswith('<') else {json.dumps(' ' * loses_mark)})"
-    texts = (json.dumps(text, ensure_ascii=False) for text in (endings["document"], document or "", endings["query"]))
-    return (
-        "{%- set prompt = messages[0].content if messages | length > 1 else '' -%}"
-        "{%- set text = prompt ~ messages[-1].content -%}"
-        + "{{%- set ending = '' if not prompt else ({} if prompt == {} else {}) -%}}".format(*texts)
-        + f"{{{{- {start} ~ text ~ ending ~ {json.dumps(closing)} -}}}}"
-    )
+    gap = " " if loses_mark else ""
+
+    # These are Jinja expressions, in which a JSON string is a literal.
+    start = f"{json.dumps(opening)} ~ ('' if text.startswith('<') else {json.dumps(gap)})"
+    is_document = f"prompt == {json.dumps(document_prompt or '', ensure_ascii=False)}"
+    document_ending = json.dumps(endings["document"], ensure_ascii=False)
+    query_ending = json.dumps(endings["query"], ensure_ascii=False)
+    ending = f"'' if not prompt else ({document_ending} if {is_document} else {query_ending})"
+    output = f"{start} ~ text ~ ending ~ {json.dumps(closing)}"
+    statements = [
+        "{%- set prompt = messages[0].content if messages | length > 1 else '' -%}",
+        "{%- set text = prompt ~ messages[-1].content -%}",
+        "{%- set ending = " + ending + " -%}",
+        "{{- " + output + " -}}",
+    ]
+    return "".join(statements)

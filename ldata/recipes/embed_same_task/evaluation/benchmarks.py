@@ -1,4 +1,4 @@
-"""Evaluation that needs all texts at once. A benchmark holds finished token ids."""
+"""The evaluations that need all texts at once: retrieval from a corpus, and the similarity of pairs."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,23 +14,31 @@ from ldata.modeling import DEEPEST_RANK, RANKING_METRICS, score_rankings, spearm
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator
 from ldata.recipes.embed_same_task.evaluation.search import Searcher
 from ldata.recipes.embed_same_task.known_positives import queries_as_passages
-from ldata.recipes.embed_same_task.tasks import kind_of
+from ldata.recipes.embed_same_task.tasks import EmbedKind, kind_of
 from ldata.store import Store
 
-PLAIN, WITH_EXAMPLES = "", "with_examples/"
+# Queries are scored in up to two forms. These are the prefixes of their metrics.
+PLAIN = ""
+WITH_EXAMPLES = "with_examples/"
 
 
 class Benchmark(Protocol):
-    def names(self) -> list[str]: ...
+    """Texts, held as finished token ids, with a way to score an embedder on them."""
 
-    def score(self, searcher: Searcher) -> dict[str, float]: ...
+    def names(self) -> list[str]:
+        """Returns the keys of `score`'s result."""
+
+    def score(self, searcher: Searcher) -> dict[str, float]:
+        """Embeds the texts and returns the metrics. All ranks must call it."""
 
 
 @dataclass(frozen=True)
 class Retrieval:
-    """
+    """A `Benchmark` that ranks a corpus for each query.
+
     Attributes:
         queries: The same queries in each form, under the prefix of its metrics.
+        corpus: The passages.
         grades: For each query, the gain of each relevant index of `corpus`.
         itself: For each query, the index of its own text in `corpus`, which is not ranked unless it is relevant; or -1.
         is_classification: Whether the corpus is the names of classes.
@@ -43,79 +51,113 @@ class Retrieval:
     is_classification: bool = False
 
     def names(self) -> list[str]:
-        kinds = ["class_accuracy"] if self.is_classification else RANKING_METRICS
-        return [prefix + kind for prefix in self.queries for kind in kinds]
+        """Returns the keys of `score`'s result."""
+        metrics = ["class_accuracy"] if self.is_classification else RANKING_METRICS
+        return [prefix + metric for prefix in self.queries for metric in metrics]
 
     def score(self, searcher: Searcher) -> dict[str, float]:
+        """Returns the ranking metrics, or the accuracy of a classification, for each form of the queries."""
         embeddings = torch.cat([searcher.embed_all(ids) for ids in self.queries.values()])
-        nearest = np.split(searcher.nearest(embeddings, self.corpus, DEEPEST_RANK + 1), len(self.queries))
-        metrics: dict[str, float] = {}
-        for prefix, found in zip(self.queries, nearest, strict=True):
-            rankings = [
-                [index for index in ranking if index != own or index in relevant][:DEEPEST_RANK]
-                for ranking, own, relevant in zip(found.tolist(), self.itself, self.grades, strict=True)
-            ]
-            if self.is_classification:
-                right = [ranking[0] in relevant for ranking, relevant in zip(rankings, self.grades, strict=True)]
-                scores = {"class_accuracy": float(np.mean(right))}
-            else:
-                scores = score_rankings(rankings, self.grades)
-            metrics |= {prefix + name: value for name, value in scores.items()}
+        nearest = searcher.nearest(embeddings, self.corpus, DEEPEST_RANK + 1)  # one more, for the query's own text
+        metrics = {}
+        for prefix, nearest_of_form in zip(self.queries, np.split(nearest, len(self.queries)), strict=True):
+            for name, value in self._score_form(nearest_of_form).items():
+                metrics[prefix + name] = value
         return metrics
+
+    def _score_form(self, nearest: Array) -> dict[str, float]:
+        rankings = []
+        for indices, itself, relevant in zip(nearest.tolist(), self.itself, self.grades, strict=True):
+            ranking = [index for index in indices if index != itself or index in relevant]
+            rankings.append(ranking[:DEEPEST_RANK])
+        if self.is_classification:
+            is_right = [ranking[0] in relevant for ranking, relevant in zip(rankings, self.grades, strict=True)]
+            return {"class_accuracy": float(np.mean(is_right))}
+        return score_rankings(rankings, self.grades)
 
 
 @dataclass(frozen=True)
 class Similarity:
-    """`firsts` are in each form, as a `Retrieval`'s queries are."""
+    """A `Benchmark` that compares the similarities of pairs of texts with their true scores.
+
+    Attributes:
+        firsts: The first text of each pair, in each form, as a `Retrieval`'s queries are.
+        seconds: The second text of each pair.
+        scores: The true score of each pair.
+    """
 
     firsts: Mapping[str, Ragged]
     seconds: Ragged
     scores: Array
 
     def names(self) -> list[str]:
+        """Returns the keys of `score`'s result."""
         return [f"{prefix}spearman" for prefix in self.firsts]
 
     def score(self, searcher: Searcher) -> dict[str, float]:
+        """Returns Spearman's correlation for each form of the first texts."""
         seconds = searcher.embed_all(self.seconds)
-        similarities = {prefix: (searcher.embed_all(ids) * seconds).sum(dim=1) for prefix, ids in self.firsts.items()}
-        return {f"{prefix}spearman": spearman(values.numpy(), self.scores) for prefix, values in similarities.items()}
+        metrics = {}
+        for prefix, ids in self.firsts.items():
+            similarities = (searcher.embed_all(ids) * seconds).sum(dim=1)
+            metrics[f"{prefix}spearman"] = spearman(similarities.numpy(), self.scores)
+        return metrics
 
 
 def from_rows(
     store: Store, task: Task, row_ids: Array, training_ids: Array, collator: ContrastiveCollator
 ) -> Retrieval:
-    """Each distinct query against the positives of all rows, and as many of their negatives as a group holds.
+    """Returns the benchmark that stored rows of one task make.
 
-    Its examples are the task's first training rows.
+    Each distinct query is ranked against the positives of all rows, and as many of their negatives as a group holds.
+
+    Args:
+        training_ids: The task's training rows, the first of which are the in-context examples.
     """
-    kind, texts, positives = kind_of(task), store.texts, store.read("positives", row_ids)
-    renderer, instructed = kind.renderer, store.read("instructed", row_ids) > 0
-    passages = store.read("passages", row_ids).head(positives + kind.group_size - 1)
-    references, owners = passages.flat(), np.arange(len(row_ids)).repeat(passages.lengths)
-    ids, firsts, places = np.unique(texts.identities(references), return_index=True, return_inverse=True)
-    ending, has_ending = kind.passage_ending(instructed[owners[firsts]])
-    corpus = renderer.finish(texts.tokens(references[firsts]), collator.passage_max_len, ending, has_ending)
+    kind = kind_of(task)
+    renderer = kind.renderer
+    instructed = store.read("instructed", row_ids) > 0
+    corpus, index_of, positives = _corpus_of_rows(store, row_ids, instructed, kind, collator.passage_max_len)
 
     queries = store.read("query", row_ids).flat()
-    query_ids, rows = texts.identities(queries).tolist(), dict[int, int]()
-    grades: dict[int, dict[int, float]] = defaultdict(dict)
-    for row, own in enumerate(Ragged.from_lengths(places, passages.lengths).head(positives)):
-        grades[rows.setdefault(query_ids[row], row)] |= dict.fromkeys(own.tolist(), 1.0)
-    chosen, index_of = np.array(list(grades)), {text: index for index, text in enumerate(ids.tolist())}
+    first_row_of_query: dict[int, int] = {}
+    grades: dict[int, dict[int, float]] = defaultdict(dict)  # by the first row of each query
+    for row, identity in enumerate(store.texts.identities(queries).tolist()):
+        first_row = first_row_of_query.setdefault(identity, row)
+        grades[first_row] |= dict.fromkeys(positives[row].tolist(), 1.0)
+    first_rows = np.array(list(grades))
 
-    forms = {PLAIN: texts.tokens(queries[chosen])}
-    givers = training_ids[: collator.most_examples(renderer) * collator.uses_examples(kind)]
-    givers = givers[store.read("responses", givers).lengths > 0]
-    if len(givers) and instructed.all():
-        asked, answers = (texts.tokens(store.read(name, givers).head(1).flat()) for name in ("query", "responses"))
-        forms[WITH_EXAMPLES] = collator.after_examples(forms[PLAIN], asked, answers, renderer)
+    forms = {PLAIN: store.texts.tokens(queries[first_rows])}
+    example_count = collator.most_examples(renderer) if collator.uses_examples(kind) else 0
+    example_ids = training_ids[:example_count]
+    example_ids = example_ids[store.read("responses", example_ids).lengths > 0]
+    if len(example_ids) and instructed.all():
+        example_queries = store.texts.tokens(store.read("query", example_ids).head(1).flat())
+        responses = store.texts.tokens(store.read("responses", example_ids).head(1).flat())
+        forms[WITH_EXAMPLES] = collator.after_examples(forms[PLAIN], example_queries, responses, renderer)
     finished = {
-        prefix: renderer.finish(form, collator.query_max_len, renderer.query.ending, instructed[chosen])
-        for prefix, form in forms.items()
+        prefix: renderer.finish(ids, collator.query_max_len, renderer.query.ending, instructed[first_rows])
+        for prefix, ids in forms.items()
     }
-    return Retrieval(
-        finished,
-        corpus,
-        list(grades.values()),
-        [index_of.get(text, -1) for text in queries_as_passages(store, row_ids[chosen]).tolist()],
-    )
+    itself = [index_of.get(identity, -1) for identity in queries_as_passages(store, row_ids[first_rows]).tolist()]
+    return Retrieval(finished, corpus, list(grades.values()), itself)
+
+
+def _corpus_of_rows(
+    store: Store, row_ids: Array, instructed: Array, kind: EmbedKind, max_len: int
+) -> tuple[Ragged, dict[int, int], Ragged]:
+    """Collects the distinct passages of the rows.
+
+    Returns:
+        Their finished ids, the index of each by its identity, and for each row the indices of its positives.
+    """
+    positive_counts = store.read("positives", row_ids)
+    passages = store.read("passages", row_ids).head(positive_counts + kind.group_size - 1)
+    references = passages.flat()
+    row_of_reference = np.arange(len(row_ids)).repeat(passages.lengths)
+    identities, firsts, indices = np.unique(store.texts.identities(references), return_index=True, return_inverse=True)
+
+    ending, has_ending = kind.passage_ending(instructed[row_of_reference[firsts]])
+    corpus = kind.renderer.finish(store.texts.tokens(references[firsts]), max_len, ending, has_ending)
+    index_of = {identity: index for index, identity in enumerate(identities.tolist())}
+    return corpus, index_of, Ragged.from_lengths(indices, passages.lengths).head(positive_counts)

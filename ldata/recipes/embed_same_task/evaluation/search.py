@@ -1,7 +1,8 @@
-"""Embedding many texts and finding each query's nearest, with results that do not depend on the number of ranks."""
+"""Embeds many texts and finds each query's nearest, with results that do not depend on the number of ranks."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,53 +17,86 @@ _TEXTS_AT_ONCE = 256
 _QUERIES_AT_ONCE = 2048
 
 
+class Matches(NamedTuple):
+    """The similarities of some passages to each query, and their indices in the corpus. Both are [queries, any]."""
+
+    scores: Tensor
+    indices: Tensor
+
+
 @dataclass(frozen=True)
 class Searcher:
-    """Texts go in blocks that are the same on any number of ranks, and each rank takes whole blocks."""
+    """Embeds and searches texts, with the work shared among the ranks. All ranks must make the same calls.
+
+    Texts go in blocks that are the same on any number of ranks, and each rank takes whole blocks.
+
+    Attributes:
+        embed: Maps finished ids to [texts, width].
+    """
 
     embed: Embed
     replicas: Replicas = field(default_factory=Replicas)
 
     def embed_all(self, texts: Ragged) -> Tensor:
-        """On every rank, and on the CPU."""
-        pieces = self.replicas.gather_lists([(rows, values.cpu()) for rows, values in self.own_blocks(texts)])
-        rows, values = (torch.cat(parts) for parts in zip(*pieces, strict=True))
-        return values[rows.argsort()]
-
-    def own_blocks(self, texts: Ragged) -> Iterator[tuple[Tensor, Tensor]]:
-        """The indices and the embeddings of texts of similar lengths."""
-        order = np.argsort(-texts.lengths, kind="stable")
-        for block in list(blocks(len(texts), _TEXTS_AT_ONCE))[self.replicas.index :: self.replicas.count]:
-            rows = np.sort(order[block])
-            yield torch.from_numpy(rows), self.embed(texts.take(rows))
+        """Returns [texts, width]: the embeddings in the order of the texts, on every rank and on the CPU."""
+        of_this_rank = [(indices, embeddings.cpu()) for indices, embeddings in self._embed_share(texts)]
+        of_all_ranks = self.replicas.gather_lists(of_this_rank)
+        indices, embeddings = (torch.cat(parts) for parts in zip(*of_all_ranks, strict=True))
+        return embeddings[indices.argsort()]
 
     def nearest(self, queries: Tensor, corpus: Ragged, count: int) -> Array:
-        """[queries, up to count] indices, the nearest first. The corpus's embeddings are never all held."""
-        found = self.replicas.gather_lists([top_matches(queries, self.own_blocks(corpus), count)])
-        return _best(found, count)[1].numpy()
+        """Returns [queries, up to count] indices into `corpus`, the nearest first.
+
+        The corpus's embeddings are never all held.
+        """
+        of_this_rank = top_matches(queries, self._embed_share(corpus), count)
+        return _merge(self.replicas.gather_lists([of_this_rank]), count).indices.numpy()
+
+    def _embed_share(self, texts: Ragged) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields the indices and the embeddings of each of this rank's blocks. A block has texts of similar lengths."""
+        longest_first = np.argsort(-texts.lengths, kind="stable")
+        all_blocks = list(blocks(len(texts), _TEXTS_AT_ONCE))
+        for block in all_blocks[self.replicas.index :: self.replicas.count]:
+            indices = np.sort(longest_first[block])
+            yield torch.from_numpy(indices), self.embed(texts.take(indices))
 
 
-def top_matches(queries: Tensor, corpus: Iterable[tuple[Tensor, Tensor]], count: int) -> tuple[Tensor, Tensor]:
-    """Scores and indices on the CPU, [queries, up to count], from blocks of indices and embeddings."""
-    parts = list(queries.split(_QUERIES_AT_ONCE))
-    best = [(part[:, :0], part[:, :0].long()) for part in parts]
-    for rows, embeddings in corpus:
-        for index, (part, so_far) in enumerate(zip(parts, best, strict=True)):
-            parts[index] = part = part.to(embeddings.device)
-            with torch.autocast(part.device.type, enabled=False):
-                scores = part @ embeddings.T
-            new = scores, rows.to(part.device).expand_as(scores)
-            if len(rows) > 4 * count:  # spares sorting a large block, at the price of the order among its ties
-                top = scores.topk(count, dim=1, sorted=False)
-                new = top.values, new[1].gather(1, top.indices)
-            best[index] = _best([(so_far[0].to(part.device), so_far[1].to(part.device)), new], count)
-    scores, indices = (torch.cat(parts).cpu() for parts in zip(*best, strict=True))
-    return scores, indices
+def top_matches(queries: Tensor, corpus: Iterable[tuple[Tensor, Tensor]], count: int) -> Matches:
+    """Returns each query's `count` best matches by the dot product, the best first and on the CPU.
+
+    Args:
+        queries: [queries, width].
+        corpus: Blocks of passages, each as their indices and their embeddings.
+    """
+    query_blocks = list(queries.split(_QUERIES_AT_ONCE))
+    best = [Matches(block[:, :0], block[:, :0].long()) for block in query_blocks]  # none yet
+    for indices, embeddings in corpus:
+        device = embeddings.device
+        query_blocks = [block.to(device) for block in query_blocks]
+        for position, block in enumerate(query_blocks):
+            so_far = Matches(best[position].scores.to(device), best[position].indices.to(device))
+            best[position] = _merge([so_far, _match_block(block, indices, embeddings, count)], count)
+    return Matches(
+        scores=torch.cat([matches.scores for matches in best]).cpu(),
+        indices=torch.cat([matches.indices for matches in best]).cpu(),
+    )
 
 
-def _best(found: list[tuple[Tensor, Tensor]], count: int) -> tuple[Tensor, Tensor]:
-    """Of equal scores, the lower index comes first."""
-    scores, indices = (torch.cat(parts, dim=1) for parts in zip(*found, strict=True))
+def _match_block(queries: Tensor, indices: Tensor, embeddings: Tensor, count: int) -> Matches:
+    """Returns unsorted matches from one block of passages, with each query's best `count` among them."""
+    with torch.autocast(queries.device.type, enabled=False):
+        scores = queries @ embeddings.T
+    indices = indices.to(queries.device).expand_as(scores)
+    if len(embeddings) > 4 * count:  # spares sorting a large block, at the price of the order among its ties
+        top = scores.topk(count, dim=1, sorted=False)
+        return Matches(top.values, indices.gather(1, top.indices))
+    return Matches(scores, indices)
+
+
+def _merge(parts: list[Matches], count: int) -> Matches:
+    """Returns each query's best `count` over all parts, the best first. Of equal scores, the lower index is first."""
+    scores = torch.cat([part.scores for part in parts], dim=1)
+    indices = torch.cat([part.indices for part in parts], dim=1)
     indices, by_index = indices.sort(dim=1)
     scores, order = scores.gather(1, by_index).sort(dim=1, descending=True, stable=True)
-    return scores[:, :count], indices.gather(1, order[:, :count])
+    return Matches(scores[:, :count], indices.gather(1, order[:, :count]))
