@@ -1,12 +1,13 @@
 """Finds, before step 0, the settings under which batches would teach nothing or less than the user expects."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from ldata import BasePlan, Prepared, Task, UserError
-from ldata.common import Array, warn
+from ldata.common import Array, blocks, warn
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator, InContextCollator
 from ldata.recipes.embed_same_task.records import CLUSTERING
 from ldata.recipes.embed_same_task.tasks import kind_of
@@ -17,7 +18,13 @@ _ROWS_AT_ONCE = 1 << 15
 
 
 def check_company(plans: Mapping[str, BasePlan], replicas: int = 1) -> None:
-    """A query without negatives of its own needs another row beside it; with `replicas`, on its own rank."""
+    """Checks that every query without negatives of its own has another row in its batch.
+
+    Raises `UserError` if a training query has none, and warns of a held-out one.
+
+    Args:
+        replicas: The ranks that divide a batch without sharing negatives. The other row must be on the query's rank.
+    """
     for split, plan in plans.items():
         for pool in plan.pools:
             if not pool.steps or not pool.needs_company:
@@ -25,12 +32,12 @@ def check_company(plans: Mapping[str, BasePlan], replicas: int = 1) -> None:
             # The first batch and the last two are all the sizes there are.
             batches = {0, max(pool.steps - 2, 0), pool.steps - 1}
             sizes = {pool.boundary(batch + 1) - pool.boundary(batch) for batch in batches}
-            lonely = [size for size in sizes if size <= replicas or size % -(-size // replicas) == 1]
-            if not lonely:
+            lonely_sizes = [size for size in sizes if _leaves_a_row_alone(size, replicas)]
+            if not lonely_sizes:
                 continue
             problem = (
                 f"A {split} query of task {pool.name} has no negative at all: none of its own is used (field 'neg' is "
-                f"empty, or the group size is 1), and its batch of {lonely[0]} "
+                f"empty, or the group size is 1), and its batch of {lonely_sizes[0]} "
             )
             if replicas > 1:
                 problem += f"leaves it alone on one of {replicas} ranks. Set model.negatives_cross_device=true."
@@ -44,26 +51,18 @@ def check_company(plans: Mapping[str, BasePlan], replicas: int = 1) -> None:
 
 
 def check_collator(collator: ContrastiveCollator, splits: Mapping[str, TaskRows], store: Store) -> None:
+    """Raises `UserError` if the collator's options cannot work with the rows, and warns of options without effect."""
     for tasks in splits.values():
         for task, row_ids in tasks.items():
             _check_room(collator, task, row_ids, store)
-    tasks = splits["train"]
-    for task, row_ids in tasks.items():
-        if isinstance(collator, InContextCollator) and collator.uses_examples(kind_of(task)):
-            _check_examples(collator, task, row_ids, store)
+    training_tasks = splits["train"]
     if isinstance(collator, InContextCollator):
-        _check_example_options_act(collator, tasks, store)
-    is_custom = any(kind_of(task).renderer.template.is_custom for task in tasks)
-    if is_custom and not any(store.read("instructed", row_ids).any() for row_ids in tasks.values()):
-        warn(
-            "data.query_instruction_format and data.icl_suffix_str are not used, as no query has an instruction. "
-            "Give rows a 'prompt', or set data.query_instruction_for_retrieval."
-        )
-    scored = [task.name for task, row_ids in tasks.items() if store.read("scored", row_ids).any()]
-    if collator.knowledge_distillation and not scored:
-        warn("data.collator.knowledge_distillation is on, but no training row has pos_scores and neg_scores.")
-    if scored and not collator.knowledge_distillation:
-        warn(f"The teacher scores of {', '.join(scored)} are unused. Set data.collator.knowledge_distillation=true.")
+        for task, row_ids in training_tasks.items():
+            if collator.uses_examples(kind_of(task)):
+                _check_examples(collator, task, row_ids, store)
+        _warn_of_unused_example_options(collator, training_tasks, store)
+    _warn_of_unused_template(training_tasks, store)
+    _warn_of_unused_distillation(collator, training_tasks, store)
 
 
 def count_tasks(collator: ContrastiveCollator, prepared: Prepared) -> dict[str, dict[str, Any]]:
@@ -78,7 +77,7 @@ def count_tasks(collator: ContrastiveCollator, prepared: Prepared) -> dict[str, 
 def _count_task(collator: ContrastiveCollator, task: Task, row_ids: Array, store: Store) -> dict[str, Any]:
     kind = kind_of(task)
     negatives = store.read("negatives", row_ids)
-    counts = {
+    return {
         "type": kind.type.name,
         "group_size": kind.group_size,
         "in_batch_negatives": kind.in_batch_negatives,
@@ -86,66 +85,66 @@ def _count_task(collator: ContrastiveCollator, task: Task, row_ids: Array, store
         "rows_with_scores": int(store.read("scored", row_ids).sum()),
         "rows_without_negatives": int((negatives == 0).sum()),
         "rows_with_repeated_negatives": int(((negatives > 0) & (negatives < kind.group_size - 1)).sum()),
+        "queries_cut": _count_longer_texts(store, "query", row_ids, kind.renderer.room(collator.query_max_len)),
+        "passages_cut": _count_longer_texts(store, "passages", row_ids, kind.renderer.room(collator.passage_max_len)),
     }
-    limits = {"queries": ("query", collator.query_max_len), "passages": ("passages", collator.passage_max_len)}
-    for name, (column, limit) in limits.items():
-        lengths = (store.texts.lengths(store.read(column, chunk).flat()) for chunk in _chunks(row_ids))
-        counts[f"{name}_cut"] = sum(int((part > kind.renderer.room(limit)).sum()) for part in lengths)
-    return counts
+
+
+def _count_longer_texts(store: Store, column: str, row_ids: Array, most_tokens: int) -> int:
+    count = 0
+    for block in blocks(len(row_ids), _ROWS_AT_ONCE):
+        lengths = store.texts.lengths(store.read(column, row_ids[block]).flat())
+        count += int((lengths > most_tokens).sum())
+    return count
+
+
+def _leaves_a_row_alone(batch_size: int, replicas: int) -> bool:
+    """Returns whether some rank gets a single real row: 5 rows on 3 ranks lie as 2, 2 and 1."""
+    if batch_size <= replicas:
+        return True
+    rows_per_rank = math.ceil(batch_size / replicas)
+    return batch_size % rows_per_rank == 1
 
 
 def _check_room(collator: ContrastiveCollator, task: Task, row_ids: Array, store: Store) -> None:
     """Refuses a length that the template uses up, since all texts would then look alike."""
     kind = kind_of(task)
-    renderer, instructed = kind.renderer, store.read("instructed", row_ids) > 0
+    renderer = kind.renderer
+    instructed = store.read("instructed", row_ids) > 0
     ending, has_ending = kind.passage_ending(instructed)
-    taken = {
+    template_tokens = {
         "query_max_len": store.read("query_opening", row_ids) + len(renderer.query.ending) * instructed,
         "passage_max_len": store.read("passage_opening", row_ids) + len(ending) * has_ending,
     }
-    for option, tokens in taken.items():
+    for option, tokens in template_tokens.items():
         limit = getattr(collator, option)
-        if (spare := renderer.room(limit) - int(tokens.max())) < 1:
+        spare = renderer.room(limit) - int(tokens.max())
+        if spare < 1:
             raise UserError(
                 f"{store.place(row_ids[tokens.argmax()])}: data.collator.{option}={limit} leaves no room for the text, "
                 f"because the instruction and special tokens take {limit - spare}. Raise it."
             )
 
 
-def _check_example_options_act(collator: InContextCollator, tasks: TaskRows, store: Store) -> None:
-    defaults = InContextCollator()
-    options = ("max_examples", "example_query_max_len", "example_passage_max_len", "reserved_query_len")
-    changed = [option for option in options if getattr(collator, option) != getattr(defaults, option)]
-    if (
-        changed
-        and collator.max_examples != 0
-        and not any(_has_examples(collator, *task, store) for task in tasks.items())
-    ):
-        warn(
-            f"data.collator.{changed[0]} is set, but no task gets examples. They need an instruction (field 'prompt'), "
-            "data.collator.max_examples for an encoder, and data.collator.retrieval_use_examples for retrieval."
-        )
-
-
-def _has_examples(collator: ContrastiveCollator, task: Task, row_ids: Array, store: Store) -> bool:
-    return collator.uses_examples(kind_of(task)) and bool(store.read("instructed", row_ids).any())
-
-
 def _check_examples(collator: InContextCollator, task: Task, row_ids: Array, store: Store) -> None:
+    """Refuses a clustering row that has no answer as an example, and warns if no example of the task ever fits."""
     kind = kind_of(task)
-    room, shortest = collator.example_room(kind.renderer), None
-    for chunk in _chunks(row_ids[store.read("instructed", row_ids) > 0]):
-        responses = store.read("responses", chunk)
+    room = collator.example_room(kind.renderer)
+    instructed_ids = row_ids[store.read("instructed", row_ids) > 0]
+    shortest = None
+    for block in blocks(len(instructed_ids), _ROWS_AT_ONCE):
+        block_ids = instructed_ids[block]
+        responses = store.read("responses", block_ids)
         if kind.type == CLUSTERING and not responses.lengths.all():
             raise UserError(
-                f"{store.place(chunk[responses.lengths.argmin()])}: field 'category' is missing, and it is the answer "
-                "of a clustering example. Add it, or train without examples: data/collator=contrastive."
+                f"{store.place(block_ids[responses.lengths.argmin()])}: field 'category' is missing, and it is the "
+                "answer of a clustering example. Add it, or train without examples: data/collator=contrastive."
             )
-        if shortest is None or shortest > room:
-            queries = store.texts.tokens(store.read("query", chunk).flat().repeat(responses.lengths))
+        if shortest is None or shortest > room:  # once an example fits, the others need no measuring
+            queries = store.texts.tokens(store.read("query", block_ids).flat().repeat(responses.lengths))
             pieces = collator.example_pieces(queries, store.texts.tokens(responses.flat()), kind.renderer)
-            least = int(np.sum([piece.lengths for piece in pieces], axis=0).min())
-            shortest = min(least, shortest or least)
+            shortest_in_block = int(np.sum([piece.lengths for piece in pieces], axis=0).min())
+            shortest = shortest_in_block if shortest is None else min(shortest, shortest_in_block)
     if shortest is not None and shortest > room:
         warn(
             f"No in-context example of task {task.name} ever fits: the shortest has {shortest} tokens, and there is "
@@ -154,5 +153,35 @@ def _check_examples(collator: InContextCollator, task: Task, row_ids: Array, sto
         )
 
 
-def _chunks(row_ids: Array) -> list[Array]:
-    return [row_ids[start : start + _ROWS_AT_ONCE] for start in range(0, len(row_ids), _ROWS_AT_ONCE)]
+def _warn_of_unused_example_options(collator: InContextCollator, tasks: TaskRows, store: Store) -> None:
+    defaults = InContextCollator()
+    options = ("max_examples", "example_query_max_len", "example_passage_max_len", "reserved_query_len")
+    changed = [option for option in options if getattr(collator, option) != getattr(defaults, option)]
+    if not changed or collator.max_examples == 0:
+        return
+    if not any(_has_examples(collator, task, row_ids, store) for task, row_ids in tasks.items()):
+        warn(
+            f"data.collator.{changed[0]} is set, but no task gets examples. They need an instruction (field 'prompt'), "
+            "data.collator.max_examples for an encoder, and data.collator.retrieval_use_examples for retrieval."
+        )
+
+
+def _warn_of_unused_template(tasks: TaskRows, store: Store) -> None:
+    is_custom = any(kind_of(task).renderer.template.is_custom for task in tasks)
+    if is_custom and not any(store.read("instructed", row_ids).any() for row_ids in tasks.values()):
+        warn(
+            "data.query_instruction_format and data.icl_suffix_str are not used, as no query has an instruction. "
+            "Give rows a 'prompt', or set data.query_instruction_for_retrieval."
+        )
+
+
+def _warn_of_unused_distillation(collator: ContrastiveCollator, tasks: TaskRows, store: Store) -> None:
+    scored = [task.name for task, row_ids in tasks.items() if store.read("scored", row_ids).any()]
+    if collator.knowledge_distillation and not scored:
+        warn("data.collator.knowledge_distillation is on, but no training row has pos_scores and neg_scores.")
+    if scored and not collator.knowledge_distillation:
+        warn(f"The teacher scores of {', '.join(scored)} are unused. Set data.collator.knowledge_distillation=true.")
+
+
+def _has_examples(collator: ContrastiveCollator, task: Task, row_ids: Array, store: Store) -> bool:
+    return collator.uses_examples(kind_of(task)) and bool(store.read("instructed", row_ids).any())

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ldata import Ragged, Randomness, Rows, UserError, hook, hooks_of, pad
-from ldata.common import MAY_CHANGE, Array, check_choice, check_flag, check_int, check_number
+from ldata.common import MAY_CHANGE, Array, blocks, check_choice, check_flag, check_int, check_number
 from ldata.recipes.embed_same_task.known_positives import EmbedContext
 from ldata.recipes.embed_same_task.tasks import EmbedKind, kind_of
 from ldata.recipes.embed_same_task.template import Renderer, cut
@@ -19,7 +19,10 @@ _DECODER_EXAMPLES = 5
 
 
 class EmbedBatch(TypedDict):
-    """B queries with G passages each, the positive first. With `sub_batch_size`, `query` and `passage` are lists."""
+    """A contrastive batch: B queries with G passages each, the positive first.
+
+    Query `b` has the passages from `b * G` up to `(b + 1) * G`. With `sub_batch_size`, `query` and `passage` are lists.
+    """
 
     query: ModelInputs | list[ModelInputs]  # [B, query length]
     passage: ModelInputs | list[ModelInputs]  # [B * G, passage length]
@@ -50,7 +53,13 @@ class Group(NamedTuple):
 
 
 class Examples(NamedTuple):
-    """For each query: what stands before it, how many examples it has drawn, and how many of those fit."""
+    """The in-context examples of B queries.
+
+    Attributes:
+        ids: For each query, the tokens that stand before it.
+        drawn: [B]: how many examples it has drawn.
+        used: [B]: how many of those fit, and so are in `ids`.
+    """
 
     ids: Ragged
     drawn: Array
@@ -59,7 +68,7 @@ class Examples(NamedTuple):
 
 @dataclass(frozen=True)
 class ContrastiveCollator:
-    """A query, one of its positives and G - 1 of its negatives for each row.
+    """Makes an `EmbedBatch` that has each row's query, one of its positives and G - 1 of its negatives.
 
     Args:
         query_max_len: Tokens in a query, everything included. The suffix and the closing token survive a cut.
@@ -67,6 +76,7 @@ class ContrastiveCollator:
         knowledge_distillation: Whether batches carry teacher scores.
         shuffle_ratio: The chance that a training positive of over 100 characters has its thirds permuted.
         sub_batch_size: Splits queries and passages into lists of this many, each padded on its own.
+        pad_to_multiple_of: Rounds the padded length up to a multiple of this, within the length limit.
         padding_side: "right" suits every model. "left" adds `position_ids`.
     """
 
@@ -87,6 +97,7 @@ class ContrastiveCollator:
         check_choice("data.collator.padding_side", self.padding_side, ("right", "left"))
 
     def __call__(self, rows: Rows, rng: Randomness) -> EmbedBatch:
+        """Returns this rank's batch. Raises `UserError` if the rows are of tasks of different kinds."""
         kind, *other_kinds = dict.fromkeys(map(kind_of, rows.tasks))
         if other_kinds:
             raise UserError(f"A batch mixes tasks of two kinds ({kind}; {other_kinds[0]}). Keep them apart in `plan`.")
@@ -116,7 +127,7 @@ class ContrastiveCollator:
         """
         available = np.maximum(rows["negatives"], 1)[:, None]
         # A short list is repeated until it is long enough, and then drawn from without replacement like any other.
-        copies = -(-count // available)
+        copies = (count + available - 1) // available
         return rng.sample("negatives", available * copies, count) % available
 
     @hook
@@ -133,7 +144,13 @@ class ContrastiveCollator:
         return 0
 
     def after_examples(self, own: Ragged, queries: Ragged, responses: Ragged, renderer: Renderer) -> Ragged:
-        """Returns each of `own` after as many of the same examples as fit."""
+        """Returns each text of `own` with examples before it: as many of the first ones as fit.
+
+        Args:
+            own: The ids of the rendered queries that are to be embedded.
+            queries: The ids of the examples' rendered queries. All of `own` get the same examples.
+            responses: The ids of the examples' responses.
+        """
         raise UserError("In-context examples need data/collator=in_context.")
 
     def __known_positives(self, rows: Rows, rng: Randomness, kind: EmbedKind, identities: Array) -> Array:
@@ -148,7 +165,8 @@ class ContrastiveCollator:
 
     def __queries(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Ragged:
         ids = rows.texts.tokens(rows["query"].flat())
-        if examples := hooks_of(self).draw_examples(rows, rng, kind):
+        examples = hooks_of(self).draw_examples(rows, rng, kind)
+        if examples:
             ids = Ragged.join([examples.ids, ids])
         return kind.renderer.finish(ids, self.query_max_len, kind.renderer.query.ending, rows["instructed"] > 0)
 
@@ -163,8 +181,11 @@ class ContrastiveCollator:
         return kind.renderer.finish(ids, self.passage_max_len, ending, has_ending.repeat(kind.group_size))
 
     def __teacher_scores(self, rows: Rows, slots: Array) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """Returns the batch's `teacher_scores` and `teacher_mask`."""
+        if not self.knowledge_distillation:
+            return None, None
         # By the global batch, so that all ranks agree on whether there are any.
-        if not self.knowledge_distillation or not (rows["scored"].any() or rows.global_batch["scored"].any()):
+        if not (rows["scored"].any() or rows.global_batch["scored"].any()):
             return None, None
         scored = (rows["scored"] > 0) & rows.is_real
         scores = np.zeros(slots.shape, np.float32)
@@ -172,10 +193,11 @@ class ContrastiveCollator:
         return torch.from_numpy(scores.ravel()), torch.from_numpy(scored)
 
     def __pad(self, ids: Ragged, limit: int, renderer: Renderer) -> ModelInputs | list[ModelInputs]:
-        size, pad_id = self.sub_batch_size or len(ids), renderer.tokenizer.pad_id
+        size = self.sub_batch_size or len(ids)
+        pad_id = renderer.tokenizer.pad_id
         parts = [
-            pad(part, pad_id, side=self.padding_side, multiple_of=self.pad_to_multiple_of, limit=limit)
-            for part in (ids.take(slice(start, start + size)) for start in range(0, len(ids), size))
+            pad(ids.take(block), pad_id, side=self.padding_side, multiple_of=self.pad_to_multiple_of, limit=limit)
+            for block in blocks(len(ids), size)
         ]
         return parts if self.sub_batch_size else parts[0]
 
@@ -217,10 +239,12 @@ class InContextCollator(ContrastiveCollator):
         return 0 if renderer.tokenizer.pretrained.cls_token else _DECODER_EXAMPLES
 
     def example_room(self, renderer: Renderer) -> int:
-        """How many tokens the examples of one query may have together."""
-        return renderer.room(self.query_max_len - (self.reserved_query_len or min(512, self.query_max_len // 2)))
+        """Returns how many tokens the examples of one query may have together."""
+        reserved = self.reserved_query_len or min(512, self.query_max_len // 2)
+        return renderer.room(self.query_max_len - reserved)
 
     def example_pieces(self, queries: Ragged, responses: Ragged, renderer: Renderer) -> list[Ragged]:
+        """Returns the pieces that `Ragged.join` makes examples of: the cut query, the cut response and a blank line."""
         ending = renderer.query.ending
         return [
             *cut(queries, self.example_query_max_len + len(ending), ending, np.ones(len(queries), bool)),
@@ -230,40 +254,47 @@ class InContextCollator(ContrastiveCollator):
 
     def after_examples(self, own: Ragged, queries: Ragged, responses: Ragged, renderer: Renderer) -> Ragged:
         examples = Ragged.join(self.example_pieces(queries, responses, renderer))
-        ends = np.cumsum([0, *examples.lengths])
-        taken = ends[np.searchsorted(ends, self.__room_before(own.lengths, renderer).clip(min=0), side="right") - 1]
-        return Ragged.join([Ragged.repeat(examples.flat(), len(own)).head(taken), own])
-
-    def __room_before(self, lengths: Array, renderer: Renderer) -> Array:
-        return np.minimum(self.example_room(renderer), renderer.room(self.query_max_len) - lengths)
+        tokens_of_first = np.cumsum([0, *examples.lengths])  # at index n, the tokens of the first n examples
+        room = self.__room_before(own.lengths, renderer).clip(min=0)
+        counts = np.searchsorted(tokens_of_first, room, side="right") - 1
+        prefixes = Ragged.repeat(examples.flat(), len(own)).head(tokens_of_first[counts])
+        return Ragged.join([prefixes, own])
 
     @hook
     def draw_examples(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Examples | None:
-        pool, allowed = rows.global_batch, self.most_examples(kind.renderer)
-        most = min(allowed, len(pool) - 1)
+        most_allowed = self.most_examples(kind.renderer)
+        other_rows = len(rows.global_batch) - 1
+        most = min(most_allowed, other_rows)
         if not most or not self.uses_examples(kind):
             return None
 
-        others = rng.sample("examples", len(pool) - 1, most)  # [B, most]
-        others += others >= rows.positions[:, None]
-        candidates = rows.of_global_batch(others.ravel())
+        # Each query gets `most` candidates, and draws how many of the first it wants.
+        positions = rng.sample("examples", other_rows, most)  # [B, most]
+        positions += positions >= rows.positions[:, None]  # steps over the query's own row
+        candidates = rows.of_global_batch(positions.ravel())
         responses = candidates["responses"]
-        wanted = np.arange(most) < rng.integers("example count", allowed + 1)[:, None]
-        wanted &= (rows["instructed"] > 0)[:, None] & (responses.lengths.reshape(others.shape) > 0)
+        is_drawn = np.arange(most) < rng.integers("example count", most_allowed + 1)[:, None]
+        has_response = responses.lengths.reshape(positions.shape) > 0
+        is_drawn &= (rows["instructed"] > 0)[:, None] & has_response
 
-        givers = np.flatnonzero(wanted)
-        positives = _draw_positives(candidates, candidates.rng)[givers]
-        answers = responses.take(givers).pick(positives[:, None])[:, 0]
-        queries = candidates["query"].flat()[givers]
+        # An example answers with the positive that its row has in this same batch.
+        drawn = np.flatnonzero(is_drawn)
+        positives = _draw_positives(candidates, candidates.rng)[drawn]
+        answers = responses.take(drawn).pick(positives[:, None])[:, 0]
+        queries = candidates["query"].flat()[drawn]
         pieces = self.example_pieces(rows.texts.tokens(queries), rows.texts.tokens(answers), kind.renderer)
 
-        lengths = np.zeros(wanted.shape, np.int64)
-        lengths[wanted] = sum(piece.lengths for piece in pieces)
+        lengths = np.zeros(is_drawn.shape, np.int64)
+        lengths[is_drawn] = sum(piece.lengths for piece in pieces)
         room = self.__room_before(rows.texts.lengths(rows["query"].flat()), kind.renderer)
-        fits = (lengths.cumsum(axis=1) <= room[:, None]) & wanted  # false from the first that overflows
-        examples = Ragged.join([piece.only(fits[wanted]) for piece in pieces])
+        fits = (lengths.cumsum(axis=1) <= room[:, None]) & is_drawn  # false from the first that overflows
+        examples = Ragged.join([piece.only(fits[is_drawn]) for piece in pieces])
         ids = Ragged.from_lengths(examples.flat(), (lengths * fits).sum(axis=1))
-        return Examples(ids, wanted.sum(axis=1), fits.sum(axis=1))
+        return Examples(ids, drawn=is_drawn.sum(axis=1), used=fits.sum(axis=1))
+
+    def __room_before(self, lengths: Array, renderer: Renderer) -> Array:
+        """Returns the tokens that examples may take before queries of those lengths. For a long one it is negative."""
+        return np.minimum(self.example_room(renderer), renderer.room(self.query_max_len) - lengths)
 
 
 def draw_group(collator: ContrastiveCollator, rows: Rows, rng: Randomness, group_size: int) -> Group:
@@ -275,19 +306,22 @@ def draw_group(collator: ContrastiveCollator, rows: Rows, rng: Randomness, group
     has_negatives = available > 0
     # A row's stored passages are its positives and then its negatives.
     slots = np.hstack([positive, np.where(has_negatives, rows["positives"][:, None] + drawn, positive)])
-    return Group(slots, rows["passages"].pick(slots), has_negatives | (np.arange(group_size) == 0))
+    is_positive = np.arange(group_size) == 0
+    return Group(slots, references=rows["passages"].pick(slots), is_filled=has_negatives | is_positive)
 
 
 def count_tokens(collator: ContrastiveCollator, rows: Rows) -> Array:
     """Returns the tokens that the collator will give each row, in its query and in all its passages."""
-    kind, rng = kind_of(rows.tasks[0]), rows.rng
+    kind = kind_of(rows.tasks[0])
+    rng = rows.rng
     group = draw_group(collator, rows, rng, kind.group_size)
-    passages = rows.texts.lengths(group.references.ravel()).reshape(group.slots.shape)
-    passages = np.where(group.is_filled, passages.clip(max=collator.passage_max_len), 0)
-    queries = rows.texts.lengths(rows["query"].flat())
-    if examples := hooks_of(collator).draw_examples(rows, rng, kind):
-        queries = queries + examples.ids.lengths
-    return queries.clip(max=collator.query_max_len) + passages.sum(axis=1)
+    passage_lengths = rows.texts.lengths(group.references.ravel()).reshape(group.slots.shape)
+    passage_lengths = np.where(group.is_filled, passage_lengths.clip(max=collator.passage_max_len), 0)
+    query_lengths = rows.texts.lengths(rows["query"].flat())
+    examples = hooks_of(collator).draw_examples(rows, rng, kind)
+    if examples:
+        query_lengths = query_lengths + examples.ids.lengths
+    return query_lengths.clip(max=collator.query_max_len) + passage_lengths.sum(axis=1)
 
 
 def _draw_positives(rows: Rows, rng: Randomness) -> Array:
@@ -295,7 +329,7 @@ def _draw_positives(rows: Rows, rng: Randomness) -> Array:
 
 
 def _check_negatives(collator: ContrastiveCollator, drawn: Array, available: Array, count: int) -> None:
-    """A wrong index would silently read a positive, or another row's text."""
+    """Refuses a faulty result of `draw_negatives`, which would silently read a positive or another row's text."""
     if drawn.shape != (len(available), count) or drawn.dtype.kind != "i":
         problem = f"{drawn.dtype} {list(drawn.shape)}, rather than signed integers {[len(available), count]}"
     elif (((drawn < 0) | (drawn >= available)) & (available > 0)).any():
@@ -308,14 +342,23 @@ def _check_negatives(collator: ContrastiveCollator, drawn: Array, available: Arr
     )
 
 
-def _shuffle_positives(ids: Ragged, chosen: Array, opening: Array, ending: Array, rng: Randomness) -> Ragged:
-    """Permutes the slices of the chosen rows' positives, leaving the template around the text in place."""
-    ids = Ragged.from_lengths(ids.flat().copy(), ids.lengths)
-    positives = ids.take(slice(None, None, len(ids) // len(chosen)))
-    starts = positives.starts + opening
-    lengths = np.maximum(positives.lengths - opening - ending, 0) * chosen
-    texts, size = Ragged(ids.values, starts, lengths), lengths // _SLICES + 1
-    order = rng.sample("slices", _SLICES, _SLICES)
-    shuffled = Ragged.join([texts.skip(index * size).head(size) for index in order.T])
-    ids.values[Ragged(np.arange(len(ids.values)), starts, lengths).flat()] = shuffled.flat()
-    return ids
+def _shuffle_positives(
+    passages: Ragged, chosen: Array, opening_lengths: Array, ending_lengths: Array, rng: Randomness
+) -> Ragged:
+    """Returns a copy of the B * G passages in which the slices of the chosen rows' positives are permuted.
+
+    The template around the text stays in place. The other arrays are [B].
+    """
+    passages = Ragged.from_lengths(passages.flat().copy(), passages.lengths)
+    group_size = len(passages) // len(chosen)
+    positives = passages.take(slice(None, None, group_size))
+    starts = positives.starts + opening_lengths
+    lengths = np.maximum(positives.lengths - opening_lengths - ending_lengths, 0) * chosen
+    texts = Ragged(passages.values, starts, lengths)
+
+    slice_lengths = lengths // _SLICES + 1
+    order = rng.sample("slices", _SLICES, _SLICES)  # [B, slices]
+    shuffled = Ragged.join([texts.skip(index * slice_lengths).head(slice_lengths) for index in order.T])
+    places = Ragged(np.arange(len(passages.values)), starts, lengths).flat()
+    passages.values[places] = shuffled.flat()
+    return passages

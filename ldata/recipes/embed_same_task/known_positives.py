@@ -1,4 +1,8 @@
-"""The texts that must never count against a query: the positives of every row with that query, and the query itself."""
+"""Finds the texts that must never count as a query's negatives.
+
+Those are its known positives: the positives of every row with that query, and the query itself. A text is given by
+its identity, a number that is equal for equal texts.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -11,50 +15,78 @@ from ldata.store import DerivedCache, Store
 
 
 def queries_as_passages(store: Store, row_ids: Array) -> Array:
-    """The identity that each row's query has where it stands as a passage."""
+    """Returns the identity that each row's query has where it stands as a passage."""
     if "_as_passage" in store.columns:
         return store.read("_as_passage", row_ids)
     return store.texts.identities(store.read("query", row_ids).flat())  # all that a store without that column knows
 
 
 class KnownPositives:
-    """For the rows of one split. It holds those of repeated queries, and reads any other row's own when asked."""
+    """Looks up the known positives of the rows of one split.
+
+    It holds only those of queries that stand in several rows. Any other row's positives are read when asked for.
+
+    Args:
+        tasks: The row ids of each task in the split.
+    """
 
     def __init__(self, store: Store, tasks: Iterable[Array], cache: DerivedCache) -> None:
         self._store = store
-        self._repeated, *theirs = cache.get("known positives", lambda: self._of_repeated_queries(tasks))
-        self._theirs = Ragged(*theirs)
+        queries, values, starts, lengths = cache.get("known positives", lambda: self._index_repeated_queries(tasks))
+        self._repeated_queries = queries
+        self._positives_of_repeated = Ragged(values, starts, lengths)
 
-    def among(self, row_ids: Array, own_passages: Array, all_passages: Callable[[], Array]) -> Array:
-        """[rows, most]: each row's that are among the passages of all ranks, filled up with its query's own id."""
-        queries = self._queries(row_ids)
-        known = self._positives(row_ids)
-        if len(self._repeated):
-            places = np.searchsorted(self._repeated, queries).clip(max=len(self._repeated) - 1)
-            is_repeated = self._repeated[places] == queries
-            known = Ragged.join([known.only(~is_repeated), self._theirs.take(places).only(is_repeated)])
-        if not (is_there := _is_in(ids := known.flat(), own_passages)).all():
-            is_there = _is_in(ids, all_passages())
-        counts = np.bincount(np.arange(len(known)).repeat(known.lengths)[is_there], minlength=len(known))
+    def among(self, row_ids: Array, rank_passages: Array, all_passages: Callable[[], Array]) -> Array:
+        """Returns [rows, most + 1]: each row's known positives that stand in the global batch, and then its query.
+
+        The query's identity also pads the row. If the queries 1 and 2 have the known positives [10, 11] and [20, 21],
+        and the batch lacks 21, the result is [[10, 11, 1], [20, 2, 2]].
+
+        Args:
+            rank_passages: The identities of this rank's passages.
+            all_passages: Returns those of all ranks. It is called only if some known positive is not on this rank.
+        """
+        known = self._known_positives(row_ids)
+        ids = known.flat()
+        is_in_batch = _is_in(ids, rank_passages)
+        if not is_in_batch.all():
+            is_in_batch = _is_in(ids, all_passages())
+        row_of_id = np.arange(len(known)).repeat(known.lengths)
+        counts = np.bincount(row_of_id[is_in_batch], minlength=len(known))
         table = queries_as_passages(self._store, row_ids)[:, None].repeat(counts.max() + 1, axis=1)
-        table[np.arange(table.shape[1]) < counts[:, None]] = ids[is_there]
+        table[np.arange(table.shape[1]) < counts[:, None]] = ids[is_in_batch]
         return table
 
-    def _of_repeated_queries(self, tasks: Iterable[Array]) -> list[Array]:
-        """Their sorted identities, and their positives as the arrays of a `Ragged`."""
-        rows = np.concatenate([np.empty(0, np.int64), *tasks])
-        queries = np.concatenate([rows[:0], *(self._queries(rows[block]) for block in blocks(len(rows)))])
-        distinct, group, sizes = np.unique(queries, return_inverse=True, return_counts=True)
-        repeated = np.flatnonzero(sizes[group] > 1)
-        positives = self._positives(rows[repeated])
-        pairs = np.unique(np.stack([group[repeated].repeat(positives.lengths), positives.flat()], axis=1), axis=0)
-        theirs = Ragged.from_lengths(pairs[:, 1].copy(), np.bincount(pairs[:, 0], minlength=len(sizes))[sizes > 1])
-        return [distinct[sizes > 1], theirs.values, theirs.starts, theirs.lengths]
+    def _known_positives(self, row_ids: Array) -> Ragged:
+        """Returns for each row the positives of all rows with its query."""
+        queries = self._read_queries(row_ids)
+        positives = self._read_positives(row_ids)
+        if not len(self._repeated_queries):
+            return positives
+        places = np.searchsorted(self._repeated_queries, queries).clip(max=len(self._repeated_queries) - 1)
+        is_repeated = self._repeated_queries[places] == queries
+        return Ragged.join([positives.only(~is_repeated), self._positives_of_repeated.take(places).only(is_repeated)])
 
-    def _queries(self, row_ids: Array) -> Array:
+    def _index_repeated_queries(self, tasks: Iterable[Array]) -> list[Array]:
+        """Returns the sorted identities of the repeated queries, and then their positives as a `Ragged`'s arrays."""
+        no_ids = np.empty(0, np.int64)  # since a split may have no task at all
+        row_ids = np.concatenate([no_ids, *tasks])
+        queries = np.concatenate([no_ids, *(self._read_queries(row_ids[block]) for block in blocks(len(row_ids)))])
+        distinct, query_of_row, row_counts = np.unique(queries, return_inverse=True, return_counts=True)
+        is_repeated = row_counts > 1
+        repeated_rows = np.flatnonzero(is_repeated[query_of_row])
+
+        positives = self._read_positives(row_ids[repeated_rows])
+        query_of_positive = query_of_row[repeated_rows].repeat(positives.lengths)
+        pairs = np.unique(np.stack([query_of_positive, positives.flat()], axis=1), axis=0)  # sorted by query
+        positive_counts = np.bincount(pairs[:, 0], minlength=len(distinct))
+        by_query = Ragged.from_lengths(pairs[:, 1].copy(), positive_counts[is_repeated])
+        return [distinct[is_repeated], by_query.values, by_query.starts, by_query.lengths]
+
+    def _read_queries(self, row_ids: Array) -> Array:
         return self._store.texts.identities(self._store.read("query", row_ids).flat())
 
-    def _positives(self, row_ids: Array) -> Ragged:
+    def _read_positives(self, row_ids: Array) -> Ragged:
         references = self._store.read("passages", row_ids).head(self._store.read("positives", row_ids))
         return Ragged.from_lengths(self._store.texts.identities(references.flat()), references.lengths)
 
@@ -67,6 +99,7 @@ class EmbedContext:
 
     @staticmethod
     def of(prepared: Prepared) -> "EmbedContext":
+        """Returns the context for all splits of the prepared data."""
         by_split = {}
         for split in SPLITS:
             cache = prepared.cache.depending_on(prepared.splits.stages[split])
@@ -75,6 +108,6 @@ class EmbedContext:
 
 
 def _is_in(ids: Array, others: Array) -> Array:
-    """As `np.isin`, in a fraction of its time."""
+    """Returns what `np.isin` does, in a fraction of its time."""
     others = np.sort(others)
     return others.take(np.searchsorted(others, ids), mode="clip") == ids

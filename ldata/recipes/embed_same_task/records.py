@@ -1,4 +1,4 @@
-"""One query with its passages, as read from a row."""
+"""The record of this recipe: one query with its passages, as read from a row."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,15 @@ from ldata.sources import Row, fields
 
 @dataclass(frozen=True)
 class TaskType:
+    """How a task is trained, as its rows' field `type` names it.
+
+    Attributes:
+        symmetric: Whether the task compares or classifies texts, as opposed to retrieving passages.
+        in_batch_negatives: Whether the passages of other rows are negatives too. They cannot be where rows share a
+            class.
+        templated_passages: Whether passages get the instruction and the template of queries.
+    """
+
     name: str
     symmetric: bool = False
     in_batch_negatives: bool = True
@@ -31,7 +40,12 @@ FIELDS = (
 
 @dataclass(frozen=True, slots=True)
 class EmbedRecord:
-    """`scores` is empty, or holds a teacher's logit for each of `pos` and then each of `neg`."""
+    """A query with its positives and negatives, and what its row says about the task.
+
+    Attributes:
+        scores: A teacher's logit for each of `pos` and then each of `neg`, or an empty list.
+        category: The class of a clustering row, which is its answer when it serves as an in-context example.
+    """
 
     query: str
     pos: list[str]
@@ -45,7 +59,10 @@ class EmbedRecord:
 
 
 def parse_record(row: Row) -> EmbedRecord:
-    query, pos, neg = fields.text(row, "query"), fields.texts(row, "pos"), fields.optional_texts(row, "neg")
+    """Returns the record of a row that has `query` and `pos`. Raises `BadRow` if a field is missing or invalid."""
+    query = fields.text(row, "query")
+    pos = fields.texts(row, "pos")
+    neg = fields.optional_texts(row, "neg")
     task_type = _task_type(row)
     if task_type and not task_type.in_batch_negatives and not neg:
         raise BadRow(
@@ -57,7 +74,7 @@ def parse_record(row: Row) -> EmbedRecord:
         query=query,
         pos=pos,
         neg=neg,
-        scores=_scores(row, {"pos": pos, "neg": neg}),
+        scores=_teacher_scores(row, {"pos": pos, "neg": neg}),
         prompt=fields.optional_text(row, "prompt"),
         type=task_type,
         category=fields.optional_text(row, "category") if task_type == CLUSTERING else None,
@@ -68,18 +85,22 @@ def parse_record(row: Row) -> EmbedRecord:
 
 def _task_type(row: Row) -> TaskType | None:
     name = (fields.optional_text(row, "type") or "").strip().lower()
-    if name and name not in _BY_NAME:
+    if not name:
+        return None
+    if name not in _BY_NAME:
         raise BadRow(
             f"field 'type' is {name!r}. Use one of: {', '.join(_BY_NAME)}. If it means something else, set "
             "data.source.columns.type=null.",
             "invalid_type",
         )
-    return _BY_NAME[name] if name else None
+    return _BY_NAME[name]
 
 
-def _scores(row: Row, passages: dict[str, list[str]]) -> list[float]:
+def _teacher_scores(row: Row, passages: dict[str, list[str]]) -> list[float]:
     scores = {side: fields.optional_numbers(row, f"{side}_scores") for side in passages}
-    for side in passages if any(scores.values()) else ():
+    if not any(scores.values()):
+        return []
+    for side in passages:
         if len(scores[side]) != len(passages[side]):
             raise BadRow(
                 f"field '{side}_scores' has {len(scores[side])} scores for the {len(passages[side])} texts of "

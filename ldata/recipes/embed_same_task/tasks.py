@@ -31,7 +31,11 @@ class EmbedKind:
     renderer: Renderer = field(compare=False, repr=False)
 
     def passage_ending(self, instructed: Array) -> tuple[Array, Array]:
-        """The ids that close a passage, and which rows' passages have them, given which queries have an instruction."""
+        """Returns the ids that close a passage, and bool [rows] for whether each row's passages have them.
+
+        Args:
+            instructed: bool [rows]: whether each row's query has an instruction.
+        """
         if self.type.templated_passages:
             return self.renderer.query.ending, instructed
         has_instruction = self.renderer.template.passage_instruction_for_retrieval is not None
@@ -44,7 +48,7 @@ class EmbedKind:
 
 @dataclass(frozen=True)
 class EmbedTaskOptions(TaskOptions):
-    """They override both the general options and the task's rows."""
+    """The options under `data.tasks.NAME`, which override both the general options and the task's rows."""
 
     train_group_size: int | None = None
     no_in_batch_neg: bool | None = None
@@ -52,7 +56,8 @@ class EmbedTaskOptions(TaskOptions):
     type: str | None = None
 
     def row_fields(self) -> dict[str, Any]:
-        return {name: value for name in ("prompt", "type") if (value := getattr(self, name)) is not None}
+        values = {"prompt": self.prompt, "type": self.type}
+        return {name: value for name, value in values.items() if value is not None}
 
     @classmethod
     def check_option(cls, name: str, option: str, value: Any) -> None:
@@ -60,14 +65,17 @@ class EmbedTaskOptions(TaskOptions):
             check_flag(option, value)
         elif name == "type":
             check_choice(option, value, [task_type.name for task_type in TASK_TYPES])
-        elif name != "prompt":
+        elif name == "prompt":
+            if not isinstance(value, str):
+                raise UserError(f"{option} is {value!r}. Make it a string, quoted as '{option}=\"...\"'.")
+        else:
             super().check_option(name, option, value)
-        elif not isinstance(value, str):
-            raise UserError(f"{option} is {value!r}. Make it a string, quoted as '{option}=\"...\"'.")
 
 
 @dataclass(frozen=True)
 class GroupSizes:
+    """The data module's options that say how many passages a query gets."""
+
     train_group_size: int
     symmetric_train_group_size: int
     max_class_neg: int
@@ -77,6 +85,7 @@ class GroupSizes:
             check_int(f"data.{option.name}", getattr(self, option.name))
 
     def of(self, task_type: TaskType) -> int:
+        """Returns the group size for a type of task, the positive included."""
         if task_type == CLASS:
             return self.max_class_neg + 1
         if task_type == ONLY_1NEG:
@@ -85,10 +94,20 @@ class GroupSizes:
 
 
 class RowFacts(NamedTuple):
-    """What a task's rows say about it."""
+    """What a task's rows say about it.
 
-    type: int  # its index in `TASK_TYPES`
-    is_typed: bool  # whether any row names it
+    Attributes:
+        type: The index of its type in `TASK_TYPES`.
+        is_typed: Whether any row names that type.
+        batch_size: The `batch_size` that its rows give, if any does.
+        group_size: The `train_group_size` that its rows give, if any does.
+        most_negatives: The most negatives that a row has.
+        fewest_negatives: The fewest that a row has.
+        row_with_fewest: The id of the first such row.
+    """
+
+    type: int
+    is_typed: bool
     batch_size: int | None
     group_size: int | None
     most_negatives: int
@@ -97,10 +116,13 @@ class RowFacts(NamedTuple):
 
 
 def read_row_facts(store: Store) -> dict[str, RowFacts]:
-    found = store.cache.get(
-        "row facts", lambda: {name: _row_facts(store, inputs) for name, inputs in store.tasks.items()}
-    )
-    return {name: RowFacts(*facts) for name, facts in found.items()}
+    """Returns the facts of each task by its name. Raises `UserError` if the rows of a task contradict each other."""
+
+    def compute() -> dict[str, RowFacts]:
+        return {name: _row_facts(store, inputs) for name, inputs in store.tasks.items()}
+
+    cached = store.cache.get("row facts", compute)  # which turns tuples into lists
+    return {name: RowFacts(*facts) for name, facts in cached.items()}
 
 
 def describe_task(
@@ -111,7 +133,41 @@ def describe_task(
     sizes: GroupSizes,
     renderer: Renderer,
 ) -> Task:
-    inputs, task_type = store.tasks[name], TASK_TYPES[facts.type]
+    """Returns the task with its settings. Raises `UserError` if one of its queries would have no negative at all."""
+    inputs = store.tasks[name]
+    task_type = TASK_TYPES[facts.type]
+    _warn_of_surprises(name, facts, inputs, options)
+    group_size = _group_size(task_type, facts, options, sizes)
+    in_batch_negatives = _has_in_batch_negatives(task_type, inputs, options)
+
+    lacks_negatives = not facts.fewest_negatives or group_size == 1
+    if lacks_negatives and not in_batch_negatives:
+        if facts.fewest_negatives:
+            cause_and_fix = "its group size is 1. Raise the group size"
+        else:
+            cause_and_fix = "field 'neg' is empty. Give it negatives"
+        raise UserError(
+            f"{store.place(facts.row_with_fewest)}: the query has no negative at all, because task {name} has no "
+            f"in-batch negatives and {cause_and_fix}, or set data.tasks.{name}.no_in_batch_neg=false."
+        )
+    return Task(
+        name=name,
+        kind=EmbedKind(task_type, group_size, in_batch_negatives, renderer),
+        batch_size=facts.batch_size,
+        symmetric=task_type.symmetric,
+        needs_company=lacks_negatives,
+    )
+
+
+def kind_of(task: Task) -> EmbedKind:
+    """Returns the task's kind. Raises `UserError` if the task is one of another recipe."""
+    if not isinstance(task.kind, EmbedKind):
+        raise UserError("This data/collator makes contrastive batches. Use it with +data=embed_same_task.")
+    return task.kind
+
+
+def _warn_of_surprises(name: str, facts: RowFacts, inputs: Sequence[StoredInput], options: EmbedTaskOptions) -> None:
+    """Warns where the rows of a task are not taken as their author may expect."""
     unread = [column for stored in inputs for column in stored.manifest.columns if _LIKE_NEGATIVES.search(column)]
     if unread and not facts.most_negatives:
         warn(f"Task {name} has no negatives. If its column {unread[0]!r} holds them, set data.source.columns.neg.")
@@ -125,74 +181,74 @@ def describe_task(
             f"Task {name} gives a train_group_size in its rows, which holds only for rows without a type. "
             f"Set data.tasks.{name}.train_group_size={facts.group_size} to use it."
         )
-    group_size = options.train_group_size or (not facts.is_typed and facts.group_size) or sizes.of(task_type)
+
+
+def _group_size(task_type: TaskType, facts: RowFacts, options: EmbedTaskOptions, sizes: GroupSizes) -> int:
+    if options.train_group_size:
+        group_size = options.train_group_size
+    elif facts.group_size and not facts.is_typed:
+        group_size = facts.group_size
+    else:
+        group_size = sizes.of(task_type)
     # Other types repeat their negatives to fill the group; repeating a few labels up to a thousand would be waste.
     if task_type == CLASS or not facts.most_negatives:
-        group_size = min(group_size, facts.most_negatives + 1)
+        return min(group_size, facts.most_negatives + 1)
+    return group_size
 
-    in_batch = task_type.in_batch_negatives and not any(_is_named_no_in_batch(stored.input) for stored in inputs)
+
+def _has_in_batch_negatives(task_type: TaskType, inputs: Sequence[StoredInput], options: EmbedTaskOptions) -> bool:
     if options.no_in_batch_neg is not None:
-        in_batch = not options.no_in_batch_neg
-
-    is_lacking = not facts.fewest_negatives or group_size == 1
-    if is_lacking and not in_batch:
-        raise UserError(
-            f"{store.place(facts.row_with_fewest)}: the query has no negative at all, because task {name} has no "
-            f"in-batch negatives and {_why_lacking(facts.fewest_negatives)}, or set "
-            f"data.tasks.{name}.no_in_batch_neg=false."
-        )
-    return Task(
-        name=name,
-        kind=EmbedKind(task_type, group_size, in_batch, renderer),
-        batch_size=facts.batch_size,
-        symmetric=task_type.symmetric,
-        needs_company=is_lacking,
-    )
+        return not options.no_in_batch_neg
+    return task_type.in_batch_negatives and not any(_is_named_no_in_batch(stored.input) for stored in inputs)
 
 
-def kind_of(task: Task) -> EmbedKind:
-    if not isinstance(task.kind, EmbedKind):
-        raise UserError("This data/collator makes contrastive batches. Use it with +data=embed_same_task.")
-    return task.kind
-
-
-def _why_lacking(negatives: int) -> str:
-    return "its group size is 1. Raise the group size" if negatives else "field 'neg' is empty. Give it negatives"
+def _is_named_no_in_batch(item: Input) -> bool:
+    return any(name.endswith(_NO_IN_BATCH) for name in (*item.task.split("/"), *Path(item.full_name).parts))
 
 
 def _row_facts(store: Store, inputs: Sequence[StoredInput]) -> RowFacts:
     row_ids = np.concatenate([stored.row_ids for stored in inputs])
     negatives = store.read("negatives", row_ids)
-    sizes = _rows_setting(store, row_ids, "batch_size"), _rows_setting(store, row_ids, "train_group_size")
-    extremes = int(negatives.max()), int(negatives.min()), int(row_ids[negatives.argmin()])
-    return RowFacts(*_task_type(store, row_ids), *sizes, *extremes)
+    batch_size = _setting_in_rows(store, row_ids, "batch_size")
+    group_size = _setting_in_rows(store, row_ids, "train_group_size")
+    type_index, is_typed = _task_type(store, row_ids)
+    return RowFacts(
+        type=type_index,
+        is_typed=is_typed,
+        batch_size=batch_size,
+        group_size=group_size,
+        most_negatives=int(negatives.max()),
+        fewest_negatives=int(negatives.min()),
+        row_with_fewest=int(row_ids[negatives.argmin()]),
+    )
 
 
 def _task_type(store: Store, row_ids: Array) -> tuple[int, bool]:
-    """The type that all rows share, and whether any of them names it."""
-    given = store.read("type", row_ids)
-    types = np.where(given == NO_TYPE, TASK_TYPES.index(NORMAL), given)
-    if len(others := np.flatnonzero(types != types[0])):
+    """Returns the index of the type that all rows share, and whether any of them names it."""
+    stated_types = store.read("type", row_ids)
+    types = np.where(stated_types == NO_TYPE, TASK_TYPES.index(NORMAL), stated_types)
+    differing = np.flatnonzero(types != types[0])
+    if len(differing):
+        row = differing[0]
         raise UserError(
-            f"{store.place(row_ids[others[0]])}: field 'type' makes this row {TASK_TYPES[types[others[0]]].name}, but "
+            f"{store.place(row_ids[row])}: field 'type' makes this row {TASK_TYPES[types[row]].name}, but "
             f"the task starts as {TASK_TYPES[types[0]].name}. Give each type a file of its own."
         )
-    return int(types[0]), bool((given != NO_TYPE).any())
+    return int(types[0]), bool((stated_types != NO_TYPE).any())
 
 
-def _rows_setting(store: Store, row_ids: Array, column: str) -> int | None:
-    """A setting of the whole task that is written in one or more of its rows."""
+def _setting_in_rows(store: Store, row_ids: Array, column: str) -> int | None:
+    """Returns a setting of the whole task that is written in one or more of its rows, or None if it is in none."""
     values = store.read(column, row_ids)
-    given = np.flatnonzero(values)
-    if not len(given):
+    rows_with_value = np.flatnonzero(values)
+    if not len(rows_with_value):
         return None
-    if len(others := given[values[given] != values[given[0]]]):
+    first_value = values[rows_with_value[0]]
+    differing = rows_with_value[values[rows_with_value] != first_value]
+    if len(differing):
+        row = differing[0]
         raise UserError(
-            f"{store.place(row_ids[others[0]])}: field {column!r} is {values[others[0]]}, but an earlier row of the "
-            f"task says {values[given[0]]}. Keep one value for each file."
+            f"{store.place(row_ids[row])}: field {column!r} is {values[row]}, but an earlier row of the "
+            f"task says {first_value}. Keep one value for each file."
         )
-    return int(values[given[0]])
-
-
-def _is_named_no_in_batch(item: Input) -> bool:
-    return any(name.endswith(_NO_IN_BATCH) for name in (*item.task.split("/"), *Path(item.full_name).parts))
+    return int(first_value)

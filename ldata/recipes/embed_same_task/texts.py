@@ -1,4 +1,4 @@
-"""Texts that are in no store, as the ids that training would give them."""
+"""Gives texts that are in no store the token ids that training would give them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,35 +15,58 @@ _TEXTS_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class TextEncoder:
+    """Turns new queries and passages into finished ids, for evaluation, mining and inference.
+
+    Attributes:
+        renderer: The template and the tokenizer.
+        lengths: The collator, for its length limits and the way it joins in-context examples.
+    """
+
     renderer: Renderer
     lengths: ContrastiveCollator
 
     def queries(
         self, texts: Sequence[str], prompts: Iterable[str | None], examples: Sequence[tuple[str, str]] = ()
     ) -> Ragged:
-        """`examples` are (query, response) pairs. They go under the first text's instruction."""
-        renderer, instructions = self.renderer, list(map(self.renderer.template.instruction, prompts))
-        ids = self._ids(texts, renderer.query, instructions)
+        """Returns the ids of each query: templated, cut to `query_max_len` and framed with special tokens.
+
+        Args:
+            prompts: One for each text, as a row's field `prompt` would give it.
+            examples: (query, response) pairs. As many of the first as fit go before each query, under the first
+                text's instruction.
+        """
+        renderer = self.renderer
+        instructions = [renderer.template.instruction(prompt) for prompt in prompts]
+        ids = self._tokenize(texts, renderer.query, instructions)
         if examples:
-            if None in instructions:
-                raise UserError("In-context examples need an instruction. Give a prompt, with data.use_prompts on.")
-            asked = self._ids([query for query, _ in examples], renderer.query, instructions[:1] * len(examples))
-            answers = renderer.tokenizer.encode([renderer.response(text) for _, text in examples])
-            plain, ids = ids, self.lengths.after_examples(ids, asked, answers, renderer)
-            if (ids.lengths == plain.lengths).all():
-                warn("No in-context example fits before any query. Raise data.collator.query_max_len.")
+            ids = self._prepend_examples(ids, instructions, examples)
         has_ending = np.array([instruction is not None for instruction in instructions])
         return renderer.finish(ids, self.lengths.query_max_len, renderer.query.ending, has_ending)
 
     def passages(self, texts: Sequence[str]) -> Ragged:
-        form, instruction = self.renderer.passage, self.renderer.template.passage_instruction_for_retrieval
-        ids, has_ending = (
-            self._ids(texts, form, [instruction] * len(texts)),
-            np.full(len(texts), instruction is not None),
-        )
-        return self.renderer.finish(ids, self.lengths.passage_max_len, form.ending, has_ending)
+        """Returns the ids of each passage: templated, cut to `passage_max_len` and framed with special tokens."""
+        renderer = self.renderer
+        instruction = renderer.template.passage_instruction_for_retrieval
+        ids = self._tokenize(texts, renderer.passage, [instruction] * len(texts))
+        has_ending = np.full(len(texts), instruction is not None)
+        return renderer.finish(ids, self.lengths.passage_max_len, renderer.passage.ending, has_ending)
 
-    def _ids(self, texts: Sequence[str], form: TextFormat, instructions: Sequence[str | None]) -> Ragged:
-        encode = self.renderer.tokenizer.encode
-        parts = (list(map(form.render, instructions[part], texts[part])) for part in blocks(len(texts), _TEXTS_AT_ONCE))
-        return Ragged.stack(list(map(encode, parts)))
+    def _prepend_examples(
+        self, ids: Ragged, instructions: list[str | None], examples: Sequence[tuple[str, str]]
+    ) -> Ragged:
+        if None in instructions:
+            raise UserError("In-context examples need an instruction. Give a prompt, with data.use_prompts on.")
+        renderer = self.renderer
+        queries = self._tokenize([query for query, _ in examples], renderer.query, [instructions[0]] * len(examples))
+        responses = renderer.tokenizer.encode([renderer.response(response) for _, response in examples])
+        with_examples = self.lengths.after_examples(ids, queries, responses, renderer)
+        if (with_examples.lengths == ids.lengths).all():
+            warn("No in-context example fits before any query. Raise data.collator.query_max_len.")
+        return with_examples
+
+    def _tokenize(self, texts: Sequence[str], text_format: TextFormat, instructions: Sequence[str | None]) -> Ragged:
+        parts = []
+        for block in blocks(len(texts), _TEXTS_AT_ONCE):
+            rendered = list(map(text_format.render, instructions[block], texts[block]))
+            parts.append(self.renderer.tokenizer.encode(rendered))
+        return Ragged.stack(parts)

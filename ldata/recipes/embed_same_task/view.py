@@ -1,4 +1,4 @@
-"""A contrastive batch, for the preview."""
+"""Describes a contrastive batch for the preview."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,42 +17,69 @@ _ADVICE_FOR_EXAMPLES = (
 
 
 def view_contrastive(batch: Mapping[str, Any], rows: Rows, collator: ContrastiveCollator) -> list[RowView]:
-    kind, rng = kind_of(rows.tasks[0]), rows.rng
-    renderer, size = kind.renderer, kind.group_size
-    queries = _texts(batch["query"], rows, rows["query"].flat(), collator, "query_max_len")
-    references = draw_group(collator, rows, rng, size).references.ravel()
-    passages = _texts(batch["passage"], rows, references, collator, "passage_max_len")
-    ids, is_filled = (batch[key].numpy().reshape(-1, size) for key in ("passage_ids", "passage_mask"))
-    examples, views = hooks_of(collator).draw_examples(rows, rng, kind), []
-    for row, (query, known) in enumerate(zip(queries, batch["known_positives"].tolist(), strict=True)):
-        view, seen = RowView([query]), set()
+    """Returns a view of each row: its query with the examples marked, and then its passages with notes.
+
+    The batch shows neither where examples end nor what was cut off, so the collator's draws are repeated.
+    """
+    kind = kind_of(rows.tasks[0])
+    rng = rows.rng
+    group_size = kind.group_size
+    queries = _text_views(batch["query"], rows, rows["query"].flat(), collator, "query_max_len")
+    references = draw_group(collator, rows, rng, group_size).references.ravel()
+    passages = _text_views(batch["passage"], rows, references, collator, "passage_max_len")
+    examples = hooks_of(collator).draw_examples(rows, rng, kind)
+
+    views = []
+    for row, query in enumerate(queries):
+        view = RowView([query])
         if examples:
-            first = len(renderer.frame[0])
-            query.marked = "example", slice(first, first + examples.ids.lengths[row])
+            opening, _ = kind.renderer.frame
+            query.marked = "example", slice(len(opening), len(opening) + examples.ids.lengths[row])
             view.values = {"examples drawn": int(examples.drawn[row]), "examples used": int(examples.used[row])}
             view.advice_for_examples = _ADVICE_FOR_EXAMPLES
-        for slot in np.flatnonzero(is_filled[row]).tolist():
-            text, identity = passages[row * size + slot], int(ids[row, slot])
-            text.role = "negative" if slot else "positive"
-            notes = ["a known positive" if identity in known else "a repeat" * (identity in seen)] if slot else []
-            if batch["teacher_mask"] is not None and batch["teacher_mask"][row]:
-                notes.append(f"teacher {batch['teacher_scores'][row * size + slot]:.3g}")
-            text.note = ", ".join(filter(None, notes))
-            view.texts.append(text)
-            seen.add(identity)
+        view.texts.extend(_annotate_group(batch, passages, row, group_size))
         views.append(view)
     return views
 
 
-def _texts(inputs: Any, rows: Rows, references: Array, collator: ContrastiveCollator, option: str) -> list[TextView]:
+def _annotate_group(batch: Mapping[str, Any], passages: list[TextView], row: int, group_size: int) -> list[TextView]:
+    """Returns the passages in the filled slots of one row, each with its role and its note."""
+    known_positives = batch["known_positives"][row].tolist()
+    has_teacher = batch["teacher_mask"] is not None and batch["teacher_mask"][row]
+    first = row * group_size
+    group = []
+    seen = set()
+    for index in range(first, first + group_size):
+        if not batch["passage_mask"][index]:
+            continue
+        identity = int(batch["passage_ids"][index])
+        is_negative = index > first
+        notes = []
+        if is_negative and identity in known_positives:
+            notes.append("a known positive")
+        elif identity in seen:
+            notes.append("a repeat")
+        if has_teacher:
+            notes.append(f"teacher {batch['teacher_scores'][index]:.3g}")
+        passage = passages[index]
+        passage.role = "negative" if is_negative else "positive"
+        passage.note = ", ".join(notes)
+        group.append(passage)
+        seen.add(identity)
+    return group
+
+
+def _text_views(
+    inputs: Any, rows: Rows, references: Array, collator: ContrastiveCollator, option: str
+) -> list[TextView]:
+    """Returns a view of each text in padded `inputs`, with the number of tokens that the length `option` cut off."""
     room = kind_of(rows.tasks[0]).renderer.room(getattr(collator, option))
-    lost = np.maximum(rows.texts.lengths(references) - room, 0).tolist()
-    padded = (
-        pair
-        for block in (inputs if isinstance(inputs, list) else [inputs])
-        for pair in zip(block["input_ids"].numpy(), block["attention_mask"].numpy(), strict=True)
-    )
+    lost_tokens = np.maximum(rows.texts.lengths(references) - room, 0).tolist()
+    sub_batches = inputs if isinstance(inputs, list) else [inputs]
+    padded_rows: list[tuple[Array, Array]] = []
+    for sub_batch in sub_batches:
+        padded_rows.extend(zip(sub_batch["input_ids"].numpy(), sub_batch["attention_mask"].numpy(), strict=True))
     return [
-        TextView("query", ids[mask > 0], len(ids), lost=own, option=f"data.collator.{option}")
-        for (ids, mask), own in zip(padded, lost, strict=True)
+        TextView("query", ids[mask > 0], len(ids), lost=lost, option=f"data.collator.{option}")
+        for (ids, mask), lost in zip(padded_rows, lost_tokens, strict=True)
     ]
