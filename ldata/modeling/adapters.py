@@ -1,4 +1,4 @@
-"""LoRA, through peft."""
+"""Adds LoRA layers to a model with peft, and exports the result."""
 
 import copy
 from collections.abc import Sequence
@@ -69,14 +69,8 @@ class Adapter:
             trainable_token_indices=list(new_tokens) or None,
             modules_to_save=list(new_modules) or None,
         )
-        layers = {name.rpartition(".")[2] for name, module in model.named_modules() if _is_linear(module, Conv1D)}
-        names = [name for name, _ in model.named_modules()]
-        for target in [] if takes_all else targets:
-            if not any(f".{name}".endswith(f".{target}") for name in names):  # peft minds only if all are missing
-                raise UserError(
-                    f"model.lora.target_modules: {model.name_or_path} has no layer {target!r}. Choose all-linear, or "
-                    f"from: {', '.join(sorted(layers))}."
-                )
+        if not takes_all:
+            _check_targets(model, targets)
         try:
             self._wrapped = get_peft_model(model, config)
         except ValueError as error:
@@ -89,9 +83,10 @@ class Adapter:
                 model.get_submodule(name).float().register_forward_pre_hook(_with_float32_inputs)
 
     def export(self, folder: Path) -> None:
-        """The merged model, and in a subfolder the adapter alone."""
+        """Writes the merged model to the folder, and the adapter alone to a subfolder."""
         self._wrapped.save_pretrained(str(folder / ADAPTER_FOLDER), save_embedding_layers=False)
-        # The copy is made on the host, since the device may have no room for a second model.
+        # The copy is made on the host, since the device may have no room for a second model. `deepcopy` takes these
+        # weights for copies that it has made already.
         on_host = {
             id(weight): nn.Parameter(weight.detach().to("cpu", copy=True), weight.requires_grad)
             for weight in self._wrapped.parameters()
@@ -110,9 +105,26 @@ class _OutsideAutocast:
         return not torch.is_autocast_enabled("cuda")
 
 
+def _check_targets(model: Any, targets: Sequence[str]) -> None:
+    """Raises a `UserError` if any target names no module of the model. peft minds only if all are missing."""
+    from transformers.pytorch_utils import Conv1D
+
+    names = []
+    linear_layers = set()
+    for name, module in model.named_modules():
+        names.append(name)
+        if isinstance(module, Conv1D) or hasattr(module, "in_features"):
+            linear_layers.add(name.rpartition(".")[2])
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            raise UserError(
+                f"model.lora.target_modules: {model.name_or_path} has no layer {target!r}. Choose all-linear, or "
+                f"from: {', '.join(sorted(linear_layers))}."
+            )
+
+
 def _with_float32_inputs(module: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(each.float() if torch.is_tensor(each) and each.is_floating_point() else each for each in arguments)
-
-
-def _is_linear(module: Any, conv1d: type) -> bool:
-    return isinstance(module, conv1d) or hasattr(module, "in_features")
+    return tuple(
+        argument.float() if torch.is_tensor(argument) and argument.is_floating_point() else argument
+        for argument in arguments
+    )

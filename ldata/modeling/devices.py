@@ -14,9 +14,12 @@ class HostBatch(UserDict[str, Any]):
 
 
 def to_device(node: Any, device: torch.device) -> Any:
+    """Returns a tensor, or a nested collection of tensors, on the device. An upload to a GPU is not waited for."""
+
     def move(tensor: torch.Tensor) -> torch.Tensor:
-        is_upload = device.type == "cuda" and tensor.device.type == "cpu"
-        return tensor.pin_memory().to(device, non_blocking=True) if is_upload else tensor.to(device)
+        if device.type == "cuda" and tensor.device.type == "cpu":
+            return tensor.pin_memory().to(device, non_blocking=True)
+        return tensor.to(device)
 
     return apply_to_collection(node, torch.Tensor, move, allow_frozen=True)  # it leaves a frozen dataclass as it is
 

@@ -1,4 +1,4 @@
-"""`ldata.json`, which says what an export folder is."""
+"""Writes and reads `ldata.json`, which says which recipe made an export folder, and with which settings."""
 
 import json
 from collections.abc import Mapping
@@ -13,10 +13,15 @@ _FILE = "ldata.json"
 
 
 def write_settings(folder: Path, recipe: str, settings: Mapping[str, Any]) -> None:
+    """Writes an export folder's `ldata.json`, with the recipe's name and its settings, which must be JSON values."""
     write_json(folder / _FILE, {"format": EXPORT_FORMAT, "recipe": recipe, **settings})
 
 
 def read_settings(folder: Path, recipe: str) -> dict[str, Any]:
+    """Returns the content of an export folder's `ldata.json`.
+
+    Raises a `UserError` if the file does not open, was written by a later ldata, or comes from another recipe.
+    """
     path = folder / _FILE
     try:
         settings = json.loads(path.read_bytes())
@@ -32,22 +37,25 @@ def read_settings(folder: Path, recipe: str) -> dict[str, Any]:
 
 
 def settings_if_export(folder: Path) -> dict[str, Any]:
-    return json.loads((folder / _FILE).read_bytes()) if (folder / _FILE).is_file() else {}
+    """Returns the content of the folder's `ldata.json`, whatever its recipe, or {} if the folder is no export."""
+    path = folder / _FILE
+    return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
 def warn_about_other_template(folder: Path, settings: Mapping[str, Any]) -> None:
-    """If `folder` is an export, compares the template that it was trained with to a data module's settings."""
+    """Warns if `folder` is an export that was trained with another template than a data module's `settings` give."""
     exported = settings_if_export(folder)
-    trained = dict(exported.get("template", {}))
+    trained_with = dict(exported.get("template", {}))
     for name in settings:  # an export has the collator's options beside its template, under their own names
-        if name.startswith("collator.") and name.removeprefix("collator.") in exported:
-            trained[name] = exported[name.removeprefix("collator.")]
-    differing = [
+        option = name.removeprefix("collator.")
+        if name.startswith("collator.") and option in exported:
+            trained_with[name] = exported[option]
+    overrides = [
         f"data.{name}={json.dumps(value, ensure_ascii=False)[:200]}"
-        for name, value in trained.items()
-        if settings.get(name, value) != value
+        for name, value in trained_with.items()
+        if name in settings and settings[name] != value
     ]
-    if differing:
+    if overrides:
         warn(
-            f"{folder} was trained with another template. To evaluate it as it was trained, set {', '.join(differing)}."
+            f"{folder} was trained with another template. To evaluate it as it was trained, set {', '.join(overrides)}."
         )

@@ -1,4 +1,4 @@
-"""Generation whose every draw is given, so that a row's text depends neither on its batch nor on its rank."""
+"""Generates text from draws that are given, so that a row's text depends neither on its batch nor on its rank."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,12 @@ from ldata.common.ragged import Array
 
 @dataclass(frozen=True)
 class Sampling:
-    """Greedy with neither option, or with either at 0."""
+    """Says how the next token is chosen. With neither option, or with either at 0, it is the likeliest one.
+
+    Args:
+        temperature: The logits are divided by this.
+        top_p: Only the likeliest tokens whose probabilities add up to this are drawn from.
+    """
 
     temperature: float | None = None
     top_p: float | None = None
@@ -29,24 +34,37 @@ class Sampling:
 
     @property
     def is_greedy(self) -> bool:
-        return (self.temperature is None and self.top_p is None) or 0 in (self.temperature, self.top_p)
+        """Whether the likeliest token is always chosen."""
+        if self.temperature is None and self.top_p is None:
+            return True
+        return self.temperature == 0 or self.top_p == 0
 
     def choose(self, logprobs: Tensor, draws: Tensor) -> Tensor:
-        """For each row, the token at which the cumulative probability passes its draw from [0, 1)."""
-        weights = ((logprobs - logprobs.amax(dim=1, keepdim=True)) / max(self.temperature or 1, 1e-30)).softmax(dim=1)
+        """Returns [rows]: for each row, the token at which the cumulative probability reaches 1 minus its draw.
+
+        With the probabilities [0.2, 0.5, 0.3], the draws 0.9, 0.5 and 0.1 choose the tokens 0, 1 and 2.
+
+        Args:
+            logprobs: The model's log-probabilities, as [rows, vocabulary].
+            draws: A number from [0, 1) for each row.
+        """
+        temperature = max(self.temperature or 1, 1e-30)
+        weights = ((logprobs - logprobs.amax(dim=1, keepdim=True)) / temperature).softmax(dim=1)
         if self.top_p not in (None, 1):
             falling, order = weights.sort(dim=1, descending=True, stable=True)
-            weights = weights.scatter(1, order, falling * (falling.cumsum(dim=1) - falling < self.top_p))
+            is_in_nucleus = falling.cumsum(dim=1) - falling < self.top_p
+            weights = weights.scatter(1, order, falling * is_in_nucleus)
         cumulative = weights.cumsum(dim=1)
-        # Counted from just above 0 up to the total, so that no token without weight can be met.
-        return torch.searchsorted(cumulative, (1 - draws[:, None]).to(cumulative) * cumulative[:, -1:])[:, 0]
+        # The thresholds run from just above 0 up to the total, so that no token without weight can be met.
+        thresholds = (1 - draws[:, None]).to(cumulative) * cumulative[:, -1:]
+        return torch.searchsorted(cumulative, thresholds)[:, 0]
 
 
 class Generated(NamedTuple):
-    """[rows, max_new_tokens] each.
+    """The tokens that a model has generated. Each tensor is [rows, max_new_tokens].
 
     Attributes:
-        logprobs: The model's own, before temperature and top-p.
+        logprobs: The model's own for those tokens, before temperature and top-p.
         is_token: True up to and including the token that stops a row.
     """
 
@@ -67,37 +85,51 @@ def generate(
     sampling: Sampling | None = None,
     draws: Array | None = None,
 ) -> Generated:
-    """`draws` is [rows, max_new_tokens]. Ids from `vocabulary` on only round an embedding up, and are never chosen."""
+    """Returns what the model generates from the prompts `ids`, whose attention mask is `mask`.
+
+    Args:
+        stop_ids: The tokens that end a row.
+        vocabulary: Ids from this one on only round the embedding matrix up, and are never chosen.
+        sampling: Without it, or without `draws`, the likeliest token is chosen.
+        draws: A number from [0, 1) for each token, as [rows, max_new_tokens].
+    """
     from transformers import GenerationConfig
 
     chosen_logprobs: list[Tensor] = []
 
     def choose(so_far: Tensor, logits: Tensor) -> Tensor:
+        """Chooses the next tokens, and returns scores that make the model's greedy search take them."""
         logprobs = logits.float().log_softmax(dim=1)[:, :vocabulary]
         if sampling is None or sampling.is_greedy or draws is None:
             chosen = logprobs.argmax(dim=1, keepdim=True)
         else:
-            chosen = sampling.choose(logprobs, torch.from_numpy(draws[:, len(chosen_logprobs)]))[:, None]
+            position = len(chosen_logprobs)
+            chosen = sampling.choose(logprobs, torch.from_numpy(draws[:, position]))[:, None]
         chosen_logprobs.append(logprobs.gather(1, chosen))
         return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
 
-    own = model.generation_config
-    kept = {name: getattr(own, name, None) for name in ("decoder_start_token_id", "forced_bos_token_id")}
-    # Passed as an argument, it would be filled in from the model's own.
+    original_config = model.generation_config
+    start_ids = {
+        name: getattr(original_config, name, None) for name in ("decoder_start_token_id", "forced_bos_token_id")
+    }
+    # The config is swapped, since one that is passed as an argument would be filled in from the model's own.
     model.generation_config = GenerationConfig(
         max_new_tokens=max_new_tokens,
         do_sample=False,
         use_cache=True,
         eos_token_id=list(stop_ids) or None,
         pad_token_id=pad_id,
-        **kept,
+        **start_ids,
     )
     try:
         output = model.generate(input_ids=ids, attention_mask=mask, logits_processor=[choose])
     finally:
-        model.generation_config = own
-    tokens = output[:, 1 if model.config.is_encoder_decoder else ids.shape[1] :]
-    stops = torch.isin(tokens, tokens.new_tensor(stop_ids)).long()
+        model.generation_config = original_config
+
+    prompt_length = 1 if model.config.is_encoder_decoder else ids.shape[1]  # a decoder starts from one token
+    tokens = output[:, prompt_length:]
     logprobs = torch.cat(chosen_logprobs[: tokens.shape[1]], dim=1)
-    missing = (0, max_new_tokens - tokens.shape[1])
-    return Generated(pad(tokens, missing), pad(logprobs, missing), pad(stops.cumsum(dim=1) - stops == 0, missing))
+    stops = torch.isin(tokens, tokens.new_tensor(stop_ids)).long()
+    earlier_stops = stops.cumsum(dim=1) - stops
+    padding = (0, max_new_tokens - tokens.shape[1])
+    return Generated(pad(tokens, padding), pad(logprobs, padding), pad(earlier_stops == 0, padding))

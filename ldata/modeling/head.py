@@ -15,7 +15,7 @@ Select = Callable[[Tensor], Tensor]
 
 
 class Head:
-    """Hooks put a selection of the hidden states between a model's body and its head.
+    """Runs a model with hooks that pass only some of its hidden states from its body to its head.
 
     Args:
         body: The module after which to select. By default, that is done just before the vocabulary projection.
@@ -32,14 +32,7 @@ class Head:
         self.projection: nn.Linear | None = None
         example = to_device(example, model.device)
         with torch.no_grad(), evaluating(model), tf32(model.device, False):
-            expected = model(**example).logits[0, 1:3].float()
-            try:
-                actual = self.features(example, lambda hidden: hidden[0, 1:3]).float()
-                tolerance = max(1e-3, 8 * torch.finfo(model.dtype).eps)
-                is_same = actual.shape == expected.shape and torch.allclose(actual, expected, tolerance, tolerance)
-            except (AttributeError, IndexError, TypeError, RuntimeError, ValueError):
-                is_same = False
-            if not is_same:
+            if not self._agrees_with_model(example):
                 raise UserError(
                     f"model.name: the head of {type(model).__name__} cannot be run on labelled positions alone. "
                     "Choose a model of another family."
@@ -48,28 +41,49 @@ class Head:
                 self.projection = model.get_output_embeddings()
 
     def features(self, inputs: Mapping[str, Any], select: Select) -> Tensor:
-        """[labels, width]. `select` maps the last hidden states, [rows, length, width], to one for each label."""
-        taken = []
+        """Returns [labels, width]: what `projection` turns into logits, or the logits if there is no `projection`.
+
+        Args:
+            select: Maps the last hidden states, [rows, length, width], to one for each label.
+        """
+        projection_inputs = []
 
         def after_body(module: nn.Module, arguments: Any, output: Any) -> None:
             output.last_hidden_state = select(output.last_hidden_state)[None]
 
         def before_projection(module: nn.Module, arguments: tuple[Tensor]) -> Tensor:
-            taken.append(arguments[0][0] if self._body is not None else select(arguments[0]))
-            return taken[0][None, : 0 if self.projection is not None else None]
+            hidden = arguments[0]
+            projection_inputs.append(select(hidden) if self._body is None else hidden[0])
+            if self.projection is not None:  # the caller projects, so the model is left no position to project
+                return projection_inputs[0][None, :0]
+            return projection_inputs[0][None]
 
         with ExitStack() as hooks:
             if self._body is not None:
                 hooks.enter_context(self._body.register_forward_hook(after_body))
             hooks.enter_context(self.model.get_output_embeddings().register_forward_pre_hook(before_projection))
             logits = self.model(**inputs, return_dict=True).logits[0]
-        return logits if self.projection is None else taken[0]
+        return logits if self.projection is None else projection_inputs[0]
+
+    def _agrees_with_model(self, example: Mapping[str, Any]) -> bool:
+        """Returns whether selecting two positions gives the logits that the model itself has there."""
+        expected = self.model(**example).logits[0, 1:3].float()
+        try:
+            actual = self.features(example, lambda hidden: hidden[0, 1:3]).float()
+            tolerance = max(1e-3, 8 * torch.finfo(self.model.dtype).eps)
+            return actual.shape == expected.shape and torch.allclose(actual, expected, rtol=tolerance, atol=tolerance)
+        except (AttributeError, IndexError, TypeError, RuntimeError, ValueError):
+            return False
 
     def _ends_with_its_projection(self, example: Mapping[str, Any]) -> bool:
-        projection, planted = self.model.get_output_embeddings(), 1000.0  # large enough for any cap to show
+        """Returns whether the model's logits are those of a plain linear layer, with nothing done to them after it."""
+        projection = self.model.get_output_embeddings()
+        planted = 1000.0  # large enough for any cap to show
         with projection.register_forward_hook(lambda module, arguments, logits: torch.full_like(logits, planted)):
             is_unchanged = bool((self.model(**example).logits == planted).all())
         # A bias that is added afterwards may be zero now, and yet be trained.
-        owner = next(module for module in self.model.modules() if projection in module.children())
-        has_own_bias = any(weight.requires_grad and weight is not projection.bias for weight in owner.parameters(False))
-        return type(projection) is nn.Linear and is_unchanged and not has_own_bias
+        parent = next(module for module in self.model.modules() if projection in module.children())
+        has_separate_bias = any(
+            weight.requires_grad and weight is not projection.bias for weight in parent.parameters(recurse=False)
+        )
+        return type(projection) is nn.Linear and is_unchanged and not has_separate_bias

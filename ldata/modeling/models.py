@@ -1,4 +1,4 @@
-"""Loading Hugging Face models for training."""
+"""Loads Hugging Face models for training, and checks them against the tokenizer and the length of the texts."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -27,7 +27,13 @@ def loading_onto(device: torch.device) -> Iterator[None]:
 
 
 def load_model(name: str | os.PathLike[str], dropout: float | None = None, dtype: str = "float32") -> Any:
-    """The base model (of an encoder-decoder, the encoder) in training mode."""
+    """Returns a model without its head, in training mode. Of an encoder-decoder, that is the encoder.
+
+    Args:
+        name: A Hub id or a folder.
+        dropout: Replaces every dropout rate in the model's config. None keeps them.
+        dtype: The type of the weights.
+    """
     from transformers import AutoModel, AutoModelForTextEncoding
     from transformers.models.auto.modeling_auto import MODEL_FOR_TEXT_ENCODING_MAPPING
 
@@ -39,7 +45,11 @@ def load_model(name: str | os.PathLike[str], dropout: float | None = None, dtype
 def load_masked_lm(
     name: str | os.PathLike[str], dropout: float | None, dtype: str, random_for: Tokenizer | None = None
 ) -> Any:
-    """The model with its head. Given `random_for`, it has random weights and that tokenizer's vocabulary."""
+    """Returns a masked language model with its head, in training mode.
+
+    Args:
+        random_for: Given a tokenizer, the model has random weights and that tokenizer's vocabulary.
+    """
     from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForMaskedLM
 
     config = _load_config(name, dropout)
@@ -54,14 +64,19 @@ def load_masked_lm(
     for key in config.to_dict():
         if key.endswith("_token_id"):
             setattr(config, key, random_for.special_tokens.get(key))
-    # Drawn on the host, so that a seed gives the same weights on any device.
-    return _for_training(AutoModelForMaskedLM.from_config(config, dtype=torch.float32).to(_device.get()))
+    # The weights are drawn on the host, so that a seed gives the same ones on any device.
+    model = AutoModelForMaskedLM.from_config(config, dtype=torch.float32)
+    return _for_training(model.to(_device.get()))
 
 
 def load_language_model(
     name: str | os.PathLike[str], dropout: float | None, dtype: str, option: str = "model.name"
 ) -> Any:
-    """A causal model or an encoder-decoder, with its head."""
+    """Returns a causal model or an encoder-decoder with its head, in training mode.
+
+    The arguments are those of `load_model`, and `option` is the setting that a message blames. Raises a `UserError` if
+    the model generates no text.
+    """
     import transformers
 
     config = _load_config(name, dropout, option)
@@ -82,7 +97,8 @@ def load_with(
 ) -> Any:
     """Returns the model that a user's function makes of the config, in training mode."""
     config = _load_config(name, dropout)
-    with _loading(config.name_or_path), _device.get() or nullcontext():
+    on_device = _device.get() or nullcontext()
+    with _loading(config.name_or_path), on_device:
         model = load(config).float()
     for weight in model.parameters():  # and not its buffers, since rotary frequencies need float32
         if weight.is_floating_point():
@@ -91,6 +107,10 @@ def load_with(
 
 
 def load_classifier(name: str, option: str) -> Any:
+    """Returns a model with its sequence classification head, such as a cross-encoder, in training mode.
+
+    Raises a `UserError` that blames the setting `option` if the model has no such head.
+    """
     from transformers import AutoModelForSequenceClassification
 
     config = _load_config(name, None, option)
@@ -109,19 +129,25 @@ def _load_config(name: str | os.PathLike[str], dropout: float | None, option: st
     name = os.path.expanduser(str(name))  # noqa: PTH111 (or a Hub id)
     with _loading(name, option):
         config = AutoConfig.from_pretrained(name)
-    for key, value in config.to_dict().items() if dropout is not None else ():
-        if ("dropout" in key or key.endswith("pdrop")) and type(value) in (int, float):
-            setattr(config, key, float(dropout or 0))
+    if dropout is not None:
+        _set_dropout(config, dropout)
     return config
+
+
+def _set_dropout(config: Any, dropout: float) -> None:
+    for key, value in config.to_dict().items():
+        if ("dropout" in key or key.endswith("pdrop")) and type(value) in (int, float):
+            setattr(config, key, float(dropout))
 
 
 def _load_weights(loader: Any, config: Any, dtype: str) -> Any:
     name = config.name_or_path
     with _loading(name):
-        model, loading = loader.from_pretrained(
+        model, loading_info = loader.from_pretrained(
             name, config=config, dtype=dtype, device_map=_device.get(), output_loading_info=True
         )
-    if missing := sorted(key for key in loading["missing_keys"] if not key.startswith("pooler.")):
+    missing = sorted(key for key in loading_info["missing_keys"] if not key.startswith("pooler."))
+    if missing:
         warn(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}. They start at random.")
     return _for_training(model)
 
@@ -133,6 +159,7 @@ def _for_training(model: Any) -> Any:
 
 @contextmanager
 def _loading(name: str, option: str = "model.name") -> Iterator[None]:
+    """Quietens transformers, and turns its failure to load `name` into a `UserError`."""
     from transformers import logging
 
     verbosity = logging.get_verbosity()
@@ -149,8 +176,12 @@ def _loading(name: str, option: str = "model.name") -> Iterator[None]:
 
 
 def fit_vocabulary(model: Any, tokenizer: Tokenizer) -> range:
-    """Gives the tokenizer's markers rows in the embedding matrix, and returns the ids that are new."""
-    rows, needed = model.get_input_embeddings().num_embeddings, len(tokenizer.pretrained)
+    """Gives the tokenizer's markers rows in the embedding matrix, and returns the ids that are new.
+
+    Raises a `UserError` if the model lacks embeddings for more tokens than those.
+    """
+    rows = model.get_input_embeddings().num_embeddings
+    needed = len(tokenizer.pretrained)
     if needed > rows + len(tokenizer.markers):
         raise UserError(
             f"The tokenizer has {needed} tokens, but {model.name_or_path} has embeddings for {rows}. "
@@ -163,19 +194,22 @@ def fit_vocabulary(model: Any, tokenizer: Tokenizer) -> range:
         )
     if needed > rows:
         table = model.resize_token_embeddings(needed, mean_resizing=False).weight.data
-        # Near the mean, where new tokens disturb a pretrained model least, yet far enough apart to be told apart.
+        # New rows start near the mean, where they disturb a pretrained model least, yet differ enough to be told apart.
         known = table[:rows]
         table[rows:] = known.mean(dim=0) + 0.1 * known.std(dim=0) * torch.randn_like(table[rows:])
     return range(rows, needed)
 
 
 def first_position(model: Any) -> int:
-    """The RoBERTa family counts from just after the pad id."""
-    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
-    return 0 if (pad_id := getattr(table, "padding_idx", None)) is None else pad_id + 1
+    """Returns the position id of a text's first token: 0, except that the RoBERTa family starts after the pad id."""
+    embeddings = getattr(model, "embeddings", None)
+    position_table = getattr(embeddings, "position_embeddings", None)
+    pad_id = getattr(position_table, "padding_idx", None)
+    return 0 if pad_id is None else pad_id + 1
 
 
 def check_length(model: Any, option: str, length: int) -> None:
+    """Raises a `UserError` that blames the setting `option` if the model has fewer positions than `length`."""
     positions = getattr(model.config, "max_position_embeddings", None)
     if positions is None or positions < 0:
         return

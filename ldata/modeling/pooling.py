@@ -1,4 +1,4 @@
-"""Which hidden states make the embedding, read from and written as a sentence-transformers config."""
+"""Pools hidden states into embeddings, and reads and writes the method as a sentence-transformers config."""
 
 import json
 from pathlib import Path
@@ -11,45 +11,68 @@ from ldata.common.errors import UserError
 from ldata.common.files import write_json
 
 POOLING_METHODS = ("cls", "mean", "last_token")
+# sentence-transformers names a method either by a flag that is true, or as the value of "pooling_mode".
 _FLAGS = {"cls": "pooling_mode_cls_token", "mean": "pooling_mode_mean_tokens", "last_token": "pooling_mode_lasttoken"}
 _MODE_NAMES = {"cls": "cls", "mean": "mean", "lasttoken": "last_token"}
 
 
 def pool(hidden: Tensor, lengths: Tensor, method: str) -> Tensor:
-    """[texts, width] from the [tokens, width] of texts that lie end to end."""
+    """Returns an embedding for each text, as float32 [texts, width].
+
+    For lengths of 3 and 2, "cls" takes the tokens 0 and 3, and "last_token" takes 2 and 4.
+
+    Args:
+        hidden: The hidden states of texts that lie end to end, as [tokens, width].
+        lengths: The tokens of each text.
+        method: One of `POOLING_METHODS`.
+    """
     if method == "mean":  # `unsafe` only leaves out a check of the lengths, which would read them from the device
         return torch.segment_reduce(hidden.float(), "mean", lengths=lengths, unsafe=True)
     ends = lengths.cumsum(dim=0)
-    return hidden.index_select(0, ends - lengths if method == "cls" else ends - 1).float()
+    places = ends - lengths if method == "cls" else ends - 1
+    return hidden.index_select(0, places).float()
 
 
 def read_pooling(model_name: str) -> str | None:
-    """The method in the model's own sentence-transformers config, if it has one."""
+    """Returns the pooling method in a model's sentence-transformers config, or None if it has no such config.
+
+    Raises a `UserError` if the model makes its embedding in a way that `pool` does not reproduce.
+    """
     modules = _read_json(model_name, "modules.json") or []
-    kinds = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
-    if "Pooling" not in kinds:
+    path_by_kind = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
+    if "Pooling" not in path_by_kind:
         return None
-    config = _read_json(model_name, f"{kinds['Pooling']}/config.json") or {}
-    modes = config.get("pooling_mode") or [key for key, on in config.items() if key.startswith("pooling_mode_") and on]
-    modes = [modes] if isinstance(modes, str) else modes
-    known = _MODE_NAMES | {flag: method for method, flag in _FLAGS.items()}
-    extras = sorted(kinds.keys() - {"Transformer", "Pooling", "Normalize"})
+    config = _read_json(model_name, f"{path_by_kind['Pooling']}/config.json") or {}
+    modes = _pooling_modes(config)
+    method_by_mode = _MODE_NAMES | {flag: method for method, flag in _FLAGS.items()}
+    extras = sorted(path_by_kind.keys() - {"Transformer", "Pooling", "Normalize"})
     if not config.get("include_prompt", True):
         extras.append("include_prompt=false")
-    if len(modes) != 1 or modes[0] not in known or extras:
+    if len(modes) != 1 or modes[0] not in method_by_mode or extras:
         raise UserError(
             f"{model_name} makes its embedding with {', '.join([*modes, *extras])}, which ldata does not reproduce. "
             "To train its transformer all the same, set model.sentence_pooling_method to one of: "
             f"{', '.join(POOLING_METHODS)}."
         )
-    return known[modes[0]]
+    return method_by_mode[modes[0]]
 
 
 def write_pooling(folder: Path, method: str, width: int, *, normalized: bool, max_length: int, **module: Any) -> None:
-    modules = {"Transformer": "", "Pooling": "1_Pooling"} | ({"Normalize": "2_Normalize"} if normalized else {})
+    """Writes the files with which sentence-transformers loads the model in `folder` as an embedder.
+
+    Args:
+        method: One of `POOLING_METHODS`.
+        width: The size of an embedding.
+        normalized: Whether embeddings are scaled to a length of 1.
+        max_length: The most tokens of a text.
+        module: Further entries for `sentence_bert_config.json`.
+    """
+    path_by_kind = {"Transformer": "", "Pooling": "1_Pooling"}
+    if normalized:
+        path_by_kind["Normalize"] = "2_Normalize"
     listed = [
         {"idx": index, "name": str(index), "path": path, "type": f"sentence_transformers.models.{kind}"}
-        for index, (kind, path) in enumerate(modules.items())
+        for index, (kind, path) in enumerate(path_by_kind.items())
     ]
     write_json(folder / "modules.json", listed)
     flags = {flag: name == method for name, flag in _FLAGS.items()}
@@ -57,7 +80,15 @@ def write_pooling(folder: Path, method: str, width: int, *, normalized: bool, ma
     write_json(folder / "sentence_bert_config.json", {"max_seq_length": max_length, "do_lower_case": False, **module})
 
 
+def _pooling_modes(config: dict[str, Any]) -> list[str]:
+    modes = config.get("pooling_mode")
+    if not modes:
+        return [key for key, is_on in config.items() if key.startswith("pooling_mode_") and is_on]
+    return [modes] if isinstance(modes, str) else modes
+
+
 def _read_json(model_name: str, file: str) -> Any:
+    """Returns the content of a file of a model, in a folder or on the Hub, or None if it cannot be had."""
     from transformers.utils import cached_file
 
     path = cached_file(

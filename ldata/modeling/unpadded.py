@@ -30,6 +30,9 @@ class Unpadded:
     """Makes the inputs with which a model runs unpadded.
 
     Attributes:
+        first_position: The position id of a text's first token.
+        has_token_types: Whether the model is given `token_type_ids`.
+        layers: What each attention layer asks for, which decides the kernel.
         longest: The longest text that it serves. There is a limit only where the model's masks hide keys in a way
             that its layers do not tell the attention function about, as with attention in chunks.
     """
@@ -42,23 +45,22 @@ class Unpadded:
 
     @staticmethod
     def install(model: Any, ids: Tensor) -> "Unpadded | None":
-        """None for a model that cannot run so. Ordinary calls compute what they did. `ids` are as for `isolates`."""
+        """Replaces the model's attention, and returns what makes its inputs, or None if it cannot run unpadded.
+
+        Ordinary calls of the model compute what they did before. `ids` are tokens to test with, as for `isolates`.
+        """
         if not take_over_attention(model):
             return None
         config = model.config.get_text_config()
-        # What a short test cannot show: Llama 4 scales attention by the place in the whole sequence.
         only_attends = set(getattr(config, "layer_types", None) or ()) <= _KINDS_OF_ATTENTION
+        # A short test cannot show this: Llama 4 scales attention by the place in the whole sequence.
         if not only_attends or getattr(config, "attn_temperature_tuning", False):
             return None
-        embeddings = getattr(model.base_model, "embeddings", None)
-        has_types = (
-            hasattr(embeddings, "token_type_embeddings")
-            and "token_type_ids" in inspect.signature(model.forward).parameters
-        )
-        unpadded = Unpadded(model, first_position(model.base_model), has_types)
+        unpadded = Unpadded(model, first_position(model.base_model), _takes_token_types(model))
         if not isolates(model, lambda lengths: unpadded._inputs(lengths, kernels.batched), ids):
             return None
-        if not (layers := unpadded._watch_layers(ids)):
+        layers = unpadded._watch_layers(ids)
+        if not layers:
             return None
         return replace(unpadded, layers=layers, longest=_longest_text(config, layers))
 
@@ -74,12 +76,14 @@ class Unpadded:
     def _inputs(self, lengths: Array, kernel: Callable[..., Tensor]) -> dict[str, Any]:
         positions = torch.from_numpy(spans(np.full_like(lengths, self.first_position), lengths))[None]
         # A mask of four dimensions is taken to be ready, so the model builds none for the whole sequence.
-        inputs = {"position_ids": positions, "attention_mask": torch.ones(1, 1, 1, 1, dtype=torch.bool)}
-        types = {"token_type_ids": torch.zeros_like(positions)} if self.has_token_types else {}
-        return inputs | types | {"segments": Segments(lengths, self.model.device, kernel)}
+        inputs: dict[str, Any] = {"position_ids": positions, "attention_mask": torch.ones(1, 1, 1, 1, dtype=torch.bool)}
+        if self.has_token_types:
+            inputs["token_type_ids"] = torch.zeros_like(positions)
+        inputs["segments"] = Segments(lengths, self.model.device, kernel)
+        return inputs
 
     def _watch_layers(self, ids: Tensor) -> list[Layer]:
-        """Runs one short text, and notes what each layer asks for."""
+        """Runs one short text, and returns what each layer has asked the attention function for."""
         layers = []
 
         def watching(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: kernels.Options) -> Tensor:
@@ -95,7 +99,7 @@ class Unpadded:
 
 
 def describe_attention(model: Any, unpadded: Unpadded | None) -> str:
-    """Says for the run's summary how the model attends, and why."""
+    """Returns the words of the run's summary that say how the model attends, and why."""
     if unpadded is not None:
         description = unpadded.choice().description
         if unpadded.longest == math.inf:
@@ -106,15 +110,32 @@ def describe_attention(model: Any, unpadded: Unpadded | None) -> str:
     return f"the model's own over padded groups of rows, since {type(model).__name__} cannot keep texts apart otherwise"
 
 
+def _takes_token_types(model: Any) -> bool:
+    embeddings = getattr(model.base_model, "embeddings", None)
+    if not hasattr(embeddings, "token_type_embeddings"):
+        return False
+    return "token_type_ids" in inspect.signature(model.forward).parameters
+
+
 def _longest_text(config: Any, layers: Sequence[Layer]) -> float:
+    """Returns the length up to which the model's own masks would hide no key that its layers do not ask to hide."""
     # A config whose layers differ refuses to give one value for all.
-    configs = list(config.per_layer_config) if config.is_heterogeneous else [config] * len(layers)
-    limits = [getattr(each, name, None) for each in configs for name in ("attention_chunk_size", "window_size")]
-    windows = [getattr(each, "sliding_window", None) for each in configs if getattr(each, "use_sliding_window", True)]
-    kinds = getattr(config, "layer_types", None)
-    in_config = [kind == "sliding_attention" for kind in kinds] if kinds else [any(windows)] * len(layers)
-    asked_for = [layer.options.window.left != UNLIMITED for layer in layers]
-    if asked_for != in_config:  # then only the masks are sure to be right
+    layer_configs = list(config.per_layer_config) if config.is_heterogeneous else [config] * len(layers)
+    limits = []
+    windows = []
+    for layer_config in layer_configs:
+        limits.append(getattr(layer_config, "attention_chunk_size", None))
+        limits.append(getattr(layer_config, "window_size", None))
+        if getattr(layer_config, "use_sliding_window", True):
+            windows.append(getattr(layer_config, "sliding_window", None))
+
+    layer_types = getattr(config, "layer_types", None)
+    if layer_types:
+        slides_in_config = [layer_type == "sliding_attention" for layer_type in layer_types]
+    else:
+        slides_in_config = [any(windows)] * len(layers)
+    asks_for_window = [layer.options.window.left != UNLIMITED for layer in layers]
+    if asks_for_window != slides_in_config:  # then only the masks are sure to be right
         limits += windows
-        limits += [layer.options.window.left + 1 for layer in layers]
-    return min(filter(None, limits), default=math.inf)
+        limits += [layer.options.window.left + 1 for layer in layers]  # 0 for a layer without a window
+    return min((limit for limit in limits if limit), default=math.inf)

@@ -1,4 +1,4 @@
-"""Optimisers with warm-up and a schedule."""
+"""Describes optimisers, each with a warm-up and a schedule for its learning rate."""
 
 import math
 from abc import ABC, abstractmethod
@@ -11,13 +11,23 @@ from torch.optim.lr_scheduler import LambdaLR
 from ldata.common.errors import UserError, check_choice, check_int, check_number
 from ldata.common.hooks import hook, hooks_of
 
+# The name of each schedule in transformers. "plateau" is `_Plateau` instead.
 _SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant_with_warmup", "plateau": None}
 _PLATEAU_THRESHOLD = 1e-4  # the share by which a loss must fall to count as better
 
 
 @dataclass
 class _Plateau:
-    """The factor on the rate at a step. `LambdaLR` keeps its fields in checkpoints."""
+    """Gives the factor on the learning rate at a step, for the schedule "plateau".
+
+    `LambdaLR` keeps its fields in checkpoints.
+
+    Attributes:
+        warmup: The steps over which the rate rises from 0.
+        lowest: The factor does not fall below this.
+        best: The lowest validation loss so far.
+        waited: The validations since the loss last improved or the factor last fell.
+    """
 
     warmup: int
     lowest: float
@@ -26,19 +36,25 @@ class _Plateau:
     waited: int = 0
 
     def __call__(self, step: int) -> float:
-        return self.factor * (step / self.warmup if step < self.warmup else 1)
+        warmed_up = step / self.warmup if step < self.warmup else 1
+        return self.factor * warmed_up
 
     def observe(self, loss: float, patience: int) -> None:
+        """Takes note of a validation loss, and lowers the factor tenfold once `patience` is used up."""
         self.waited += 1
         if loss < self.best * (1 - _PLATEAU_THRESHOLD):
-            self.best, self.waited = loss, 0
+            self.best = loss
+            self.waited = 0
         elif self.waited > patience:
-            self.factor, self.waited = min(max(self.factor / 10, self.lowest), self.factor), 0
+            lowered = max(self.factor / 10, self.lowest)
+            self.factor = min(lowered, self.factor)  # a `min_lr` above the rate must not raise it
+            self.waited = 0
 
 
 @dataclass(frozen=True)
 class Optimizer(ABC):
-    """
+    """The settings of an optimiser and of its learning rate schedule. A subclass implements `make_optimizer`.
+
     Args:
         warmup: Steps over which the rate rises from 0; below 1, that share of all steps.
         schedule: After warm-up the rate stays "constant", or falls to 0 on a "linear" or "cosine" path. On
@@ -60,10 +76,17 @@ class Optimizer(ABC):
         check_choice("optimizer.schedule", self.schedule, _SCHEDULES)
         check_int("optimizer.patience", self.patience, 0)
         check_number("optimizer.min_lr", self.min_lr)
-        if self.schedule != "plateau" and (self.patience, self.min_lr) != (Optimizer.patience, Optimizer.min_lr):
+        has_plateau_options = self.patience != Optimizer.patience or self.min_lr != Optimizer.min_lr
+        if has_plateau_options and self.schedule != "plateau":
             raise UserError("optimizer.patience and optimizer.min_lr need optimizer.schedule=plateau. Set that too.")
 
     def build(self, model: torch.nn.Module, lr: float, steps: float) -> tuple[torch.optim.Optimizer, LambdaLR]:
+        """Returns torch's optimiser for the model's trainable weights, and its scheduler.
+
+        Args:
+            lr: The learning rate at the end of the warm-up.
+            steps: The length of the run, which is negative or infinite if it is not known.
+        """
         from transformers import get_scheduler
 
         if steps < 0 or steps == float("inf"):
@@ -74,17 +97,22 @@ class Optimizer(ABC):
                 )
             steps = 0
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        matrices = [parameter for parameter in trained if parameter.ndim > 1]
+        biases_and_norms = [parameter for parameter in trained if parameter.ndim <= 1]
         groups = [
-            {"params": [parameter for parameter in trained if parameter.ndim > 1], "weight_decay": self.weight_decay},
-            {"params": [parameter for parameter in trained if parameter.ndim <= 1], "weight_decay": 0.0},
+            {"params": matrices, "weight_decay": self.weight_decay},
+            {"params": biases_and_norms, "weight_decay": 0.0},
         ]
         optimizer = hooks_of(self).make_optimizer(groups, lr)
-        warmup = int(self.warmup * steps if self.warmup < 1 else self.warmup)
-        if name := _SCHEDULES[self.schedule]:
-            return optimizer, get_scheduler(name, optimizer, warmup, int(steps))
-        return optimizer, LambdaLR(optimizer, _Plateau(warmup, self.min_lr / lr if lr else 0))
+        warmup_steps = int(self.warmup * steps if self.warmup < 1 else self.warmup)
+        name_in_transformers = _SCHEDULES[self.schedule]
+        if name_in_transformers:
+            return optimizer, get_scheduler(name_in_transformers, optimizer, warmup_steps, int(steps))
+        lowest_factor = self.min_lr / lr if lr else 0
+        return optimizer, LambdaLR(optimizer, _Plateau(warmup_steps, lowest_factor))
 
     def observe(self, scheduler: Any, validation_loss: float) -> None:
+        """Tells the scheduler that `build` made about a validation loss. Only "plateau" makes use of it."""
         if self.schedule == "plateau":
             scheduler.lr_lambdas[0].observe(validation_loss, self.patience)
 
@@ -100,6 +128,8 @@ class Optimizer(ABC):
 
 @dataclass(frozen=True)
 class AdamW(Optimizer):
+    """Trains with `torch.optim.AdamW`, which is fused on CPUs and CUDA devices."""
+
     beta1: float = 0.9
     beta2: float = 0.999
     eps: float = 1e-8
@@ -111,8 +141,10 @@ class AdamW(Optimizer):
 
     @hook
     def make_optimizer(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer:
-        fused = all(weight.device.type in ("cpu", "cuda") for group in groups for weight in group["params"])
-        optimizer = torch.optim.AdamW(groups, lr, (float(self.beta1), float(self.beta2)), self.eps, fused=fused or None)
+        device_types = {weight.device.type for group in groups for weight in group["params"]}
+        fused = True if device_types <= {"cpu", "cuda"} else None  # None leaves the choice to torch
+        betas = (float(self.beta1), float(self.beta2))
+        optimizer = torch.optim.AdamW(groups, lr, betas, self.eps, fused=fused)
         # Lightning refuses to clip for an optimiser that would unscale gradients itself, even under bf16.
         optimizer._step_supports_amp_scaling = False  # noqa: SLF001
         return optimizer
@@ -120,6 +152,8 @@ class AdamW(Optimizer):
 
 @dataclass(frozen=True)
 class SGD(Optimizer):
+    """Trains with `torch.optim.SGD`, by default without momentum."""
+
     momentum: float = 0.0
 
     def __post_init__(self) -> None:

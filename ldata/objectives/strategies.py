@@ -1,4 +1,4 @@
-"""Which of Lightning's strategies compute what one process does, and what DDP must be told about a model."""
+"""Admits only the strategies that compute what one process does, and tells DDP what it must know about a model."""
 
 from collections.abc import Callable
 
@@ -22,7 +22,10 @@ _DDP_OPTIONS_THAT_CHANGE_THE_RESULT = {
 
 
 def check_strategy(strategy: Strategy) -> None:
-    """Refuses a strategy that would give another result, whether it was given as a name or as an object."""
+    """Raises a `UserError` if the strategy would give another result than one process does.
+
+    It looks at the object that Lightning has built, so it also covers a strategy that was given by name.
+    """
     if isinstance(strategy, SingleDeviceStrategy):
         return
     if not isinstance(strategy, DDPStrategy) or isinstance(strategy, DeepSpeedStrategy):
@@ -53,7 +56,7 @@ def allow_unused_weights(strategy: Strategy, model: nn.Module, trial_loss: Calla
 
 
 def _skips_modules(model: nn.Module) -> bool:
-    """Whether the modules that run differ from step to step, as with LayerDrop or with a module for each expert."""
+    """Returns whether the modules that run differ between steps, as with LayerDrop or a module for each expert."""
     for name, module in model.named_modules():
         is_expert = ".experts." in name and next(module.parameters(), None) is not None
         if is_expert or getattr(module, "layerdrop", None):
@@ -62,15 +65,15 @@ def _skips_modules(model: nn.Module) -> bool:
 
 
 def _leaves_weights_out(model: nn.Module, trial_loss: Callable[[], Tensor]) -> bool:
-    with torch.autograd.graph.saved_tensors_hooks(
-        lambda tensor: None, lambda packed: packed
-    ):  # no backward pass follows
-        waiting = [trial_loss().grad_fn]
-    seen = set()
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    reached = {node.variable for node in seen if hasattr(node, "variable")}
-    return any(weight.requires_grad and weight not in reached for weight in model.parameters())
+    """Returns whether the graph of a trial loss lacks any trainable weight."""
+    # No backward pass follows, so the tensors that would be saved for one are dropped.
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda packed: packed):
+        to_visit = [trial_loss().grad_fn]
+    visited = set()
+    while to_visit:
+        node = to_visit.pop()
+        if node is not None and node not in visited:
+            visited.add(node)
+            to_visit += [earlier for earlier, _ in node.next_functions]
+    used_weights = {node.variable for node in visited if hasattr(node, "variable")}
+    return any(weight.requires_grad and weight not in used_weights for weight in model.parameters())
