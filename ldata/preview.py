@@ -19,15 +19,18 @@ from ldata.runner.config import build
 from ldata.runner.report.page import render_page
 from ldata.runner.report.terminal import print_preview
 
+_FORMAT_BY_SUFFIX = {".html": "html", ".json": "json"}
+
 
 def main(config: DictConfig) -> None:
+    """Builds the preview that a composed config asks for, and writes it to `output` or to standard output."""
     # They import torch, which --help and a mistyped key need not wait for.
     from ldata.runner.checkpoints import check_data_of_run
     from ldata.runner.report.preview import build_preview
 
     output = None if config.output is None else Path(str(config.output)).expanduser()
-    form = config.format or {".html": "html", ".json": "json"}.get(output.suffix if output else "", "text")
-    check_choice("format", form, ("text", "json", "html"))
+    output_format = config.format or _FORMAT_BY_SUFFIX.get(output.suffix if output else "", "text")
+    check_choice("format", output_format, ("text", "json", "html"))
     check_choice("split", config.split, SPLITS)
     check_int("step", config.step, 0, optional=True)
     check_int("rows", config.rows, optional=True)
@@ -37,35 +40,49 @@ def main(config: DictConfig) -> None:
     if config.output_dir is not None:
         check_data_of_run(Path(str(config.output_dir)).expanduser(), data)
 
-    if output is None and form == "html" and sys.stdout.isatty():
+    if output is None and output_format == "html" and sys.stdout.isatty():
         output = Path("preview.html")
     if output is None:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding=None if form == "text" else "utf-8", errors="backslashreplace")
-        with contextlib.suppress(BrokenPipeError):  # its reader has seen enough
-            _write(preview, form, sys.stdout)
-        return
-    try:
-        with output.open("w", encoding="utf-8") as file:
-            _write(preview, form, file)
-    except OSError as error:
-        raise UserError(f"output: cannot write {output} ({error.strerror}). Choose another file.") from error
-    print(f"The preview is in {output}")
-
-
-def _write(preview: Mapping[str, Any], form: str, file: IO[str]) -> None:
-    if form == "text":
-        print_preview(preview, file)
+        _write_to_stdout(preview, output_format)
     else:
-        print(render_page(preview) if form == "html" else _as_json(preview), file=file, flush=True)
+        _write_to_file(preview, output_format, output)
+
+
+def _write_to_stdout(preview: Mapping[str, Any], output_format: str) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        encoding = None if output_format == "text" else "utf-8"  # None keeps the terminal's
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
+    with contextlib.suppress(BrokenPipeError):  # its reader has seen enough
+        _write(preview, output_format, sys.stdout)
+
+
+def _write_to_file(preview: Mapping[str, Any], output_format: str, path: Path) -> None:
+    try:
+        with path.open("w", encoding="utf-8") as file:
+            _write(preview, output_format, file)
+    except OSError as error:
+        raise UserError(f"output: cannot write {path} ({error.strerror}). Choose another file.") from error
+    print(f"The preview is in {path}")
+
+
+def _write(preview: Mapping[str, Any], output_format: str, file: IO[str]) -> None:
+    if output_format == "text":
+        print_preview(preview, file)
+    elif output_format == "html":
+        print(render_page(preview), file=file, flush=True)
+    else:
+        print(_as_json(preview), file=file, flush=True)
 
 
 def _as_json(preview: Mapping[str, Any]) -> str:
-    def as_lines(matrix: Any) -> list[str]:
-        return [(line + ord("0")).astype("u1").tobytes().decode() for line in matrix]
-
-    text = json.dumps(preview, ensure_ascii=False, default=as_lines)
+    """Returns the preview as JSON, in which only the characters that are not printable are escaped."""
+    text = json.dumps(preview, ensure_ascii=False, default=_matrix_as_strings)
     return UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def _matrix_as_strings(matrix: Any) -> list[str]:
+    """Returns a string of digits for each line: [[True, False], [True, True]] gives ["10", "11"]."""
+    return [(line + ord("0")).astype("u1").tobytes().decode() for line in matrix]
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""What a data module says about its data."""
+"""Shows a data module's data: the summary before step 0, and the preview for a terminal or as a page."""

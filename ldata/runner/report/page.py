@@ -1,4 +1,4 @@
-"""A preview as one HTML file, without scripts and without requests."""
+"""Renders a preview as one HTML file, which runs no scripts and makes no requests."""
 
 import base64
 import struct
@@ -15,6 +15,7 @@ from ldata.runner.report import tables
 
 
 def render_page(preview: Mapping[str, Any]) -> str:
+    """Returns the HTML for what `build_preview` has made."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("ldata.runner.report", ""),
         autoescape=True,
@@ -27,12 +28,16 @@ def render_page(preview: Mapping[str, Any]) -> str:
 
 
 def _picture(matrix: Array) -> str:
-    """As a PNG in a URL, dark where it is true."""
-
-    def chunk(kind: bytes, content: bytes) -> bytes:
-        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
-
+    """Returns a data URL with a PNG of a boolean matrix, one pixel for each entry, dark where it is true."""
+    height, width = matrix.shape
+    header = struct.pack(">II5B", width, height, 1, 0, 0, 0, 0)  # one bit a pixel, greyscale, not interlaced
     lines = np.pad(np.packbits(~matrix, axis=1), ((0, 0), (1, 0)))  # each starts with its filter type
-    header = struct.pack(">II5B", matrix.shape[1], matrix.shape[0], 1, 0, 0, 0, 0)
-    chunks = chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(lines.tobytes())) + chunk(b"IEND", b"")
-    return "data:image/png;base64," + base64.b64encode(b"\x89PNG\r\n\x1a\n" + chunks).decode()
+    png = b"\x89PNG\r\n\x1a\n"
+    png += _png_chunk(b"IHDR", header)
+    png += _png_chunk(b"IDAT", zlib.compress(lines.tobytes()))
+    png += _png_chunk(b"IEND", b"")
+    return "data:image/png;base64," + base64.b64encode(png).decode()
+
+
+def _png_chunk(kind: bytes, content: bytes) -> bytes:
+    return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))

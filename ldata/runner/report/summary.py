@@ -1,4 +1,4 @@
-"""The few lines about the data that are printed before step 0."""
+"""Prints the few lines about the data that come before step 0."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +16,8 @@ from ldata.runner.report.tables import cell, counted
 if TYPE_CHECKING:
     from ldata.datamodule.base import DataModule
 
-_TASKS_SHOWN, _SHAPES_SHOWN = 30, 4
+_TASKS_SHOWN = 30
+_SHAPES_SHOWN = 4
 
 
 def print_summary(data: "DataModule") -> None:
@@ -25,9 +26,7 @@ def print_summary(data: "DataModule") -> None:
     added = hooks_of(data).describe_report(report)
     # Wide enough never to squeeze the table; task names come from file names, so nothing is read as markup.
     console = Console(width=200, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    dropped = report["rows_dropped"]
-    line = f"{report['rows_read']:,} rows read: {counted(report['rows'])}, {sum(dropped.values()):,} dropped"
-    console.print(f"{line} ({counted(dropped)})" if dropped else line)
+    console.print(_rows_line(report))
     for line in (*_input_lines(report["inputs"]), *added.lines):
         console.print(printable(line))
     console.print(f"An epoch has {report['steps_per_epoch']:,} steps over {report['rows_per_epoch']:,} {added.unit}")
@@ -37,33 +36,51 @@ def print_summary(data: "DataModule") -> None:
     console.print(f"Prepared data: {report['store']}")
 
 
+def _rows_line(report: Mapping[str, Any]) -> str:
+    dropped = report["rows_dropped"]
+    line = f"{report['rows_read']:,} rows read: {counted(report['rows'])}, {sum(dropped.values()):,} dropped"
+    if dropped:
+        line += f" ({counted(dropped)})"
+    return line
+
+
 def _task_table(report: Mapping[str, Any], headings: Mapping[str, str]) -> Table:
+    """Returns a line for each task: its rows by split, and then its values for the keys of `headings`, words first."""
     tasks = list(report["tasks"].items())[:_TASKS_SHOWN]
-    _, first = tasks[0]
-    words = [key for key in headings if isinstance(first.get(key), str)]
-    figures = [key for key in headings if key in first and key not in words]
+    _, first_task = tasks[0]
+    word_keys = [key for key in headings if isinstance(first_task.get(key), str)]
+    figure_keys = [key for key in headings if key in first_task and key not in word_keys]
     splits = [split for split, count in report["rows"].items() if count]
+
     table = Table("task", box=None, pad_edge=False)
     for split in splits:
         table.add_column(split, justify="right")
-    for key in (*words, *figures):
-        table.add_column(headings[key], justify="left" if key in words else "right")
+    for key in word_keys:
+        table.add_column(headings[key], justify="left")
+    for key in figure_keys:
+        table.add_column(headings[key], justify="right")
     for name, task in tasks:
-        values = [name, *(task["rows"][split] for split in splits), *(task[key] for key in (*words, *figures))]
+        values = [name]
+        values += [task["rows"][split] for split in splits]
+        values += [task[key] for key in word_keys + figure_keys]
         table.add_row(*(Text(printable(cell(value))) for value in values))
     return table
 
 
 def _input_lines(inputs: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    """What the inputs were taken to be: a line for each kind, and for each published split."""
-    kinds, splits = defaultdict(list), defaultdict(list)
+    """Yields what the inputs were taken to be: a line for each kind of input, and for each published split."""
+    paths_by_kind = defaultdict(list)
+    paths_by_split = defaultdict(list)
     for item in inputs:
-        if item["records"]:
-            shapes = f", as {'; '.join(item['shapes'][:_SHAPES_SHOWN])}" if item["shapes"] else ""
-            kinds[item["format"] + shapes].append(item["path"])
-            splits[item["split"]].append(item["path"])
-    for kind, paths in list(kinds.items())[:_TASKS_SHOWN]:
+        if not item["records"]:
+            continue
+        kind = item["format"]
+        if item["shapes"]:
+            kind += f", as {'; '.join(item['shapes'][:_SHAPES_SHOWN])}"
+        paths_by_kind[kind].append(item["path"])
+        paths_by_split[item["split"]].append(item["path"])
+    for kind, paths in list(paths_by_kind.items())[:_TASKS_SHOWN]:
         yield f"Read {some(list(dict.fromkeys(paths)), 1)}: {kind}"
-    for split, paths in splits.items():
+    for split, paths in paths_by_split.items():
         if split:
             yield f"The source gives the {split} split: {some(paths, 2)}"

@@ -1,4 +1,4 @@
-"""A preview's figures as tables of text, which the terminal and the page both show."""
+"""Words a preview's figures as titles and tables of text, which the terminal and the page both show."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -7,6 +7,8 @@ _MOST_LINES = 30
 
 
 class Table(NamedTuple):
+    """A table of formatted cells. `left_out` counts the further lines that it has no room for."""
+
     title: str
     headings: list[str]
     lines: list[list[str]]
@@ -14,6 +16,7 @@ class Table(NamedTuple):
 
 
 def headline(preview: Mapping[str, Any]) -> str:
+    """Returns the preview's first line, with the rows of each split and the steps of an epoch."""
     rows = ", ".join(f"{count:,} {split}" for split, count in preview["rows"].items())
     return (
         f"{preview['rows_read']:,} rows read: {rows}, {sum(preview['rows_dropped'].values()):,} dropped. "
@@ -22,75 +25,117 @@ def headline(preview: Mapping[str, Any]) -> str:
 
 
 def sample_line(preview: Mapping[str, Any]) -> str:
+    """Returns the size of the sample that the figures come from, such as "64 train rows in 2 batches"."""
     sample = preview["sample"]
-    return f"{sample['rows']:,} {sample['split']} rows in {sample['batches']:,} batch{'es' * (sample['batches'] > 1)}"
+    noun = "batches" if sample["batches"] > 1 else "batch"
+    return f"{sample['rows']:,} {sample['split']} rows in {sample['batches']:,} {noun}"
 
 
 def batch_title(batch: Mapping[str, Any]) -> str:
-    epoch = f", epoch {batch['epoch']}" * (batch["split"] == "train")
-    return f"Step {batch['step']:,} ({batch['split']}{epoch}): {len(batch['rows'])} of {batch['size']} rows"
+    """Returns the title of a batch that is shown, such as "Step 0 (train, epoch 0): 3 of 32 rows"."""
+    where = batch["split"]
+    if batch["split"] == "train":
+        where += f", epoch {batch['epoch']}"
+    return f"Step {batch['step']:,} ({where}): {len(batch['rows'])} of {batch['size']} rows"
 
 
 def text_title(text: Mapping[str, Any]) -> str:
-    lost = f"{text['tokens_lost']:,} cut" if text["tokens_lost"] else ""
-    sees = f"a position sees {text['visible_share']:.0%}" if "visible_share" in text else ""
-    return ", ".join(filter(None, (f"{text['length']:,} tokens", lost, sees, text["note"])))
+    """Returns the facts that stand beside a text, such as "128 tokens, 40 cut"."""
+    facts = [f"{text['length']:,} tokens"]
+    if text["tokens_lost"]:
+        facts.append(f"{text['tokens_lost']:,} cut")
+    if "visible_share" in text:
+        facts.append(f"a position sees {text['visible_share']:.0%}")
+    if text["note"]:
+        facts.append(text["note"])
+    return ", ".join(facts)
 
 
 def tables(preview: Mapping[str, Any]) -> Iterator[Table]:
-    inputs = [
-        [item["path"], item["split"], item["rows_read"], item["rows_kept"], counted(item["rows_dropped"])]
-        for item in preview["inputs"]
-    ]
-    yield _table("Sources", ["file", "published as", "read", "kept", "dropped"], inputs)
-
-    tasks = [
-        [name, *task["rows"].values(), task["batch_size"], task["share"]] for name, task in preview["tasks"].items()
-    ]
-    yield _table("Tasks", ["task", *preview["rows"], "batch", "of an epoch"], tasks)
-
-    if lengths := [
-        [role, *own["percentiles"].values(), own["longest"], own["cut_share"], own["padding_share"], own["label_share"]]
-        for role, own in preview["lengths"].items()
-    ]:
-        headings = ["text", "5%", "50%", "90%", "99%", "longest", "cut", "padding", "labels"]
-        yield _table(f"Lengths in tokens, in {sample_line(preview)}", headings, lengths)
-
+    """Yields the preview's tables in the order in which they are shown, without those that would say nothing."""
+    yield _sources_table(preview)
+    yield _tasks_table(preview)
+    if preview["lengths"]:
+        yield _lengths_table(preview)
     if len(preview["mix"]) > 1:
-        mix = [[name, *shares.values()] for name, shares in preview["mix"].items()]
-        yield _table("The mix in those batches", ["source", "rows", "tokens"], mix)
-
-    if examples := [
-        [task, f"{own['drawn']:.2f}", f"{own['used']:.2f}", own["queries_with_any"]]
-        for task, own in preview["examples"].items()
-    ]:
-        yield _table("In-context examples for a query", ["task", "drawn", "used", "queries with any"], examples)
-
-    repeats = [
-        [f"within {split}", own["rows"], own["share"], " and ".join(own["example"])]
-        for split, own in preview["duplicates"].items()
-    ]
-    for pair, count in preview["overlap"].items():
-        first, second = pair.split("/")
-        repeats.append([f"{second}, also in {first}", count, count / max(preview["rows"][second], 1), None])
-    title = "Duplicates, by split key" + "; no key is in two splits" * (not preview["overlap"])
-    yield _table(title, ["where", "rows", "share", "such as"], repeats)
-
-
-def _table(title: str, headings: list[str], lines: list[list[Any]]) -> Table:
-    """Without the columns that say nothing."""
-    columns = [index for index in range(len(headings)) if any(line[index] not in (None, "") for line in lines)]
-    shown = [[cell(line[index]) for index in columns] for line in lines[:_MOST_LINES]]
-    return Table(title, [headings[index] for index in columns], shown, len(lines) - len(shown))
+        yield _mix_table(preview)
+    if preview["examples"]:
+        yield _examples_table(preview)
+    yield _duplicates_table(preview)
 
 
 def cell(value: Any) -> str:
+    """Returns a value as a table shows it: True gives "yes", 0.25 "25.0%", 1200 "1,200", and None "-"."""
     if isinstance(value, bool):
         return "yes" if value else "no"
     if isinstance(value, float):
         return f"{value:.1%}"
-    return f"{value:,}" if isinstance(value, int) else value or "-"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return value or "-"
 
 
 def counted(counts: Mapping[str, int]) -> str:
+    """Returns counts in words: {"blank": 2, "too long": 1} gives "2 blank, 1 too long", and {} gives "0"."""
     return ", ".join(f"{count:,} {name}" for name, count in counts.items()) or "0"
+
+
+def _sources_table(preview: Mapping[str, Any]) -> Table:
+    lines = [
+        [item["path"], item["split"], item["rows_read"], item["rows_kept"], counted(item["rows_dropped"])]
+        for item in preview["inputs"]
+    ]
+    return _table("Sources", ["file", "published as", "read", "kept", "dropped"], lines)
+
+
+def _tasks_table(preview: Mapping[str, Any]) -> Table:
+    lines = [
+        [name, *task["rows"].values(), task["batch_size"], task["share"]] for name, task in preview["tasks"].items()
+    ]
+    return _table("Tasks", ["task", *preview["rows"], "batch", "of an epoch"], lines)
+
+
+def _lengths_table(preview: Mapping[str, Any]) -> Table:
+    lines = []
+    for role, lengths in preview["lengths"].items():
+        shares = [lengths["cut_share"], lengths["padding_share"], lengths["label_share"]]
+        lines.append([role, *lengths["percentiles"].values(), lengths["longest"], *shares])
+    headings = ["text", "5%", "50%", "90%", "99%", "longest", "cut", "padding", "labels"]
+    return _table(f"Lengths in tokens, in {sample_line(preview)}", headings, lines)
+
+
+def _mix_table(preview: Mapping[str, Any]) -> Table:
+    lines = [[source, *shares.values()] for source, shares in preview["mix"].items()]
+    return _table("The mix in those batches", ["source", "rows", "tokens"], lines)
+
+
+def _examples_table(preview: Mapping[str, Any]) -> Table:
+    lines = [
+        [task, f"{examples['drawn']:.2f}", f"{examples['used']:.2f}", examples["queries_with_any"]]
+        for task, examples in preview["examples"].items()
+    ]
+    return _table("In-context examples for a query", ["task", "drawn", "used", "queries with any"], lines)
+
+
+def _duplicates_table(preview: Mapping[str, Any]) -> Table:
+    lines = [
+        [f"within {split}", duplicates["rows"], duplicates["share"], " and ".join(duplicates["example"])]
+        for split, duplicates in preview["duplicates"].items()
+    ]
+    for pair, count in preview["overlap"].items():
+        first, second = pair.split("/")
+        lines.append([f"{second}, also in {first}", count, count / max(preview["rows"][second], 1), None])
+    title = "Duplicates, by split key"
+    if not preview["overlap"]:
+        title += "; no key is in two splits"
+    return _table(title, ["where", "rows", "share", "such as"], lines)
+
+
+def _table(title: str, headings: list[str], lines: list[list[Any]]) -> Table:
+    """Returns a table of the first lines, without the columns that are empty in all lines."""
+    columns = []
+    for column in range(len(headings)):
+        if any(line[column] not in (None, "") for line in lines):
+            columns.append(column)
+    shown = [[cell(line[column]) for column in columns] for line in lines[:_MOST_LINES]]
+    return Table(title, [headings[column] for column in columns], shown, left_out=len(lines) - len(shown))

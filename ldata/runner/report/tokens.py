@@ -1,8 +1,9 @@
-"""A text as the pieces that its tokens spell, each with what training does there."""
+"""Decodes a text into the pieces that its tokens spell, each marked with what training does there."""
 
 from collections.abc import Iterator
-from itertools import takewhile
 from typing import Any
+
+import numpy as np
 
 from ldata.datamodule.views import TextView, is_label
 from ldata.text.tokenizer import Tokenizer
@@ -11,20 +12,32 @@ _MOST_BYTES = 4  # of a character, each of which may be a token
 
 
 def decode(text: TextView, tokenizer: Tokenizer) -> list[dict[str, Any]]:
-    """A piece's `mark` is "masked" (with its `label`), "label", "example", "padding", "special" or None."""
-    ids, labelled, pieces = text.ids.tolist(), is_label(text), []
-    true_ids = ids if text.labels is None else text.labels.clip(min=0) * labelled + text.ids * ~labelled
-    foreign = range(len(ids))[text.marked[1]] if text.marked else ()
+    """Returns the pieces of a text. A piece is a token, or the tokens that spell one character together.
+
+    Each has its "text", its "ids", and one of these as its "mark":
+
+    - "masked": the model is to predict something else than it sees there, which is the piece's "label".
+    - "label": the model is to predict the piece itself.
+    - "example" or "padding": the piece is not the row's own.
+    - "special": it is a special token.
+    - None: it is plain input.
+    """
+    ids = text.ids.tolist()
+    is_labelled = is_label(text)
+    # At each place this is the label if there is one, and else the input.
+    targets = text.ids if text.labels is None else np.where(is_labelled, text.labels.clip(min=0), text.ids)
+    marked_places = range(len(ids))[text.marked[1]] if text.marked else ()
+    pieces = []
     for start, stop, spelling in _spellings(ids, tokenizer):
         piece: dict[str, Any] = {"text": spelling, "ids": ids[start:stop], "mark": None}
-        true = list(map(int, true_ids[start:stop]))
-        if text.has_classes and labelled[start]:
-            piece |= {"mark": "masked", "label": str(true[0])}
-        elif true != piece["ids"] and not text.has_classes:
-            piece |= {"mark": "masked", "label": tokenizer.decode(true).strip()}
-        elif labelled[start:stop].any():
+        target_ids = [int(target) for target in targets[start:stop]]
+        if text.has_classes and is_labelled[start]:
+            piece |= {"mark": "masked", "label": str(target_ids[0])}
+        elif target_ids != piece["ids"] and not text.has_classes:
+            piece |= {"mark": "masked", "label": tokenizer.decode(target_ids).strip()}
+        elif is_labelled[start:stop].any():
             piece["mark"] = "label"
-        elif text.marked and start in foreign:
+        elif text.marked and start in marked_places:
             piece["mark"] = text.marked[0]
         elif 0 <= ids[start] < len(tokenizer.is_ordinary) and not tokenizer.is_ordinary[ids[start]]:
             piece["mark"] = "special"
@@ -33,11 +46,26 @@ def decode(text: TextView, tokenizer: Tokenizer) -> list[dict[str, Any]]:
 
 
 def _spellings(ids: list[int], tokenizer: Tokenizer) -> Iterator[tuple[int, int, str]]:
-    """Each token is decoded after the one before, which decides its space. Those of one character stay together."""
-    before, start = 0, 0
+    """Yields where each piece starts and stops among the ids, and what it spells.
+
+    Each is decoded together with the piece before it, which decides whether it starts with a space.
+    """
+    previous_start = 0
+    start = 0
     for stop in range(1, len(ids) + 1):
-        whole = tokenizer.decode(ids[before:stop])
-        if not whole.endswith("\ufffd") or stop - start == _MOST_BYTES or stop == len(ids):
-            pairs = zip(whole, tokenizer.decode(ids[before:start]), strict=False)
-            yield start, stop, whole[len(list(takewhile(lambda pair: pair[0] == pair[1], pairs))) :]
-            before, start = start, stop
+        with_previous = tokenizer.decode(ids[previous_start:stop])
+        is_within_character = with_previous.endswith("\ufffd")
+        if is_within_character and stop - start < _MOST_BYTES and stop < len(ids):
+            continue
+        previous = tokenizer.decode(ids[previous_start:start])
+        yield start, stop, with_previous[_common_prefix_length(with_previous, previous) :]
+        previous_start = start
+        start = stop
+
+
+def _common_prefix_length(first: str, second: str) -> int:
+    shorter = min(len(first), len(second))
+    for index in range(shorter):
+        if first[index] != second[index]:
+            return index
+    return shorter
