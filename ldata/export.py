@@ -6,6 +6,7 @@ from ldata.runner import cli
 
 
 def main(config: DictConfig) -> None:
+    """Exports the checkpoint that a composed config names."""
     from ldata.runner.run import export  # imports torch, which --help and a mistyped key need not wait for
 
     export(config)

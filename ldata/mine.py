@@ -10,6 +10,7 @@ CHOICES = {"data": "embed_same_task", "mine": "default"}
 
 
 def main(config: DictConfig) -> None:
+    """Mines negatives for the source's files with the model that a composed config names, and writes the results."""
     import torch  # here, since --help and a mistyped key need not wait for it
 
     from ldata.datamodule.base import pipeline_of
@@ -17,12 +18,15 @@ def main(config: DictConfig) -> None:
     from ldata.recipes.embed_same_task.objective import EmbedObjective
     from ldata.runner.assembly import build_objective, start_from
 
-    options, data = build(config, "mine"), build(config, "data")
+    options = build(config, "mine")
+    data = build(config, "data")
     targets = options.targets(pipeline_of(data).scan().inputs)
-    if not isinstance(objective := build_objective(config, data), EmbedObjective):
+    objective = build_objective(config, data)
+    if not isinstance(objective, EmbedObjective):
         raise UserError("ldata.mine finds negatives for +data=embed_same_task. Choose no other recipe.")
     start_from(config, objective)
-    device = torch.device("cuda" if torch.cuda.is_available() and config.trainer.accelerator != "cpu" else "cpu")
+    uses_gpu = torch.cuda.is_available() and config.trainer.accelerator != "cpu"
+    device = torch.device("cuda" if uses_gpu else "cpu")
     miner = Miner(options, data, objective.encoder, device)
     for path, inputs in targets.items():
         miner.write(path, inputs)

@@ -8,6 +8,7 @@ from ldata.runner.report.summary import print_summary
 
 
 def main(config: DictConfig) -> None:
+    """Prepares the data that a composed config describes, and prints its summary."""
     data = build(config, "data")
     data.prepare_data()
     print_summary(data)

@@ -1,4 +1,4 @@
-"""`python -m ldata.train +data=NAME [overrides]`"""
+"""`python -m ldata.train +data=NAME [overrides]` trains a model, exports it and measures it."""
 
 from omegaconf import DictConfig
 
@@ -6,6 +6,7 @@ from ldata.runner import cli
 
 
 def main(config: DictConfig) -> None:
+    """Runs the training that a composed config describes."""
     from ldata.runner.run import train  # imports torch, which --help and a mistyped key need not wait for
 
     train(config)

@@ -1,1 +1,1 @@
-"""What the commands do: Hydra's configs, callbacks, clusters, outputs and reports."""
+"""Carries out the commands: reads Hydra's configs, builds and runs the trainer, and writes outputs and reports."""

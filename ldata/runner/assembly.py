@@ -1,4 +1,4 @@
-"""From a composed config to the parts of a run."""
+"""Builds the parts of a run from a composed config: its folder, data module, objective and trainer."""
 
 import sys
 from datetime import datetime
@@ -57,24 +57,33 @@ _WEIGHTS_DO_NOT_FIT = (
 
 
 def start(config: DictConfig) -> torch.device:
-    """Checks the config, joins the other ranks, fills in the settings that depend on the device, and returns it."""
+    """Checks the config, joins the other ranks, and returns this rank's device.
+
+    It also fills in the config's settings that depend on that device.
+    """
     for key in config.keys() - _ROOT_KEYS:
         hint = nearest(str(key), _ROOT_KEYS, "See the keys that it does with --cfg job.")
         warn(f"ldata does not read the top-level key {key!s}. {hint}")
     _check_trainer_settings(config.trainer)
+    _fill_in_run_length(config.trainer)
     check_flag("tf32", config.get("tf32", True))
-    device = cluster.join(config, lambda: _trainer(config, logger=False))
+    device = cluster.join(config, lambda: _checked_trainer(config, logger=False))
     hardware.fill_in_defaults(config, device)
     return device
 
 
 def assemble(config: DictConfig) -> tuple[Path, DataModule, outputs.Metrics, Trainer]:
-    config.output_dir = str(output_dir := ranks.from_rank(0, lambda: choose_output_dir(config)))
+    """Returns the run's folder, its data module, the callback that collects its metrics, and its trainer."""
+    output_dir = ranks.from_rank(0, lambda: choose_output_dir(config))
+    config.output_dir = str(output_dir)
     metrics = outputs.Metrics()
-    return output_dir, build(config, "data"), metrics, _build_trainer(config, metrics)
+    data = build(config, "data")
+    trainer = _build_trainer(config, metrics)
+    return output_dir, data, metrics, trainer
 
 
 def build_objective(config: DictConfig, data: DataModule, device: torch.device | None = None) -> Objective:
+    """Returns the objective that `config.model` describes. Its weights are on `device` if that is a CUDA device."""
     pipeline_of(data).check_inputs()  # a wrong path or tokenizer need not wait for the model
     torch.manual_seed(derive_key(config.seed, "new weights"))
     device = device or torch.device("cpu")
@@ -90,15 +99,23 @@ def build_objective(config: DictConfig, data: DataModule, device: torch.device |
     return objective.to(device) if device.type == "cuda" else objective
 
 
-def _is_sweep() -> bool:
-    return HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
+def start_from(config: DictConfig, objective: Objective) -> None:
+    """Loads the weights of the checkpoint `init_from` into the objective, if that setting is given."""
+    if config.init_from:
+        load_weights(Path(str(config.init_from)).expanduser(), objective)
 
 
 def choose_output_dir(config: DictConfig) -> Path:
+    """Returns the run's folder, and writes it to `config.output_dir`.
+
+    By default it is a new one under `outputs/`, named after the time. In a sweep, each job gets a numbered subfolder
+    of the folder that the user has set.
+    """
     if config.output_dir is None:
         if config.resume == "auto":
             raise UserError("resume=auto looks in output_dir, which is not set. Set output_dir to the run's folder.")
-        config.output_dir = f"outputs/{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"[:-3]
+        to_the_millisecond = f"{datetime.now():%Y-%m-%d_%H-%M-%S_%f}"[:-3]
+        config.output_dir = f"outputs/{to_the_millisecond}"
         if not _is_sweep():
             sys.argv.append(f"output_dir={config.output_dir}")  # the other ranks are started with this command line
     elif _is_sweep():
@@ -107,14 +124,42 @@ def choose_output_dir(config: DictConfig) -> Path:
     return Path(config.output_dir)
 
 
+def check_intervals(trainer: Trainer, data: DataModule) -> None:
+    """Raises a `UserError` if the trainer's validation interval, or a limit on its batches, does not fit the data."""
+    interval = trainer.val_check_interval
+    steps = data.steps_per_epoch()
+    validates_within_epochs = trainer.check_val_every_n_epoch and trainer.limit_val_batches
+    if isinstance(interval, int) and interval > steps and validates_within_epochs:
+        raise UserError(
+            f"trainer.val_check_interval={interval} is more than the {steps} steps of an epoch. Lower it, or count "
+            "across epochs with trainer.check_val_every_n_epoch=null."
+        )
+    limits = {"train": "limit_train_batches", "validation": "limit_val_batches", "test": "limit_test_batches"}
+    for split, option in limits.items():
+        limit = getattr(trainer, option)
+        batches = data.steps_per_epoch(split)
+        if isinstance(limit, float) and 0 < limit * batches < 1:
+            raise UserError(f"trainer.{option}={limit} leaves none of the {batches} batches. Raise it.")
+
+
+def _is_sweep() -> bool:
+    return HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN
+
+
 def _check_trainer_settings(settings: DictConfig) -> None:
-    for group in settings.keys() & {"logger", "callbacks"}:
-        raise UserError(f"trainer.{group!s} is set by the runner. Use the top-level {group!s}, as in logger=none.")
-    # By name already, since Lightning would first ask for the library or the device that such a strategy needs.
-    if isinstance(strategy := settings.get("strategy"), str) and not strategy.startswith(("auto", "ddp")):
+    for key in settings:
+        if key in ("logger", "callbacks"):
+            raise UserError(f"trainer.{key!s} is set by the runner. Use the top-level {key!s}, as in logger=none.")
+    # A name is checked before the trainer is built, since Lightning would first ask for the library or the device that
+    # such a strategy needs.
+    strategy = settings.get("strategy")
+    if isinstance(strategy, str) and not strategy.startswith(("auto", "ddp")):
         raise UserError(f"trainer.strategy={strategy} does not work with the runner. Use trainer=ddp.")
     check_int("trainer.max_epochs", settings.max_epochs, -1, optional=True)
     check_int("trainer.max_steps", settings.max_steps, -1, optional=True)
+
+
+def _fill_in_run_length(settings: DictConfig) -> None:
     if settings.max_steps is None:
         settings.max_steps = -1
     if settings.max_epochs is None and settings.max_steps == -1:
@@ -122,23 +167,36 @@ def _check_trainer_settings(settings: DictConfig) -> None:
 
 
 def _build_trainer(config: DictConfig, metrics: Callback) -> Trainer:
-    callbacks = [build(config, f"callbacks.{name}") for name, entry in config.callbacks.items() if entry]
-    if config.monitor is not None:  # first, so that the last checkpoint holds what it has found
-        callbacks.insert(0, BestCheckpoint(Path(config.output_dir), config.monitor, config.patience))
-    elif config.patience is not None:
-        raise UserError("patience counts validations without a better monitor, which is not set. Set monitor=val/loss.")
-    loggers = [build(config, f"logger.{name}") for name, entry in config.logger.items() if entry]
-    for switch, kind in (("enable_checkpointing", Checkpoint), ("enable_progress_bar", ProgressBar)):
-        if not config.trainer.get(switch, True):
-            callbacks = [callback for callback in callbacks if not isinstance(callback, kind)]
-    trainer = _trainer(config, callbacks=[*callbacks, metrics, Throughput(), Preemption()], logger=loggers or False)
+    callbacks = _configured_callbacks(config)
+    loggers = _build_entries(config, "logger")
+    trainer = _checked_trainer(
+        config, callbacks=[*callbacks, metrics, Throughput(), Preemption()], logger=loggers or False
+    )
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = DirectCheckpointIO(trainer.strategy.root_device)
     hardware.keep_weights_on_device(trainer)
     return trainer
 
 
-def _trainer(config: DictConfig, **arguments: Any) -> Trainer:
+def _configured_callbacks(config: DictConfig) -> list[Callback]:
+    """Returns the callbacks that the config asks for, without those of a kind that the trainer has switched off."""
+    callbacks = _build_entries(config, "callbacks")
+    if config.monitor is not None:  # first, so that the last checkpoint holds what it has found
+        callbacks.insert(0, BestCheckpoint(Path(config.output_dir), config.monitor, config.patience))
+    elif config.patience is not None:
+        raise UserError("patience counts validations without a better monitor, which is not set. Set monitor=val/loss.")
+    for switch, kind in (("enable_checkpointing", Checkpoint), ("enable_progress_bar", ProgressBar)):
+        if not config.trainer.get(switch, True):
+            callbacks = [callback for callback in callbacks if not isinstance(callback, kind)]
+    return callbacks
+
+
+def _build_entries(config: DictConfig, group: str) -> list[Any]:
+    return [build(config, f"{group}.{name}") for name, entry in config[group].items() if entry]
+
+
+def _checked_trainer(config: DictConfig, **arguments: Any) -> Trainer:
+    """Returns the config's trainer with those further arguments. Raises a `UserError` if the runner cannot use it."""
     if "plugins" not in config.trainer:
         arguments["plugins"] = cluster.environment_plugins()
     try:
@@ -157,21 +215,3 @@ def _trainer(config: DictConfig, **arguments: Any) -> Trainer:
     if trainer.world_size > 1 and _is_sweep():
         raise UserError("--multirun does not work with several ranks, as each would start a sweep. Loop in the shell.")
     return trainer
-
-
-def check_intervals(trainer: Trainer, data: DataModule) -> None:
-    interval, steps = trainer.val_check_interval, data.steps_per_epoch()
-    if isinstance(interval, int) and interval > steps and trainer.check_val_every_n_epoch and trainer.limit_val_batches:
-        raise UserError(
-            f"trainer.val_check_interval={interval} is more than the {steps} steps of an epoch. Lower it, or count "
-            "across epochs with trainer.check_val_every_n_epoch=null."
-        )
-    for split, option in (("train", "train"), ("validation", "val"), ("test", "test")):
-        share, steps = getattr(trainer, f"limit_{option}_batches"), data.steps_per_epoch(split)
-        if isinstance(share, float) and 0 < share * steps < 1:
-            raise UserError(f"trainer.limit_{option}_batches={share} leaves none of the {steps} batches. Raise it.")
-
-
-def start_from(config: DictConfig, objective: Objective) -> None:
-    if config.init_from:
-        load_weights(Path(str(config.init_from)).expanduser(), objective)

@@ -16,9 +16,13 @@ from ldata.runner.saving import save_whole
 
 
 class BestCheckpoint(Checkpoint):
-    """Lower is better for a loss or a perplexity, and higher for any other metric.
+    """Keeps the weights with the best value of the metric `monitor` in `best.ckpt`, and stops training early.
 
-    Unlike Lightning's two callbacks, it also counts the validation after a run that ended between two.
+    Lower is better for a loss or a perplexity, and higher for any other metric. Unlike Lightning's `ModelCheckpoint`
+    and `EarlyStopping`, it also counts the final validation of a run that ended between two regular ones.
+
+    Args:
+        patience: Training stops after this many validations in a row without a better value. None never stops it.
     """
 
     def __init__(self, output_dir: Path, monitor: str, patience: int | None) -> None:
@@ -28,10 +32,13 @@ class BestCheckpoint(Checkpoint):
         self._monitor = monitor
         self._patience = patience
         self._sign = -1 if str(monitor).endswith(("loss", "perplexity")) else 1
+        # Checkpoints hold this. "score" is the best value times the sign, "step" is where it was reached, "misses"
+        # counts the validations since then, and "judged_step" is the step of the latest validation.
         self._state = {"score": -math.inf, "step": -1, "misses": 0, "judged_step": -1}
 
     @property
     def step(self) -> int:
+        """The step of the best weights so far, or -1 if there are none."""
         return int(self._state["step"])
 
     @property
@@ -50,6 +57,7 @@ class BestCheckpoint(Checkpoint):
         self._state = dict(state_dict) | json.loads(self._record.read_bytes())
 
     def check(self, objective: Objective) -> None:
+        """Raises a `UserError` if the objective measures no such metric."""
         names = sorted({f"val/{name}" for name in (*objective.metric_names(), *objective.derived_names())})
         if self._monitor not in names:
             raise UserError(f"monitor is {self._monitor!r}. Set it to one of: {some(names, 40)}.")
@@ -65,15 +73,19 @@ class BestCheckpoint(Checkpoint):
         score = self._sign * float(trainer.callback_metrics[self._monitor])
         self._state["judged_step"] = trainer.global_step
         if score > self._state["score"]:
-            self._state |= {"score": score, "step": trainer.global_step, "misses": 0}
-            save_whole(trainer, self.path, weights_only=True)
-            if trainer.is_global_zero:
-                write_json(self._record, {"score": score, "step": trainer.global_step})
+            self._keep_as_best(trainer, score)
         elif trainer.global_step <= self.step:  # a resumed run on its way back to the best step
             self._state["misses"] = 0
         else:
             self._state["misses"] += 1
             self._stop_if_due(trainer)
 
+    def _keep_as_best(self, trainer: Trainer, score: float) -> None:
+        self._state |= {"score": score, "step": trainer.global_step, "misses": 0}
+        save_whole(trainer, self.path, weights_only=True)
+        if trainer.is_global_zero:
+            write_json(self._record, {"score": score, "step": trainer.global_step})
+
     def _stop_if_due(self, trainer: Trainer) -> None:
-        trainer.should_stop |= self._state["misses"] >= (self._patience or math.inf)
+        if self._patience and self._state["misses"] >= self._patience:
+            trainer.should_stop = True

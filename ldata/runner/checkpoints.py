@@ -1,4 +1,4 @@
-"""Writing `last.ckpt`, and finding and checking the checkpoint that a run starts from."""
+"""Writes `last.ckpt`, and finds and checks the checkpoint that a run starts from."""
 
 import logging
 import pickle
@@ -24,11 +24,12 @@ _PREVIOUS = "previous.ckpt"
 
 
 def last_checkpoint(output_dir: str | Path) -> Path:
+    """Returns the path of a run's `last.ckpt`, whether or not it exists."""
     return Path(output_dir, "checkpoints", "last.ckpt")
 
 
 def kept_checkpoints(output_dir: str | Path) -> list[Path]:
-    """Those that a run can go on from, the newest first."""
+    """Returns the checkpoints in a run's folder that it can resume from, the newest first."""
     last = last_checkpoint(output_dir)
     return [path for path in (last, last.with_name(_PREVIOUS)) if path.exists()]
 
@@ -37,7 +38,8 @@ class LastCheckpoint(Checkpoint):
     """Keeps `last.ckpt` current: every `every_n_steps`, after each epoch, and when the run stops within one.
 
     `ModelCheckpoint` takes only one of these triggers, files a run stopped mid-epoch as an epoch's end, and saves
-    before a validation that is due, which a resumed run then skips. The one before is kept as `previous.ckpt`.
+    before a validation that is due, which a resumed run then skips. The checkpoint that a save replaces is kept
+    as `previous.ckpt`.
     """
 
     def __init__(self, output_dir: str, every_n_steps: int | None = None) -> None:
@@ -65,15 +67,18 @@ class LastCheckpoint(Checkpoint):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._owes_validation and "loops" in checkpoint:
-            # Lightning runs it whole on resume if it finds it broken off in its first batch
+            # On resuming, Lightning runs a whole validation if it finds one broken off in its first batch.
+            in_first_batch = {"ready": 1, "started": 1, "processed": 0, "completed": 0}
             progress = checkpoint["loops"]["fit_loop"]["epoch_loop.val_loop.batch_progress"]
-            progress["total"] = {"ready": 1, "started": 1, "processed": 0, "completed": 0}
-            progress["current"], progress["is_last_batch"] = dict(progress["total"]), False
+            progress["total"] = in_first_batch
+            progress["current"] = dict(in_first_batch)
+            progress["is_last_batch"] = False
 
     def _is_due(self, trainer: Trainer) -> bool:
-        step, every = trainer.global_step, self._every_n_steps
+        step = trainer.global_step
         is_stopping = step == trainer.max_steps or (trainer.should_stop and can_stop_early(trainer))
-        return (is_stopping or bool(every and step % every == 0)) and not is_accumulating(trainer)
+        is_at_interval = self._every_n_steps is not None and step % self._every_n_steps == 0
+        return (is_stopping or is_at_interval) and not is_accumulating(trainer)
 
     @hook
     def save_now(self, trainer: Trainer) -> None:
@@ -89,36 +94,55 @@ class LastCheckpoint(Checkpoint):
 
 
 def is_between_steps(trainer: Trainer) -> bool:
-    """At a batch's end: whether the next optimiser step comes next, rather than a validation or the epoch's end."""
+    """Returns whether a new optimiser step follows the batch that has just ended.
+
+    It does not if a validation or the epoch's end comes first, or if gradients are still being accumulated.
+    """
     data = getattr(trainer, "datamodule", None)
     validates = pipeline_of(data).validates if isinstance(data, DataModule) else True
     return not (trainer.is_last_batch or (validates and is_validation_due(trainer)) or is_accumulating(trainer))
 
 
 def find_resume(setting: Any, output_dir: Path, *, is_verified: bool = False) -> Path | None:
-    """Returns the checkpoint that `resume` asks for. `is_verified` says that another rank has read it whole."""
+    """Returns the checkpoint that the setting `resume` asks for, or None if the run starts at step 0.
+
+    Args:
+        setting: None, a path, or "auto" for the newest whole checkpoint in `output_dir`.
+        is_verified: Whether another rank has read that checkpoint whole, so that this one need not.
+    """
     if setting is None:
         return None
-    if is_verified:  # which has also put damaged ones aside
-        return next(iter(kept_checkpoints(output_dir)), None) if setting == "auto" else Path(str(setting)).expanduser()
     if setting != "auto":
-        if (path := Path(str(setting)).expanduser()).is_file() and zipfile.is_zipfile(path) and not is_whole(path):
+        path = Path(str(setting)).expanduser()
+        if not is_verified and path.is_file() and zipfile.is_zipfile(path) and not is_whole(path):
             raise UserError(f"resume: {path} is damaged. Choose another checkpoint.")
         return path
-    if not (kept := kept_checkpoints(output_dir)):
+    checkpoints = kept_checkpoints(output_dir)
+    if is_verified:  # the rank that did so has also put damaged ones aside
+        return checkpoints[0] if checkpoints else None
+    if not checkpoints:
         log.info("resume=auto: there is no %s yet, so the run starts at step 0", last_checkpoint(output_dir))
         return None
-    if not (whole := next(filter(is_whole, kept), None)):
-        names = " and ".join(map(str, kept))
+    return _newest_whole(checkpoints)
+
+
+def _newest_whole(checkpoints: list[Path]) -> Path:
+    """Returns the first checkpoint that is whole, and renames the damaged ones before it."""
+    whole = next(filter(is_whole, checkpoints), None)
+    if whole is None:
+        names = " and ".join(map(str, checkpoints))
         raise UserError(f"resume=auto finds only damaged checkpoints: {names}. To start at step 0, remove them.")
-    for damaged in kept[: kept.index(whole)]:  # or the next save would keep it in place of the whole one
+    for damaged in checkpoints[: checkpoints.index(whole)]:  # or the next save would keep it in place of the whole one
         aside = damaged.replace(f"{damaged}.damaged")
         warn(f"resume=auto passes over {damaged}, which is damaged. It is now {aside.name}.")
     return whole
 
 
 def check_resume(path: Path, data: DataModule, objective: Objective) -> None:
-    """What Lightning's restore would refuse on every rank at once, refused here once."""
+    """Raises a `UserError` if the checkpoint was made with other data or settings.
+
+    Lightning's restore would refuse it too, but on every rank at once. Here it is refused once.
+    """
     if ranks.are_joined() and not path.exists():
         raise UserError(f"resume: this node cannot see {path}. Put output_dir on a file system that all nodes share.")
     checkpoint = _read("resume", path)
@@ -131,7 +155,10 @@ def check_resume(path: Path, data: DataModule, objective: Objective) -> None:
 
 
 def check_data_of_run(output_dir: Path, data: DataModule) -> None:
-    """Refuses data that would not give the batches of that run, if it has left a checkpoint to tell."""
+    """Raises a `UserError` if the data would not give the batches of the run in `output_dir`.
+
+    Only a checkpoint can tell, so any data passes for a run that has left none.
+    """
     checkpoints = kept_checkpoints(output_dir)
     if not checkpoints:
         return
@@ -145,16 +172,19 @@ def check_data_of_run(output_dir: Path, data: DataModule) -> None:
 
 
 def load_weights(path: Path, objective: Objective) -> None:
+    """Loads a checkpoint's weights into the objective. Frozen weights that it lacks stay as they are."""
     try:
         objective.load_state_dict(frozen_weights(objective) | _read("init_from", path)["state_dict"])
     except RuntimeError as error:
+        mismatch = str(error).splitlines()[-1].strip()[:200]
         raise UserError(
-            f"init_from: the weights in {path} do not fit the model ({str(error).splitlines()[-1].strip()[:200]}). "
+            f"init_from: the weights in {path} do not fit the model ({mismatch}). "
             "Use the model.name and template of that run, or set model.name to its export folder."
         ) from error
 
 
 def _read(option: str, path: Path) -> dict[str, Any]:
+    """Returns a checkpoint's content. `option` is the setting that a message blames."""
     fix = "Give the path of a run's checkpoints/last.ckpt."
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)

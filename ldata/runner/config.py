@@ -1,10 +1,9 @@
-"""From Hydra configs to objects."""
+"""Composes Hydra's configs from overrides, builds objects from them, and keeps credentials out of them."""
 
 import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +21,7 @@ from ldata.runner.plugins import CONFIG_DIR, PACKAGE, installed_config_folders
 if TYPE_CHECKING:
     from ldata.datamodule.base import DataModule
 
+# The keys that a user may set whether or not the config has them already.
 _OPEN_KEY = re.compile(
     r"\+{0,2}((?:trainer|data\.source\.(?:columns|storage_options)|data\.(?:tasks|eval))\.[^=]+"
     r"|model\.(?:dropout|micro_batch_tokens|gradient_checkpointing|compile|unpadded)"
@@ -29,18 +29,21 @@ _OPEN_KEY = re.compile(
 )
 _GROUP_CHOICE = re.compile(r"(data[./](?:source|split|sampler|collator|task)|logger|callbacks|optimizer|trainer)=(\w+)")
 _SHARES = re.compile(r"(data\.train_test_validation)=([-\d., ]+)")
-_HARMLESS_STORAGE_OPTIONS = {"endpoint_url", "anon", "region_name", "account_name", "project", "profile"}
-_NO_SECRET = re.compile(r"true|false|null|[\d.]{1,6}|\$?\{.*\}", re.IGNORECASE)
-_URL_IN_A_LIST = re.compile(r"""(?<=["'])\w+://[^"']+|\w+://(?:(?![\]}]*$|[\]}]*,\s*(?:\w+:|["']))[^"'])+""")
 _EVALUATION_SET = re.compile(r"\+{0,2}(data\.eval\.[\w-]+)=([^{].*)")
 _TASK_OPTION = re.compile(r"\+{0,2}data\.tasks\.([^=]+)\.(\w+)=(.+)")
+
+_HARMLESS_STORAGE_OPTIONS = {"endpoint_url", "anon", "region_name", "account_name", "project", "profile"}
+# A flag, null, a short number, a mapping or an interpolation.
+_NO_SECRET = re.compile(r"true|false|null|[\d.]{1,6}|\$?\{.*\}", re.IGNORECASE)
+# A quoted URL runs to its quote. A bare one runs to the closing brackets, or to a comma that starts the next entry.
+_URL_IN_A_LIST = re.compile(r"""(?<=["'])\w+://[^"']+|\w+://(?:(?![\]}]*$|[\]}]*,\s*(?:\w+:|["']))[^"'])+""")
 
 
 def _describe_groups() -> str:
     """Returns the lines of `--help` that list each config group with its choices."""
     sources = GlobalHydra.instance().config_loader().get_sources()
-    given = [Path(source.path) for source in sources if source.provider == "command-line"]
-    groups = choices_in([*installed_config_folders(), *given])
+    users_folders = [Path(source.path) for source in sources if source.provider == "command-line"]
+    groups = choices_in([*installed_config_folders(), *users_folders])
     return "\n".join(f"  {group}: {', '.join(names)}" for group, names in groups.items())
 
 
@@ -51,7 +54,7 @@ OmegaConf.register_new_resolver("ldata.groups", _describe_groups, replace=True)
 def from_config(
     name: str, overrides: Sequence[str] = (), *, config_dir: str | os.PathLike[str] | None = None
 ) -> "DataModule":
-    """The data module that `python -m ldata.train +data=NAME OVERRIDES... --config-dir CONFIG_DIR` trains on."""
+    """Returns the data module that `ldata.train` would build for `+data=NAME OVERRIDES... --config-dir CONFIG_DIR`."""
     return build(compose([f"+data={name}", *overrides], config_dir), "data")
 
 
@@ -72,7 +75,7 @@ def compose(overrides: Sequence[str], config_dir: Any = None, root: str = "train
 
 
 def config_folders(config_dir: Any) -> list[Path]:
-    """Returns ldata's, those of installed packages, and last the user's own, if `config_dir` is given.
+    """Returns the config folders: ldata's, those of installed packages, and last the user's `config_dir`, if given.
 
     Of two configs with one name, Hydra takes the first without a word. So that is refused for the user's folder, and
     warned of for a package's, which must not stop runs that do not use it.
@@ -86,7 +89,8 @@ def config_folders(config_dir: Any) -> list[Path]:
     users_folder = Path(config_dir).expanduser().absolute()
     if not users_folder.is_dir():
         raise UserError(f"The config folder {config_dir} does not exist (looked from {Path.cwd()}). Correct the path.")
-    if hidden := _hidden_files(users_folder, folders):
+    hidden = _hidden_files(users_folder, folders)
+    if hidden:
         file, first = hidden[0]
         whose = "ldata's" if first.is_relative_to(CONFIG_DIR) else f"an installed package's ({first})"
         raise UserError(f"{file} has the name of one of {whose} configs, which Hydra would take instead. Rename it.")
@@ -105,29 +109,45 @@ def _hidden_files(folder: Path, earlier_folders: Sequence[Path]) -> list[tuple[P
 
 
 def normalize(override: str) -> str:
-    """Spares users Hydra's `+` where they cannot know whether a key is in the config already, and its `/`."""
-    if choice := _GROUP_CHOICE.fullmatch(override):
-        if choice[2] == "null":
+    """Returns an override as Hydra wants it written.
+
+    That spares users Hydra's `+` where they cannot know whether a key is in the config already, its `/` and its quotes:
+
+        data.split=hash                 ->  data/split=hash
+        trainer.max_time=00:01:00:00    ->  ++trainer.max_time=00:01:00:00
+        data.tasks.qa/nq.batch_size=8   ->  ++data.tasks={qa/nq:{batch_size:8}}
+    """
+    if match := _GROUP_CHOICE.fullmatch(override):
+        group, choice = match.groups()
+        if choice == "null":
             raise UserError(f"{override} chooses nothing. Name a choice, as in logger=none; --help lists them.")
-        return f"{choice[1].replace('.', '/')}={choice[2]}"
+        return f"{group.replace('.', '/')}={choice}"
     if override.startswith(("data=", "experiment=", "model/lora=")):
         return f"+{override}"
     key, _, value = override.partition("=")
     if Url.parse(value) and '"' not in value:
         override = f'{key}="{value}"'
-    if entry := _EVALUATION_SET.fullmatch(override):  # so that a later option joins it, rather than replacing it
-        override = f"{entry[1]}.path={entry[2]}"
-    if shares := _SHARES.fullmatch(override):  # Hydra would take the commas for a sweep
-        return f'{shares[1]}="{shares[2]}"'
-    if task := _TASK_OPTION.fullmatch(override):  # a key cannot hold a name such as retrieval/nq, but a mapping can
-        if not re.fullmatch(r"[\w/+. -]+", task[1], re.ASCII):
-            raise UserError(f"Hydra cannot read the task name {task[1]!r}. Set data.tasks in an experiment file.")
-        return f"++data.tasks={{{task[1]}:{{{task[2]}:{task[3]}}}}}"
-    return f"++{override.lstrip('+')}" if _OPEN_KEY.match(override) else override
+    if match := _EVALUATION_SET.fullmatch(override):  # so that a later option joins it, rather than replacing it
+        key, path = match.groups()
+        override = f"{key}.path={path}"
+    if match := _SHARES.fullmatch(override):  # Hydra would take the commas for a sweep
+        key, shares = match.groups()
+        return f'{key}="{shares}"'
+    if match := _TASK_OPTION.fullmatch(override):  # a key cannot hold a name such as retrieval/nq, but a mapping can
+        task, option, value = match.groups()
+        if not re.fullmatch(r"[\w/+. -]+", task, re.ASCII):
+            raise UserError(f"Hydra cannot read the task name {task!r}. Set data.tasks in an experiment file.")
+        return f"++data.tasks={{{task}:{{{option}:{value}}}}}"
+    if _OPEN_KEY.match(override):
+        return f"++{override.lstrip('+')}"
+    return override
 
 
 def build(config: DictConfig, key: str, **arguments: Any) -> Any:
-    """Calls the `_target_` at `key`, with plain containers rather than OmegaConf's."""
+    """Returns what the `_target_` at `key` makes of its options and of `arguments`.
+
+    It is given plain containers rather than OmegaConf's.
+    """
     if "data" not in config or "_target_" not in config.data:
         recipes = ", ".join(choices_in(installed_config_folders())["data"])
         raise UserError(
@@ -138,35 +158,56 @@ def build(config: DictConfig, key: str, **arguments: Any) -> Any:
         raise UserError(f"The config has no {key}._target_. Name a class there.")
     try:
         with config_errors(config=config):
-            return hydra.utils.instantiate(OmegaConf.select(config, key), _convert_="all", _partial_=True)(**arguments)
+            make = hydra.utils.instantiate(OmegaConf.select(config, key), _convert_="all", _partial_=True)
+            return make(**arguments)
     except TypeError as error:
         _refuse_unknown_option(config, key, error)
         raise
 
 
 def hide_credentials(override: str) -> str:
-    """Moves them to the environment, since Hydra prints and saves the overrides that it is given."""
+    """Returns the override with its credentials moved to the environment, since Hydra prints and saves overrides.
 
-    def hidden(secret: str) -> str:
-        name = next(name for number in count() if (name := f"LDATA_HIDDEN_{number}") not in os.environ)
-        os.environ[name] = secret
-        return f"${{oc.env:{name}}}"
-
-    def checked(location: str) -> str:
-        url = Url.parse(location)
-        return hidden(location) if url and (url.user or url.query) and "${" not in location else location
-
+    `data.source.storage_options.key=abc` becomes `data.source.storage_options.key=${oc.env:LDATA_HIDDEN_0}`.
+    """
     key, equals, value = override.partition("=")
-    bare = value[1:-1] if len(value) > 1 and value[0] == value[-1] in "'\"" else value
+    is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+    unquoted = value[1:-1] if is_quoted else value
     if "storage_options." in key and key.rpartition(".")[2] not in _HARMLESS_STORAGE_OPTIONS:
-        return override if _NO_SECRET.fullmatch(value) else f"{key}={hidden(bare)}"
+        if _NO_SECRET.fullmatch(value):
+            return override
+        return f"{key}={_move_to_environment(unquoted)}"
     if value.startswith(("[", "{")) and key.endswith("path"):
-        return f"{key}={_URL_IN_A_LIST.sub(lambda url: checked(url[0]), value)}"
-    return override if (shown := checked(bare)) == bare else f"{key}{equals}{shown}"
+        return f"{key}={_URL_IN_A_LIST.sub(lambda url: _hide_if_secret(url[0]), value)}"
+    shown = _hide_if_secret(unquoted)
+    return override if shown == unquoted else f"{key}{equals}{shown}"
+
+
+def _hide_if_secret(location: str) -> str:
+    """Returns an interpolation in place of a URL with a user or a query, and any other location as it is."""
+    url = Url.parse(location)
+    if url and (url.user or url.query) and "${" not in location:
+        return _move_to_environment(location)
+    return location
+
+
+def _move_to_environment(secret: str) -> str:
+    """Puts the secret in a new environment variable, and returns the interpolation that reads it."""
+    number = 0
+    while f"LDATA_HIDDEN_{number}" in os.environ:
+        number += 1
+    name = f"LDATA_HIDDEN_{number}"
+    os.environ[name] = secret
+    return f"${{oc.env:{name}}}"
 
 
 def without_credentials(node: Any, key: str = "", is_secret: bool = False) -> Any:
-    """A plain config with stars for the credentials in URLs and in storage options."""
+    """Returns a copy of a plain config, with stars for the credentials in URLs and in storage options.
+
+    Args:
+        key: The key under which `node` lies.
+        is_secret: Whether it lies within storage options.
+    """
     if isinstance(node, dict):
         is_secret = is_secret or key == "storage_options"
         return {name: without_credentials(value, name, is_secret) for name, value in node.items()}
@@ -178,37 +219,54 @@ def without_credentials(node: Any, key: str = "", is_secret: bool = False) -> An
 
 
 def _refuse_unknown_option(config: DictConfig | None, key: str, error: BaseException) -> None:
-    unknown = isinstance(error, TypeError) and re.search(r"unexpected keyword argument '(\w+)'", str(error))
-    if unknown and config and unknown[1] in (node := OmegaConf.select(config, key) or {}):
-        options = [f"{key}.{name}" for name in arguments_of(hydra.utils.get_object(node["_target_"]))]
-        hint = nearest(f"{key}.{unknown[1]}", options, "Check its spelling, or remove it.")
-        raise UserError(f"{key} has no option {unknown[1]!r}. {hint}") from error
+    """Raises a `UserError` if `error` comes from an option under `key` that the `_target_` there does not take."""
+    if not isinstance(error, TypeError):
+        return
+    match = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+    if not match or not config:
+        return
+    option = match[1]
+    node = OmegaConf.select(config, key) or {}
+    if option not in node:
+        return
+    known_options = [f"{key}.{name}" for name in arguments_of(hydra.utils.get_object(node["_target_"]))]
+    hint = nearest(f"{key}.{option}", known_options, "Check its spelling, or remove it.")
+    raise UserError(f"{key} has no option {option!r}. {hint}") from error
 
 
 @contextmanager
 def config_errors(
     overrides: Sequence[str] = (), config_dir: Any = None, root: str = "train", config: DictConfig | None = None
 ) -> Iterator[None]:
-    """Turns Hydra's and OmegaConf's complaints into `UserError`s."""
+    """Turns Hydra's and OmegaConf's complaints into `UserError`s.
+
+    The arguments serve to suggest a near key: the first three while a config is composed, and `config` while objects
+    are built from it. An error that a `_target_` itself raises is passed on without Hydra's wrapper.
+    """
     try:
         yield
     except InstantiationException as error:
         if error.__cause__ is None or isinstance(error.__cause__, ImportError):
-            cause = (
-                f" {first_line(error.__cause__.__cause__)}." if error.__cause__ and error.__cause__.__cause__ else ""
-            )
-            raise UserError(
-                f"{first_line(error).partition(', set env')[0]}.{cause} Correct the _target_, and run from the folder "
-                "that holds its module."
-            ) from error
-        _refuse_unknown_option(config, str(error).rpartition("full_key: ")[2], error.__cause__)
+            raise UserError(_describe_missing_target(error)) from error
+        failed_key = str(error).rpartition("full_key: ")[2]
+        _refuse_unknown_option(config, failed_key, error.__cause__)
         raise error.__cause__ from None
     except (HydraException, OmegaConfBaseException) as error:
         folders = config_folders(config_dir)
         groups = {"saved", *choices_in(folders)}
-        chosen = [item for item in overrides if normalize(item).lstrip("+").partition("=")[0] in groups]
+        group_choices = [item for item in overrides if normalize(item).lstrip("+").partition("=")[0] in groups]
 
-        def composed() -> Any:
-            return OmegaConf.to_container(compose(chosen, config_dir, root)) if chosen != list(overrides) else {}
+        def compose_group_choices() -> Any:
+            if group_choices == list(overrides):  # composing them would fail in the same way, without end
+                return {}
+            return OmegaConf.to_container(compose(group_choices, config_dir, root))
 
-        raise UserError(explain(error, folders, composed)) from error
+        raise UserError(explain(error, folders, compose_group_choices)) from error
+
+
+def _describe_missing_target(error: InstantiationException) -> str:
+    complaint = first_line(error).partition(", set env")[0]
+    reason = ""
+    if error.__cause__ and error.__cause__.__cause__:
+        reason = f" {first_line(error.__cause__.__cause__)}."
+    return f"{complaint}.{reason} Correct the _target_, and run from the folder that holds its module."

@@ -1,4 +1,4 @@
-"""The runner's defaults for the device that a run is on, and what keeps the weights there."""
+"""Chooses the runner's defaults for the device that a run is on, and keeps the weights on that device."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,9 +48,12 @@ def keep_weights_on_device(trainer: Trainer) -> None:
     teardown = strategy.teardown
 
     def teardown_in_place() -> None:
-        # It moves what the strategy holds, and has no option not to.
-        module, optimizers = strategy.lightning_module, strategy.optimizers
-        module.cpu, strategy.optimizers = lambda: module, []
+        # Lightning's teardown moves what the strategy holds, and has no option not to. So for its duration, the
+        # module's `cpu` does nothing and the strategy holds no optimisers.
+        module = strategy.lightning_module
+        optimizers = strategy.optimizers
+        module.cpu = lambda: module
+        strategy.optimizers = []
         try:
             teardown()
         finally:
@@ -62,9 +65,9 @@ def keep_weights_on_device(trainer: Trainer) -> None:
 
 @contextmanager
 def memory_errors(ways_out: str) -> Iterator[None]:
-    """Turns running out of device memory into a message that says what to change."""
+    """Turns running out of device memory into a `UserError` that ends with `ways_out`, which says what to change."""
     try:
         yield
     except torch.OutOfMemoryError as error:
-        cause = ". ".join(first_line(error).split(". ")[:3])
-        raise UserError(f"{cause}. {ways_out}") from error
+        first_sentences = ". ".join(first_line(error).split(". ")[:3])
+        raise UserError(f"{first_sentences}. {ways_out}") from error

@@ -9,18 +9,33 @@ from typing import Any
 
 
 def nearest(name: str, names: Iterable[str], otherwise: str) -> str:
-    """A sentence. A key with the same last part counts as nearest, since the mistake is then its place."""
-    names, last = list(names), name.rpartition(".")[2]
-    found = [each for each in names if each.endswith(f".{last}")] or difflib.get_close_matches(name, names, 1)
-    if not found and (by_last := difflib.get_close_matches(last, [each.rpartition(".")[2] for each in names], 1, 0.8)):
-        found = [each for each in names if each.rpartition(".")[2] == by_last[0]]
-    return f"Did you mean {found[0]}?" if found else otherwise
+    """Returns "Did you mean ...?" with the nearest of `names`, or the sentence `otherwise` if none is near."""
+    suggestion = _nearest_name(name, list(names))
+    return otherwise if suggestion is None else f"Did you mean {suggestion}?"
+
+
+def _nearest_name(name: str, names: list[str]) -> str | None:
+    last_part = name.rpartition(".")[2]
+    # A key with the same last part counts as nearest, since the mistake is then its place.
+    for candidate in names:
+        if candidate.endswith(f".{last_part}"):
+            return candidate
+    if similar := difflib.get_close_matches(name, names, n=1):
+        return similar[0]
+    last_parts = [candidate.rpartition(".")[2] for candidate in names]
+    if similar := difflib.get_close_matches(last_part, last_parts, n=1, cutoff=0.8):
+        return names[last_parts.index(similar[0])]
+    return None
 
 
 def arguments_of(target: Any) -> list[str]:
-    """With those that a class passes on to its bases."""
-    callables = [vars(cls)["__init__"] for cls in getattr(target, "__mro__", ())[:-1] if "__init__" in vars(cls)]
-    return [name for each in callables or [target] for name in inspect.signature(each).parameters if name != "self"]
+    """Returns the names of the parameters of a function, or of a class's constructor and those of its bases."""
+    classes = getattr(target, "__mro__", ())[:-1]  # without `object`
+    constructors = [vars(cls)["__init__"] for cls in classes if "__init__" in vars(cls)]
+    names: list[str] = []
+    for function in constructors or [target]:
+        names += [name for name in inspect.signature(function).parameters if name != "self"]
+    return names
 
 
 def choices_in(folders: Sequence[Path]) -> dict[str, list[str]]:
@@ -34,24 +49,23 @@ def choices_in(folders: Sequence[Path]) -> dict[str, list[str]]:
     return {group: sorted(names) for group, names in sorted(groups.items())}
 
 
-def explain(error: Exception, folders: Sequence[Path], composed: Callable[[], Any]) -> str:
-    """`composed` gives the plain config of the user's group choices alone."""
-    message, groups = str(error).partition("Config search path:")[0].strip(), choices_in(folders)
-    if missing := re.search(
-        r"Could not (?:find|load) '?([\w/.-]+)/([\w.-]+)'|Could not override '(\w+/[\w/]+)'", message
-    ):
-        group = missing[1] or missing[3]
-        if group not in groups:
-            return f"{group} is no config group. {nearest(group, groups, '--help lists them.')}"
-        if missing[2]:
-            hint = nearest(missing[2], groups[group], "")
-            return f"There is no {group}/{missing[2]}. {hint} The choices: {', '.join(groups[group])}.".replace(
-                "  ", " "
-            )
-        return f"The chosen recipe has no {group}. Choose a recipe that has, with +data=NAME."
-    if unknown := re.match(r"Could not override '([\w.]+)'", message):
-        hint = nearest(unknown[1], [*_keys(composed()), *groups], "See all keys with --cfg job.")
-        return f"{unknown[1]} is not an option of the chosen recipe and groups. {hint}"
+def explain(error: Exception, folders: Sequence[Path], compose_group_choices: Callable[[], Any]) -> str:
+    """Returns a message for an error of Hydra's, which is Hydra's own if the kind of mistake is not known.
+
+    Args:
+        folders: The config folders, in which to look for a near group or choice.
+        compose_group_choices: Returns the plain config of the user's group choices alone, to look for a near key in.
+    """
+    message = str(error).partition("Config search path:")[0].strip()
+    groups = choices_in(folders)
+    missing = re.search(r"Could not (?:find|load) '?([\w/.-]+)/([\w.-]+)'|Could not override '(\w+/[\w/]+)'", message)
+    if missing:
+        return _explain_missing_config(group=missing[1] or missing[3], choice=missing[2], groups=groups)
+    unknown = re.match(r"Could not override '([\w.]+)'", message)
+    if unknown:
+        key = unknown[1]
+        hint = nearest(key, [*_dotted_keys(compose_group_choices()), *groups], "See all keys with --cfg job.")
+        return f"{key} is not an option of the chosen recipe and groups. {hint}"
     if "OverrideParse" in type(error).__name__:
         override = getattr(error, "override", "")
         return (
@@ -60,8 +74,19 @@ def explain(error: Exception, folders: Sequence[Path], composed: Callable[[], An
     return message
 
 
-def _keys(node: Any, prefix: str = "") -> Iterator[str]:
+def _explain_missing_config(group: str, choice: str | None, groups: dict[str, list[str]]) -> str:
+    if group not in groups:
+        return f"{group} is no config group. {nearest(group, groups, '--help lists them.')}"
+    if not choice:
+        return f"The chosen recipe has no {group}. Choose a recipe that has, with +data=NAME."
+    hint = nearest(choice, groups[group], "")
+    message = f"There is no {group}/{choice}. {hint} The choices: {', '.join(groups[group])}."
+    return message.replace("  ", " ")  # an empty hint leaves two spaces
+
+
+def _dotted_keys(node: Any, prefix: str = "") -> Iterator[str]:
+    """Yields the keys at every depth: {"a": {"b": 1}} gives "a" and "a.b"."""
     for name, value in node.items():
         yield prefix + name
         if isinstance(value, dict):
-            yield from _keys(value, f"{prefix}{name}.")
+            yield from _dotted_keys(value, f"{prefix}{name}.")

@@ -54,10 +54,16 @@ def installed_config_folders() -> list[Path]:
 
 
 def _folder_of_package(name: str) -> Path | None:
-    """It does not import the package, which may bring in torch: `--help` need not wait for that."""
-    top, *inner = name.split(".")
-    spec = find_spec(top)
-    for location in (spec and spec.submodule_search_locations) or []:
-        if (folder := Path(location, *inner)).is_dir():
+    """Returns the folder of an installed package, or None if there is no such package.
+
+    It does not import the package, which may bring in torch: `--help` need not wait for that.
+    """
+    top_level, *subpackages = name.split(".")
+    spec = find_spec(top_level)
+    if spec is None or spec.submodule_search_locations is None:
+        return None
+    for location in spec.submodule_search_locations:
+        folder = Path(location, *subpackages)
+        if folder.is_dir():
             return folder
     return None

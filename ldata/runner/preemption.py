@@ -1,4 +1,4 @@
-"""Saves and stops when a scheduler asks for it."""
+"""Saves a checkpoint and stops the run when a cluster's scheduler asks for it with a signal."""
 
 import logging
 import signal
@@ -21,26 +21,28 @@ class Stopped(SystemExit):
 
 
 class Preemption(Callback):
-    """On SIGTERM or SIGUSR1 to any rank, all end their step, save through `LastCheckpoint` and exit with 128 + signal.
+    """Saves and stops the run when any rank gets SIGTERM or SIGUSR1.
 
-    It replaces Lightning's handling, which exits with 0, saves nothing, and hangs unless rank 0 got the signal. List it
-    after the other callbacks, since those behind it miss the end of the last batch.
+    All ranks end their step, save through `LastCheckpoint`, and exit with 128 plus the signal's number. That replaces
+    Lightning's handling, which exits with 0, saves nothing, and hangs unless rank 0 got the signal. List it after the
+    other callbacks, since those behind it miss the end of the last batch.
     """
 
     def __init__(self) -> None:
-        self._received = 0
+        self._received_signal = 0  # none so far
         self._has_ended_an_epoch = False
-        self._replaced: dict[int, Any] = {}
+        self._replaced_handlers: dict[int, Any] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._has_ended_an_epoch = False
         turn_off_signal_handling(trainer)
         if threading.current_thread() is threading.main_thread():
-            self._replaced = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
+            self._replaced_handlers = {number: signal.signal(number, self._note_signal) for number in STOP_SIGNALS}
 
     def teardown(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        while self._replaced:
-            signal.signal(*self._replaced.popitem())
+        while self._replaced_handlers:
+            number, handler = self._replaced_handlers.popitem()
+            signal.signal(number, handler)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if not isinstance(exception, SystemExit):  # a second signal must not spoil the exit status
@@ -51,7 +53,10 @@ class Preemption(Callback):
             self._stop_if_asked(trainer)
 
     def on_validation_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        if not trainer.sanity_checking and not (trainer.state.fn == "fit" and is_accumulating(trainer)):
+        if trainer.sanity_checking:
+            return
+        is_within_step = trainer.state.fn == "fit" and is_accumulating(trainer)
+        if not is_within_step:
             self._stop_if_asked(trainer)
 
     def on_test_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
@@ -64,26 +69,35 @@ class Preemption(Callback):
         if self._has_ended_an_epoch:  # only now have all its hooks run, the one that saves it among them
             self._stop_if_asked(trainer)
 
-    def _note(self, number: int, frame: Any) -> None:
-        self._received = number
+    def _note_signal(self, number: int, frame: Any) -> None:
+        self._received_signal = number
 
     def _stop_if_asked(self, trainer: Trainer) -> None:
-        if not (number := ranks.highest(self._received)):
+        """Saves and raises `Stopped` if any rank has got a signal. Every rank must call it."""
+        number = ranks.highest(self._received_signal)
+        if not number:
             return
-        savers = [hooks_of(each) for each in trainer.checkpoint_callbacks if isinstance(each, LastCheckpoint)]
+        savers = [
+            hooks_of(callback) for callback in trainer.checkpoint_callbacks if isinstance(callback, LastCheckpoint)
+        ]
         if trainer.state.fn == "fit":
             for saver in savers:
                 saver.save_now(trainer)
         if trainer.is_global_zero:
-            outcome = "Checkpoints are off, so nothing is saved."
             if savers:
                 outcome = f"It is saved in {savers[0].checkpoint_path()}."
+            else:
+                outcome = "Checkpoints are off, so nothing is saved."
             log.warning(
                 "%s stopped the run after step %d. %s", signal.Signals(number).name, trainer.global_step, outcome
             )
         for logger in trainer.loggers:
             logger.save()
-        # Where rank 0 has started the others, Lightning would take their status for a crash and kill it.
-        environment = getattr(trainer.strategy, "cluster_environment", None)
-        is_child = not trainer.is_global_zero and type(environment).__name__ == "LightningEnvironment"
-        raise Stopped(0 if is_child else 128 + number)
+        raise Stopped(_exit_status(trainer, number))
+
+
+def _exit_status(trainer: Trainer, signal_number: int) -> int:
+    # Where rank 0 has started the others, Lightning would take their status for a crash and kill it.
+    environment = getattr(trainer.strategy, "cluster_environment", None)
+    is_child = not trainer.is_global_zero and type(environment).__name__ == "LightningEnvironment"
+    return 0 if is_child else 128 + signal_number

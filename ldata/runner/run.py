@@ -1,4 +1,4 @@
-"""One run of training or evaluation, from a composed config to its results."""
+"""Takes a run of `ldata.train`, `ldata.evaluate` or `ldata.export` from its composed config to its results."""
 
 import logging
 from collections.abc import Iterator
@@ -30,14 +30,42 @@ log = logging.getLogger(__name__)
 
 
 def train(config: DictConfig) -> None:
+    """Trains a model, then exports it to `output_dir` and measures it on the held-out rows."""
     if config.input_path is not None:
         raise UserError("input_path names sample files for ldata.evaluate to score. To train, set data.source.path.")
     with _running(config):
         _train(config)
 
 
+def evaluate(config: DictConfig) -> None:
+    """Measures a model on the held-out rows, and writes the results to `output_dir`."""
+    if config.resume is not None:
+        raise UserError("resume is for training. To evaluate a checkpoint, pass it as init_from.")
+    config.logger = {}
+    config.callbacks = {}
+    config.monitor = None
+    config.patience = None
+    with _running(config):
+        _evaluate(config)
+
+
+def export(config: DictConfig) -> None:
+    """Writes the model of the checkpoint `init_from` to the folder `export` in `output_dir`."""
+    if config.init_from is None or config.resume is not None:
+        raise UserError("ldata.export takes its checkpoint from init_from. Set init_from=RUN/checkpoints/last.ckpt.")
+    output_dir = choose_output_dir(config)
+    data = build(config, "data")
+    if (output_dir / "export").exists():
+        raise UserError(f"output_dir: this would overwrite {output_dir / 'export'}. Choose another folder.")
+    objective = build_objective(config, data)
+    start_from(config, objective)
+    outputs.write_export(output_dir, objective)
+    log.info("The model is in %s", output_dir / "export")
+
+
 @contextmanager
 def _running(config: DictConfig) -> Iterator[None]:
+    """Joins the other ranks, ends them all if one fails, and applies the setting `tf32`."""
     device = start(config)
     with ending_together(), tf32(device, config.get("tf32", True)):
         yield
@@ -49,17 +77,12 @@ def _train(config: DictConfig) -> None:
     is_verified = cluster.was_started_by_first_rank()
     checkpoint = ranks.from_rank(0, lambda: find_resume(config.resume, output_dir, is_verified=is_verified))
     outputs.check_nothing_is_overwritten(output_dir, checkpoint)
-    # First, as preparing can take hours, and be for a wrong length.
+    # The model comes before the data, as preparing can take hours, and be for a length that the model refuses.
     objective = build_objective(config, data, trainer.strategy.root_device)
     _set_up(data, "fit")
     check_intervals(trainer, data)
     objective.check_trainer(trainer)
-    if best := _best(trainer):
-        if not (pipeline_of(data).validates and trainer.limit_val_batches):
-            raise UserError("monitor needs a validation. Hold out rows with data.split, or remove it.")
-        best.check(objective)
-    elif config.monitor is not None:
-        raise UserError("monitor keeps a checkpoint, and trainer.enable_checkpointing is false. Remove one.")
+    _check_monitor(config, trainer, objective, data)
     if checkpoint:
         check_resume(checkpoint, data, objective)
     else:
@@ -74,20 +97,22 @@ def _train(config: DictConfig) -> None:
             trainer.fit(objective, datamodule=data, ckpt_path=checkpoint, weights_only=True)
     except MisconfigurationException as error:
         raise UserError(f"trainer: {first_line(error)}") from error
-    # Generation can use the room.
+    # Generation can use the memory of the gradients and of the optimiser's state.
     objective.zero_grad()
     for optimizer in trainer.optimizers:
         optimizer.state.clear()
-    _finish(trainer, objective, data, metrics, output_dir)
+    _export_and_measure(trainer, objective, data, metrics, output_dir)
 
 
-def evaluate(config: DictConfig) -> None:
-    if config.resume is not None:
-        raise UserError("resume is for training. To evaluate a checkpoint, pass it as init_from.")
-    config.logger = config.callbacks = {}
-    config.monitor = config.patience = None
-    with _running(config):
-        _evaluate(config)
+def _check_monitor(config: DictConfig, trainer: Trainer, objective: Objective, data: DataModule) -> None:
+    best = _best_checkpoint(trainer)
+    if best is None:
+        if config.monitor is not None:
+            raise UserError("monitor keeps a checkpoint, and trainer.enable_checkpointing is false. Remove one.")
+        return
+    if not (pipeline_of(data).validates and trainer.limit_val_batches):
+        raise UserError("monitor needs a validation. Hold out rows with data.split, or remove it.")
+    best.check(objective)
 
 
 def _evaluate(config: DictConfig) -> None:
@@ -107,28 +132,18 @@ def _evaluate(config: DictConfig) -> None:
 
 
 def _log_what_is_measured(data: DataModule) -> None:
+    """Says which split's rows each stage takes, which need not be the split of its own name."""
     pipeline = pipeline_of(data)
-    for loader, prefix in (("validation", "val"), ("test", "test")):
-        if not data.steps_per_epoch(loader):
+    for stage, prefix in (("validation", "val"), ("test", "test")):
+        if not data.steps_per_epoch(stage):
             continue
         splits = pipeline.prepared.splits
-        split = splits.stages[loader]
+        split = splits.stages[stage]
         rows = sum(splits.records[split].values())
-        if loader == "test" and pipeline.evaluation.max_test_rows:
+        if stage == "test" and pipeline.evaluation.max_test_rows:
             rows = min(rows, pipeline.evaluation.max_test_rows)
-        which = f"all {rows:,} rows" if split == "train" else f"the {rows:,} {split} rows"
-        log.info("%s/* is measured on %s", prefix, which)
-
-
-def export(config: DictConfig) -> None:
-    if config.init_from is None or config.resume is not None:
-        raise UserError("ldata.export takes its checkpoint from init_from. Set init_from=RUN/checkpoints/last.ckpt.")
-    output_dir, data = choose_output_dir(config), build(config, "data")
-    if (output_dir / "export").exists():
-        raise UserError(f"output_dir: this would overwrite {output_dir / 'export'}. Choose another folder.")
-    start_from(config, objective := build_objective(config, data))
-    outputs.write_export(output_dir, objective)
-    log.info("The model is in %s", output_dir / "export")
+        which_rows = f"all {rows:,} rows" if split == "train" else f"the {rows:,} {split} rows"
+        log.info("%s/* is measured on %s", prefix, which_rows)
 
 
 def _set_up(data: DataModule, stage: str) -> None:
@@ -138,7 +153,7 @@ def _set_up(data: DataModule, stage: str) -> None:
         ranks.check_agreement(pipeline_of(data).fingerprint_for_ranks)
 
 
-def _finish(
+def _export_and_measure(
     trainer: Trainer, objective: Objective, data: DataModule, metrics: outputs.Metrics, output_dir: Path
 ) -> None:
     check_finite(trainer)
@@ -146,19 +161,21 @@ def _finish(
     if trainer.is_global_zero:
         outputs.write_export(output_dir, objective)
     _measure(trainer, objective, data, metrics, output_dir)
-    which = "The model" if step == trainer.global_step else f"The best model, that of step {step},"
-    [speed] = (callback.summary() for callback in getattr(trainer, "callbacks", ()) if isinstance(callback, Throughput))
+    which_model = "The model" if step == trainer.global_step else f"The best model, that of step {step},"
+    [throughput] = [callback for callback in getattr(trainer, "callbacks", ()) if isinstance(callback, Throughput)]
+    speed = throughput.summary()
     done = f"Done after step {trainer.global_step}: {metrics.headlines()}"
-    log.info("%s\n%s%s is in %s", done, speed, which, output_dir / "export")
+    log.info("%s\n%s%s is in %s", done, speed, which_model, output_dir / "export")
 
 
-def _best(trainer: Trainer) -> BestCheckpoint | None:
+def _best_checkpoint(trainer: Trainer) -> BestCheckpoint | None:
     return next((callback for callback in trainer.checkpoint_callbacks if isinstance(callback, BestCheckpoint)), None)
 
 
 def _restore_best(trainer: Trainer, objective: Objective, data: DataModule, metrics: outputs.Metrics) -> int:
-    """Under `monitor`, puts the best weights in place. Returns the step of the weights."""
-    if (best := _best(trainer)) is None:
+    """Puts the best weights in place if `monitor` is set, and returns the step of the weights that are in place."""
+    best = _best_checkpoint(trainer)
+    if best is None:
         return trainer.global_step
     if metrics.validated_at != trainer.global_step:
         trainer.validate(objective, datamodule=data, verbose=False)
@@ -173,6 +190,7 @@ def _restore_best(trainer: Trainer, objective: Objective, data: DataModule, metr
 def _measure(
     trainer: Trainer, objective: Objective, data: DataModule, metrics: outputs.Metrics, output_dir: Path
 ) -> None:
+    """Validates and tests the weights that are in place, and writes the metrics and any predictions."""
     # The figures must be those of the exported weights, also when the run stopped between two validations.
     with hardware.memory_errors("Lower data.sampler.eval_batch_size, or model.micro_batch_tokens."):
         if pipeline_of(data).validates and metrics.validated_at != trainer.global_step:

@@ -25,7 +25,10 @@ _SECONDS_OF_GRACE = 4  # in which a rank that meets the same mistake reports it 
 
 @contextmanager
 def ending_together() -> Iterator[None]:
-    """Wraps a rank's whole work. Ranks that Lightning starts later, within `fit`, are watched by their first rank."""
+    """Wraps a rank's whole work, and ends the rank if another one fails meanwhile.
+
+    Ranks that Lightning starts later, within `fit`, are watched by their first rank instead.
+    """
     watchdog = _Watchdog() if ranks.are_joined() else None
     try:
         yield
@@ -43,9 +46,10 @@ def ending_together() -> Iterator[None]:
 
 
 class _Watchdog:
-    """Calls the roll over a gloo group of its own. A process that ends closes its sockets, which fails the call.
+    """A thread that asks every second whether all ranks have finished, over a gloo group of its own.
 
-    There is no time-out, so a rank that is merely slow is never taken for dead.
+    A process that ends closes its sockets, which makes that call fail. There is no time-out, so a rank that is merely
+    slow is never taken for dead.
     """
 
     def __init__(self) -> None:
@@ -69,12 +73,13 @@ class _Watchdog:
             _exit_now(1)
 
     def _have_all_finished(self) -> bool:
-        # Through the first rank rather than around a ring, so that a failure reaches any rank in two hops.
+        # The flags go through the first rank rather than around a ring, so that a failure reaches any rank in two hops.
         flag = torch.tensor([self._has_finished.is_set()], dtype=torch.uint8)
         if dist.get_rank() == 0:
             flags = [torch.empty_like(flag) for _ in range(dist.get_world_size())]
             dist.gather(flag, flags, 0, self._group)
-            dist.scatter(flag, [torch.cat(flags).amin(dim=0, keepdim=True)] * len(flags), 0, self._group)
+            all_finished = torch.cat(flags).amin(dim=0, keepdim=True)
+            dist.scatter(flag, [all_finished] * len(flags), 0, self._group)
         else:
             dist.gather(flag, None, 0, self._group)
             dist.scatter(flag, None, 0, self._group)
