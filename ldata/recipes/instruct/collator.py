@@ -1,4 +1,4 @@
-"""The collators of `+data=instruct`."""
+"""The collators of `+data=instruct`, which pad rows, pack them whole, or cut them from one stream of tokens."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -24,7 +24,9 @@ class InstructContext:
 
 
 class InstructBatch(TypedDict):
-    """int64 tensors. `labels` is not shifted, and is -100 over prompts, padding and filler. Two packed rows:
+    """A batch of `+data=instruct`, as int64 tensors.
+
+    `labels` is not shifted, and is -100 over prompts, padding and filler. This is a pack of two rows:
 
     input_ids        Q    A  EOS     Q    Q    A  EOS   PAD
     labels        -100    A  EOS  -100 -100    A  EOS  -100
@@ -55,11 +57,12 @@ def _context(rows: Rows) -> InstructContext:
 
 def ids_and_labels(rows: Rows) -> tuple[Ragged, Ragged]:
     """Returns each row's ids, and the same with -100 for every token that is not trained, as all of filler's are."""
-    stored = rows["input_ids"]
-    ids = stored.flat().astype(np.int64)
-    is_label = rows["trained"].flat().astype(bool) & rows.is_real.repeat(stored.lengths)
+    stored_ids = rows["input_ids"]
+    lengths = stored_ids.lengths
+    ids = stored_ids.flat().astype(np.int64)
+    is_label = rows["trained"].flat().astype(bool) & rows.is_real.repeat(lengths)
     labels = np.where(is_label, ids, IGNORED)
-    return Ragged.from_lengths(ids, stored.lengths), Ragged.from_lengths(labels, stored.lengths)
+    return Ragged.from_lengths(ids, lengths), Ragged.from_lengths(labels, lengths)
 
 
 @dataclass(frozen=True)
@@ -76,15 +79,17 @@ class PaddedCollator:
         check_int("data.collator.pad_to_multiple_of", self.pad_to_multiple_of)
 
     def __call__(self, rows: Rows, rng: Randomness) -> InstructBatch:
+        """Returns `input_ids`, `attention_mask` and `labels`, with a sequence for each row."""
         context = _context(rows)
         ids, labels = ids_and_labels(rows)
         if context.encoder_decoder:  # a stored row is the input followed by the target
             input_lengths = ids.lengths - rows["_labels"]
             ids = ids.head(input_lengths)
             labels = labels.skip(input_lengths)
-        options: Any = {"multiple_of": self.pad_to_multiple_of, "limit": context.max_length}
-        inputs = pad(ids, rows.tokenizer.pad_id, **options)
-        return InstructBatch(**inputs, labels=pad(labels, IGNORED, **options)["input_ids"])
+        pad_options: Any = {"multiple_of": self.pad_to_multiple_of, "limit": context.max_length}
+        inputs = pad(ids, rows.tokenizer.pad_id, **pad_options)
+        padded_labels = pad(labels, IGNORED, **pad_options)["input_ids"]
+        return InstructBatch(**inputs, labels=padded_labels)
 
 
 @dataclass(frozen=True)
@@ -120,6 +125,7 @@ class PackedCollator(PackCollator):
         return Packs.stack(parts)
 
     def __call__(self, rows: Rows, rng: Randomness) -> InstructBatch:
+        """Returns `input_ids`, `labels` and `position_ids`, each [packs, chunk size], and `use_cache`."""
         packs, size = _packs_and_size(rows, self.chunk_size)
         ids, labels = ids_and_labels(rows)
         return InstructBatch(
@@ -140,8 +146,10 @@ class StreamCollator(PackCollator):
         return pack_as_stream(row_ids, prepared.read("_length", row_ids), size, is_label)
 
     def __call__(self, rows: Rows, rng: Randomness) -> InstructBatch:
+        """Returns `input_ids`, `labels` and `attention_mask`, each [packs, chunk size], and `is_continued`."""
         packs, size = _packs_and_size(rows, self.chunk_size)
         ids, labels = ids_and_labels(rows)
+        # Only the first row of a pack can have begun in the pack before.
         first_rows = np.cumsum(packs.rows.lengths) - packs.rows.lengths
         is_continued = np.zeros(len(rows), bool)
         is_continued[first_rows] = packs.continues
@@ -154,6 +162,7 @@ class StreamCollator(PackCollator):
 
 
 def _packs_and_size(rows: Rows, chunk_size: int | None) -> tuple[Packs, int]:
+    """Returns the packs that the rows are in, and the tokens in a pack."""
     max_length = _context(rows).max_length
     if rows.packs is None:
         raise UserError("A packing collator needs packs. Let `plan` return what the data module's own does.")

@@ -28,6 +28,7 @@ class Prompts:
 
     @staticmethod
     def find(prepared: Prepared) -> "Prompts":
+        """Returns the prompts of the test split. The choice of rows is made once, and cached."""
         tasks = prepared.rows("test")
         chosen, repeats = prepared.cache_for("test", tasks).get("examples", lambda: _choose_rows(prepared))
         return Prompts(prepared, dict(zip(tasks, chosen, strict=True)), repeats)
@@ -35,18 +36,16 @@ class Prompts:
     def batch(self, rows: Rows, longest: int, padding_side: str) -> InstructBatch:
         """Returns the rows' prompts, cut to `longest` tokens, with the first of their references as `labels`."""
         tokenizer = rows.tokenizer
-        cut = []
-        for stored in zip(rows["input_ids"], rows["_prompt"], rows["_places"], strict=True):
-            prompt = stored_prompt(*stored)
+        prompt_ids = []
+        for ids, uncut, places in zip(rows["input_ids"], rows["_prompt"], rows["_places"], strict=True):
+            prompt = stored_prompt(ids, uncut, places)
             kept_at_start = 1 if prompt.ids[0] == tokenizer.pretrained.bos_token_id else 0
-            cut.append(prompt.cut(longest, kept_at_start).tolist())
-        inputs = pad(Ragged.from_lists(cut, np.int64), tokenizer.pad_id, side=padding_side)
+            prompt_ids.append(prompt.cut(longest, kept_at_start).tolist())
+        inputs = pad(Ragged.from_lists(prompt_ids, np.int64), tokenizer.pad_id, side=padding_side)
 
         references = []
-        for row_id, first in zip(rows.ids.tolist(), rows["_references"], strict=True):
-            later_rows = np.array(self.repeats.get(str(row_id), []), np.int64)
-            later = self.prepared.read("_references", later_rows)
-            references.append([text for stored in (first, *later) for text in json.loads(stored)])
+        for row_id, stored_references in zip(rows.ids.tolist(), rows["_references"], strict=True):
+            references.append(json.loads(stored_references) + self._references_of_repeats(row_id))
         answers = tokenizer.encode([texts[0] for texts in references]).only(rows.is_real)
         return InstructBatch(
             input_ids=inputs["input_ids"],
@@ -55,20 +54,26 @@ class Prompts:
             references=references,
         )
 
+    def _references_of_repeats(self, row_id: int) -> list[str]:
+        later_rows = np.array(self.repeats.get(str(row_id), []), np.int64)
+        return [text for stored in self.prepared.read("_references", later_rows) for text in json.loads(stored)]
+
 
 def _choose_rows(prepared: Prepared) -> list[Any]:
     """Returns the values of `Prompts.rows`, and `Prompts.repeats`."""
-    answered = []
+    answered_rows_of_tasks = []
     repeats: dict[str, list[int]] = {}
-    for row_ids in prepared.rows("test").values():
-        row_ids = row_ids[prepared.read("_references", row_ids) != ""]
-        answered.append(row_ids)
-        first_rows: dict[int, int] = {}
+    for task_rows in prepared.rows("test").values():
+        row_ids = task_rows[prepared.read("_references", task_rows) != ""]
+        answered_rows_of_tasks.append(row_ids)
+        first_row_of_example: dict[int, int] = {}
         for row_id, example in zip(row_ids.tolist(), prepared.read("_example", row_ids).tolist(), strict=True):
             if not example:  # the row has no id
                 continue
-            first = first_rows.setdefault(example, row_id)
-            if first != row_id:
-                repeats.setdefault(str(first), []).append(row_id)
-    later = [row_id for row_ids in repeats.values() for row_id in row_ids]
-    return [[row_ids[~np.isin(row_ids, later)] for row_ids in answered], repeats]
+            first_row = first_row_of_example.setdefault(example, row_id)
+            if first_row != row_id:
+                repeats.setdefault(str(first_row), []).append(row_id)
+
+    later_rows = [row_id for row_ids in repeats.values() for row_id in row_ids]
+    chosen = [row_ids[~np.isin(row_ids, later_rows)] for row_ids in answered_rows_of_tasks]
+    return [chosen, repeats]

@@ -1,20 +1,15 @@
-"""The shapes of instruction data, told apart by their columns and read as one: a conversation."""
+"""Tells the shapes of instruction data apart by their columns, and reads each as a `Conversation`."""
 
 import json
 import reprlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ldata import BadRow, UnwantedRow
-from ldata.sources import (
-    Row,
-    fields,
-    mapped_fields,
-    plain_column_name,
-    unknown_shape,
-)
+from ldata.sources import Row, fields, mapped_fields, plain_column_name, unknown_shape
 
+# The columns that can play each part, in order of preference.
 _CHATS = ("messages", "conversations")
 _ANSWERS = ("output", "outputs", "completion", "answer", "response", "summary", "targets", "answers")
 _QUESTIONS = ("instruction", "question", "dialogue", "prompt", "inputs")  # the first that a row has
@@ -34,15 +29,18 @@ _ROLES = {
     "observation": "tool",
     "function": "tool",
 }
-_PASSED_ON = ("name", "tool_call_id", "reasoning_content")
+_PASSED_ON = ("name", "tool_call_id", "reasoning_content")  # the keys of a turn that become its `extras`
 
 
 @dataclass(frozen=True)
 class Turn:
-    """
+    """One message of a conversation.
+
     Attributes:
+        role: "system", "user", "assistant" or "tool".
         calls: Tool calls, in the form that chat templates take.
         extras: Further keys that a chat template may read.
+        is_trained: Whether an assistant turn gets labels.
     """
 
     role: str
@@ -53,19 +51,24 @@ class Turn:
 
     @property
     def as_text(self) -> str:
-        """With its tool calls as JSON, one on each line."""
-        calls = (json.dumps(call["function"], ensure_ascii=False) for call in self.calls)
-        return "\n".join(filter(None, [self.content, *calls]))
+        """The content, followed by the tool calls as JSON, one on each line."""
+        lines = [self.content] if self.content else []
+        for call in self.calls:
+            lines.append(json.dumps(call["function"], ensure_ascii=False))
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)
 class Conversation:
-    """
+    """A row of any shape, as the turns of a chat.
+
     Attributes:
         shape: "chat", "instruction", or "completion" for a prompt that is formatted already.
         input: The context that goes with the last user turn.
         references: Answers to the last user turn. The first is in `turns` too.
+        tools: The definitions of the tools that the assistant may call.
         columns: The values of a row that a format string names directly.
+        template_options: The row's `chat_template_kwargs`.
     """
 
     shape: str
@@ -78,197 +81,301 @@ class Conversation:
 
 
 def instances(row: Row) -> Sequence[Row]:
-    """Self-Instruct keeps an instruction's inputs and outputs in a list."""
+    """Returns a row for each item of Self-Instruct's `instances`, a list of inputs and outputs. Other rows stay one."""
     if fields.is_absent(row.get("instances")) or "instruction" not in row:
         return (row,)
-    inner = fields.as_list(row["instances"])
-    if not all(isinstance(item, dict) for item in inner):
+    items = fields.as_list(row["instances"])
+    if not _are_dicts(items):
         raise fields.wrong_type("instances", row["instances"], 'a list of {"input": ..., "output": ...}')
-    return [{name: row[name] for name in row if name not in ("instances", "id")} | item for item in inner]
+    shared = {name: value for name, value in row.items() if name not in ("instances", "id")}
+    return [shared | item for item in items]
 
 
 def as_mapped(row: Row, columns: Sequence[str]) -> Row:
-    """Without the columns that would go before a mapped field, nor its own, which would join the input once more."""
-    if not (mapped := mapped_fields(row)):
+    """Returns the row without the columns that would get in the way of the user's column map.
+
+    Those are the columns that would be preferred to a mapped field, and the column that it was mapped from, which
+    would join the input once more. `columns`, which a format string names directly, always stay.
+    """
+    mapped = mapped_fields(row)
+    if not mapped:
         return row
     hidden = {plain_column_name(column) for column in mapped.values()}
-    for group in (_CHATS, _QUESTIONS, _ANSWERS):
-        if named := [index for index, name in enumerate(group) if name in mapped]:
-            hidden |= {*group[: named[0]], *_CHATS}
+    for candidates in (_CHATS, _QUESTIONS, _ANSWERS):
+        first_mapped = _first(candidates, mapped)
+        if first_mapped:
+            hidden.update(candidates[: candidates.index(first_mapped)])
+            hidden.update(_CHATS)  # a chat is preferred to any question or answer
     return {
         name: row[name] for name in row if name in mapped or name in columns or plain_column_name(name) not in hidden
     }
 
 
 def is_tokenized(row: Row) -> bool:
-    """Text goes before ids, which may be another tokenizer's."""
+    """Returns whether a row has `input_ids` and no text. Text is preferred, as the ids may be another tokenizer's."""
     return "input_ids" in row and all(fields.is_absent(row.get(name)) for name in (*_CHATS, *_ANSWERS, "text"))
 
 
 def describe(row: Row, columns: Sequence[str]) -> str:
+    """Returns how a row is read, such as "instructions in instruction, input, output"."""
     if is_tokenized(row):
         return "tokenised rows"
-    if isinstance(parsed := parse_row(row, columns), str):
+    parsed = parse_row(row, columns)
+    if isinstance(parsed, str):
         return "documents in text"
     present = [name for name, value in row.items() if value is not None]
-    chosen = (_first(names, present) for names in (_CHATS, _QUESTIONS, _ANSWERS))
-    read = (*columns, *chosen, *_CONTEXTS, "system", "system_prompt", "history", "tools")
-    return f"{parsed.shape}s in {', '.join(name for name in present if name in read)}"
+    preferred = [_first(candidates, present) for candidates in (_CHATS, _QUESTIONS, _ANSWERS)]
+    readable = (*columns, *preferred, *_CONTEXTS, "system", "system_prompt", "history", "tools")
+    return f"{parsed.shape}s in {', '.join(name for name in present if name in readable)}"
 
 
 def parse_row(row: Row, columns: Sequence[str]) -> Conversation | str:
-    """A conversation, or the text of a plain document. `columns` are those that a format string names directly."""
-    # A label of 0 is a verdict only in the shapes of preference data. In others it may well be a class.
+    """Returns the row as a conversation, or the text of a plain document.
+
+    `columns` are those that a format string names directly. Raises BadRow if the row has no known shape or a faulty
+    field, and UnwantedRow if it is marked as having a bad answer or none.
+    """
+    _check_is_wanted(row)
+    filled = {name for name, value in row.items() if not fields.is_absent(value)}
+    system_turns = _system_turns(row)
+
+    chat_column = _first(_CHATS, filled)
+    if chat_column:
+        return _chat(row, system_turns, _turns(row, chat_column), chat_column)
+    if _holds_turns(row.get("prompt")) and "instruction" not in filled:
+        prompt_turns = [replace(turn, is_trained=False) for turn in _turns(row, "prompt")]
+        return _chat(row, system_turns, prompt_turns + _turns(row, "completion"), "completion")
+
+    # Failing a filled column, an empty one is taken, so that the error can name it.
+    answer_column = _first(_ANSWERS, filled) or _first(_ANSWERS, row)
+    question_column = _first(_QUESTIONS, filled) or _first((*_QUESTIONS, "input"), row)
+    if "text" in row and answer_column not in filled and question_column not in filled and not columns:
+        return fields.string(row, "text")
+    if answer_column and columns:
+        return _from_named_columns(row, system_turns, columns, _references(row, answer_column))
+    if answer_column and question_column:
+        return _instruction(row, system_turns, question_column, _references(row, answer_column))
+
+    if columns and not question_column:
+        question_column = columns[0]
+    needs = "messages, conversations, text, or an instruction (or prompt, question or input) with an output"
+    raise unknown_shape(row, needs, {"instruction": question_column, "output": answer_column})
+
+
+def _check_is_wanted(row: Row) -> None:
     label = str(row.get("label")).strip().lower()
-    if label == "false" or (fields.as_number(label) == 0 and not row.keys().isdisjoint((*_CHATS, "completion"))):
+    # A label of 0 is a verdict only in the shapes of preference data. In others it may well be a class.
+    has_preference_shape = not row.keys().isdisjoint((*_CHATS, "completion"))
+    if label == "false" or (has_preference_shape and fields.as_number(label) == 0):
         raise UnwantedRow("the row is marked as a bad answer.", "label_false")
-    present = {name for name, value in row.items() if not fields.is_absent(value)}
     if row.get("is_impossible") is True:
         raise UnwantedRow("the question is marked as having no answer.", "unanswerable")
-    system_text = fields.optional_text(row, "system") or fields.optional_text(row, "system_prompt")
-    system = [Turn("system", system_text)] if system_text else []
-    if chat := next((name for name in _CHATS if name in present), None):
-        return _chat(row, system, _turns(row, chat), chat)
-    if _holds_turns(row.get("prompt")) and "instruction" not in present:
-        history = [Turn(turn.role, turn.content, turn.calls, turn.extras, False) for turn in _turns(row, "prompt")]
-        return _chat(row, system, history + _turns(row, "completion"), "completion")
 
-    answer = _first(_ANSWERS, present) or _first(_ANSWERS, row)
-    question = _first(_QUESTIONS, present) or _first((*_QUESTIONS, "input"), row)
-    if "text" in row and answer not in present and question not in present and not columns:
-        return fields.string(row, "text")
-    if not answer or not (question or columns):
-        needs = "messages, conversations, text, or an instruction (or prompt, question or input) with an output"
-        raise unknown_shape(row, needs, {"instruction": question or next(iter(columns), None), "output": answer})
-    given = fields.structured(row[answer]) if answer == "answers" else row[answer]
-    given = given.get("text") if isinstance(given, dict) and answer == "answers" else given
-    is_list = isinstance(given, list | tuple) or answer in ("answers", "outputs")
-    references = fields.texts({answer: given}, answer) if is_list else [fields.text(row, answer)]
-    reply = Turn("assistant", references[0])
-    if columns:
-        if unused := [name for name in ("input", "context", "history") if row.get(name) and name not in columns]:
+
+def _system_turns(row: Row) -> list[Turn]:
+    """Returns the turn that the row's `system` or `system_prompt` makes, in a list that is empty if there is none."""
+    text = fields.optional_text(row, "system") or fields.optional_text(row, "system_prompt")
+    return [Turn("system", text)] if text else []
+
+
+def _first(candidates: Sequence[str], available: Container[str]) -> str | None:
+    for name in candidates:
+        if name in available:
+            return name
+    return None
+
+
+def _are_dicts(items: Sequence[Any]) -> bool:
+    return all(isinstance(item, dict) for item in items)
+
+
+# Rows with a question and its answers
+
+
+def _references(row: Row, column: str) -> list[str]:
+    """Returns the answers in a column: a text, a list of texts, or SQuAD's `{"text": [...]}`."""
+    value = row[column]
+    if column == "answers":
+        value = fields.structured(value)
+        if isinstance(value, dict):
+            value = value.get("text")
+    if isinstance(value, list | tuple) or column in ("answers", "outputs"):
+        return fields.texts({column: value}, column)
+    return [fields.text(row, column)]
+
+
+def _instruction(row: Row, system_turns: list[Turn], question_column: str, references: list[str]) -> Conversation:
+    """Returns the conversation of a row that has a question, its answers, and perhaps a context and a history."""
+    request = fields.text(row, question_column)
+    contexts = _contexts(row, question_column, request, references[0])
+    if question_column == "dialogue":
+        contexts.insert(0, request)
+        request = "Summarize this dialogue."
+    elif question_column == "prompt":  # which may hold its context already
+        contexts = [text for text in contexts if text.strip() not in request]
+    context = "\n\n".join(contexts)
+
+    turns = [*system_turns, *_history(row), Turn("user", request), Turn("assistant", references[0])]
+    is_formatted = question_column == "prompt" and len(turns) == 2 and not context
+    shape = "completion" if is_formatted else "instruction"
+    return Conversation(shape, turns, context, references, _tools(row))
+
+
+def _contexts(row: Row, question_column: str, request: str, answer: str) -> list[str]:
+    """Returns the texts that the row has beside its question and its answer."""
+    # Alpaca's own files hold the whole row once more as `text`.
+    whole_text = str(row.get("text"))
+    text_repeats_row = request.strip() in whole_text and answer.strip() in whole_text
+    contexts = []
+    for name in _CONTEXTS:
+        if name == question_column or (name == "text" and text_repeats_row):
+            continue
+        if text := fields.optional_text(row, name):
+            contexts.append(text)
+    return contexts
+
+
+def _history(row: Row) -> list[Turn]:
+    """Returns the earlier turns that the row's `history` lists as [user, assistant] pairs."""
+    if fields.is_absent(row.get("history")):
+        return []
+    pairs = fields.structured(row["history"])
+    if not isinstance(pairs, list | tuple) or not all(_is_pair_of_strings(pair) for pair in pairs):
+        raise fields.wrong_type("history", pairs, "a list of [user, assistant] pairs of strings")
+    turns = []
+    for request, answer in pairs:
+        turns += [Turn("user", request), Turn("assistant", answer)]
+    return turns
+
+
+def _is_pair_of_strings(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 2 and all(isinstance(text, str) for text in value)
+
+
+def _from_named_columns(
+    row: Row, system_turns: list[Turn], columns: Sequence[str], references: list[str]
+) -> Conversation:
+    """Returns the conversation of a row whose prompt a format string makes from `columns`."""
+    for name in ("input", "context", "history"):
+        if row.get(name) and name not in columns:
             raise BadRow(
-                f"data.template has no place for the field {unused[0]!r}. Name it there, or use only {{instruction}}, "
+                f"data.template has no place for the field {name!r}. Name it there, or use only {{instruction}}, "
                 "{input} and {system}, which take any shape.",
                 "unused_field",
             )
-        values = {name: _column(row, name) for name in columns}
-        turns = [*system, Turn("user", "\n\n".join(values.values())), reply]
-        return Conversation("instruction", turns, references=references, columns=values)
-    assert question is not None
-    request = fields.text(row, question)
-    # Alpaca's own files hold the whole row once more as `text`.
-    repeats_row = all(text.strip() in str(row.get("text")) for text in (request, references[0]))
-    beside = [name for name in _CONTEXTS if name != question and not (name == "text" and repeats_row)]
-    contexts = list(filter(None, (fields.optional_text(row, name) for name in beside)))
-    if question == "dialogue":
-        request, contexts = "Summarize this dialogue.", [request, *contexts]
-    context = "\n\n".join(text for text in contexts if text.strip() not in request or question != "prompt")
-    turns = [*system, *_history(row), Turn("user", request), reply]
-    is_formatted = question == "prompt" and len(turns) == 2 and not context
-    return Conversation("completion" if is_formatted else "instruction", turns, context, references, _tools(row))
+    values = {name: _column_text(row, name) for name in columns}
+    turns = [*system_turns, Turn("user", "\n\n".join(values.values())), Turn("assistant", references[0])]
+    return Conversation("instruction", turns, references=references, columns=values)
 
 
-def _holds_turns(value: Any) -> bool:
-    turns = fields.structured(value)
-    return isinstance(value, list) or (isinstance(turns, list) and all(isinstance(turn, dict) for turn in turns))
-
-
-def _first(names: Sequence[str], among: Any) -> str | None:
-    return next((name for name in names if name in among), None)
-
-
-def _column(row: Row, name: str) -> str:
+def _column_text(row: Row, name: str) -> str:
     if name in ("input", "system"):
         return fields.optional_text(row, name) or ""
     return fields.string(row, name)
 
 
-def _history(row: Row) -> list[Turn]:
-    pairs = [] if fields.is_absent(row.get("history")) else fields.structured(row["history"])
-    if not isinstance(pairs, list | tuple) or not all(
-        isinstance(pair, list | tuple) and len(pair) == 2 and all(isinstance(text, str) for text in pair)
-        for pair in pairs
-    ):
-        raise fields.wrong_type("history", pairs, "a list of [user, assistant] pairs of strings")
-    return [Turn(role, text) for pair in pairs for role, text in zip(("user", "assistant"), pair, strict=True)]
+# Rows with a list of turns
 
 
-def _chat(row: Row, system: list[Turn], turns: list[Turn], name: str) -> Conversation:
+def _holds_turns(value: Any) -> bool:
+    """Returns whether a value is meant as turns: any list, or a table's cell that spells a list of objects."""
+    if isinstance(value, list):
+        return True
+    parsed = fields.structured(value)
+    return isinstance(parsed, list) and _are_dicts(parsed)
+
+
+def _chat(row: Row, system_turns: list[Turn], turns: list[Turn], column: str) -> Conversation:
+    """Returns the conversation of a row whose `turns` were read from `column`."""
     answers = [turn for turn in turns if turn.role == "assistant"]
     if not answers:
         raise BadRow(
-            f"field {name!r} has no assistant turn, so there is nothing to learn. Add one, or remove the row.",
+            f"field {column!r} has no assistant turn, so there is nothing to learn. Add one, or remove the row.",
             "no_assistant_turn",
         )
-    if system and turns[0].role == "system" and turns[0].content != system[0].content:
-        raise BadRow(f"fields 'system' and {name!r} both hold a system turn. Keep one.", "invalid_system")
+    if turns[0].role != "system":
+        turns = system_turns + turns
+    elif system_turns and turns[0].content != system_turns[0].content:
+        raise BadRow(f"fields 'system' and {column!r} both hold a system turn. Keep one.", "invalid_system")
     options = fields.structured(row.get("chat_template_kwargs")) or {}
     if not isinstance(options, dict):
         raise fields.wrong_type("chat_template_kwargs", options, "an object")
-    turns = turns if turns[0].role == "system" else system + turns
-    return Conversation("chat", turns, "", [answers[-1].as_text], _tools(row), template_options=options)
+    return Conversation("chat", turns, references=[answers[-1].as_text], tools=_tools(row), template_options=options)
 
 
-def _turns(row: Row, name: str) -> list[Turn]:
-    entries = fields.structured(row.get(name))
-    if not isinstance(entries, list | tuple) or not all(isinstance(entry, dict) for entry in entries):
-        raise fields.wrong_type(name, entries, 'a list of turns such as {"role": "user", "content": "..."}')
-    return [_turn(entry, f"turn {number} of field {name!r}") for number, entry in enumerate(entries, 1)]
+def _turns(row: Row, column: str) -> list[Turn]:
+    entries = fields.structured(row.get(column))
+    if not isinstance(entries, list | tuple) or not _are_dicts(entries):
+        raise fields.wrong_type(column, entries, 'a list of turns such as {"role": "user", "content": "..."}')
+    return [_turn(entry, f"turn {number} of field {column!r}") for number, entry in enumerate(entries, 1)]
 
 
 def _turn(entry: dict[str, Any], place: str) -> Turn:
+    """Returns the turn of an entry with `role` and `content`, or ShareGPT's `from` and `value`. Errors name `place`."""
     entry = {key: value for key, value in entry.items() if value is not None}
-    given = entry.get("role", entry.get("from"))
-    if not isinstance(given, str) or given.lower() not in _ROLES:
-        raise BadRow(f"{place} has the role {given!r}. Change it to one of: {', '.join(_ROLES)}.", "unknown_role")
-    role, content = _ROLES[given.lower()], _content(entry.get("content", entry.get("value", "")), place)
-    calls = entry.get("tool_calls") or entry.get("function_call") or []
-    if given.lower() == "function_call":
-        calls, content = content, ""
+    raw_role = entry.get("role", entry.get("from"))
+    if not isinstance(raw_role, str) or raw_role.lower() not in _ROLES:
+        raise BadRow(f"{place} has the role {raw_role!r}. Change it to one of: {', '.join(_ROLES)}.", "unknown_role")
+
+    content = _content(entry.get("content", entry.get("value", "")), place)
+    raw_calls = entry.get("tool_calls") or entry.get("function_call") or []
+    if raw_role.lower() == "function_call":  # such a turn's content is its call
+        raw_calls = content
+        content = ""
     turn = Turn(
-        role,
-        content,
-        [_call(call, place) for call in _objects(calls, f"the tool call in {place}")],
-        {key: entry[key] for key in _PASSED_ON if key in entry},
+        role=_ROLES[raw_role.lower()],
+        content=content,
+        calls=[_tool_call(call, place) for call in _json_objects(raw_calls, f"the tool call in {place}")],
+        extras={key: entry[key] for key in _PASSED_ON if key in entry},
         is_trained=entry.get("weight", 1) != 0,
     )
-    if role == "assistant" and not turn.as_text.strip():
+    if turn.role == "assistant" and not turn.as_text.strip():
         raise BadRow(f"{place} is blank. Give the assistant an answer, or remove the row.", "empty_answer")
     return turn
 
 
 def _content(value: Any, place: str) -> str:
+    """Returns a turn's text, which may come as a list of parts such as `{"type": "text", "text": ...}`."""
     if isinstance(value, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in value):
         return "".join(part["text"] for part in value)
-    if (text := fields.as_text(value)) is None:
+    text = fields.as_text(value)
+    if text is None:
         raise BadRow(f"{place} holds {reprlib.repr(value)}. Make its content a string.", "invalid_content")
     return text
 
 
-def _call(call: dict[str, Any], place: str) -> dict[str, Any]:
-    function = call.get("function") or call
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRow(f"a tool call in {place} has no name. Give it a name and arguments.", "invalid_tool_call")
-    [arguments] = _objects(function.get("arguments") or function.get("parameters"), f"the arguments in {place}")[
-        :1
-    ] or [{}]
-    identity = {"id": call["id"]} if call.get("id") else {}
-    return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+# Tools
 
 
 def _tools(row: Row) -> list[dict[str, Any]]:
-    return _objects(row.get("tools"), "field 'tools'")
+    return _json_objects(row.get("tools"), "field 'tools'")
 
 
-def _objects(value: Any, subject: str) -> list[dict[str, Any]]:
-    """From an object, a list of them, or either as JSON text."""
-    value = None if fields.is_absent(value) else fields.structured(value)
-    try:
-        parsed = json.loads(value) if isinstance(value, str) and value.strip() else value or []
-    except ValueError:
-        parsed = None
+def _tool_call(call: dict[str, Any], place: str) -> dict[str, Any]:
+    """Returns a call in the form that chat templates take, with its arguments as an object."""
+    function = call.get("function") or call
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRow(f"a tool call in {place} has no name. Give it a name and arguments.", "invalid_tool_call")
+    objects = _json_objects(function.get("arguments") or function.get("parameters"), f"the arguments in {place}")
+    arguments = objects[0] if objects else {}
+    standard_call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+    if call.get("id"):
+        return {"id": call["id"], **standard_call}
+    return standard_call
+
+
+def _json_objects(value: Any, subject: str) -> list[dict[str, Any]]:
+    """Returns a list of objects, given one object, a list of them, or either as JSON text. Errors name `subject`."""
+    if fields.is_absent(value):
+        return []
+    value = fields.structured(value)
+    parsed = value or []
+    if isinstance(value, str):
+        try:
+            parsed = json.loads(value)
+        except ValueError:
+            parsed = None  # refused below
     items: list[Any] = parsed if isinstance(parsed, list) else [parsed]
-    if not all(isinstance(item, dict) for item in items):
+    if not _are_dicts(items):
         raise BadRow(f"{subject} holds {reprlib.repr(value)}. Make it a JSON object or a list of them.", "invalid_json")
     return items
