@@ -1,1 +1,1 @@
-"""Summarisation with fixed-length contexts and references, as in arXiv:2009.01325."""
+"""`+data=summarize`: summarisation with fixed-length contexts and references, as in arXiv:2009.01325."""

@@ -1,4 +1,4 @@
-"""The batch of `+data=summarize`."""
+"""The batch of `+data=summarize`, the collator that makes it, and its conversion to a causal model's inputs."""
 
 from dataclasses import dataclass
 from typing import Any, NotRequired, TypedDict
@@ -13,7 +13,7 @@ from ldata import Ragged, Randomness, Rows, pad
 from ldata.common import Array
 from ldata.text import IGNORED
 
-NO_TOKEN = -1
+NO_TOKEN = -1  # pads references and responses
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +22,8 @@ class BatchShape:
 
     Attributes:
         padding: `query_length` ids. A context takes the last of them on its left, or the first on its right.
+        masked: Whether the padding is hidden from the model.
+        all_fields: Whether batches have `extra_fields`.
     """
 
     query_length: int
@@ -33,7 +35,10 @@ class BatchShape:
 
 
 class Context(TypedDict):
-    """int64 [rows, query length]. The last two come with masked padding."""
+    """The contexts of a batch, as int64 [rows, query length].
+
+    `attention_mask` and `position_ids` are there only if the padding is masked.
+    """
 
     tokens: Tensor
     attention_mask: NotRequired[Tensor]
@@ -41,7 +46,8 @@ class Context(TypedDict):
 
 
 class Reference(TypedDict):
-    """
+    """The reference summaries of a batch, one for each row.
+
     Attributes:
         tokens: int64 [rows, response length]: the cut reference, the stop token, and then -1.
         text: The same reference, formatted and uncut.
@@ -54,6 +60,15 @@ class Reference(TypedDict):
 
 
 class SummarizeBatch(TypedDict):
+    """A batch of `+data=summarize`: contexts and references, each of a fixed length.
+
+    Attributes:
+        context: The texts to summarise, in their template and padded.
+        reference: Their summaries, as tokens and as text.
+        extra_fields: Under `data.all_fields`, each raw row without its reference.
+        row_ids: The id of each row, or -1 for filler.
+    """
+
     context: Context
     reference: Reference
     extra_fields: NotRequired[list[dict[str, Any]]]
@@ -62,67 +77,103 @@ class SummarizeBatch(TypedDict):
 
 @dataclass(frozen=True)
 class FixedLengthCollator:
-    """Of a row's references, training draws one each epoch, and evaluation takes the first."""
+    """Pads contexts and references to their fixed lengths.
+
+    Of a row's references, training draws one each epoch, and evaluation takes the first.
+    """
 
     def __call__(self, rows: Rows, rng: Randomness) -> SummarizeBatch:
+        """Returns the rows as a `SummarizeBatch`."""
         shape = rows.context(BatchShape, "summarize")
-        lengths, texts = rows["reference_lengths"], _from_json(rows["texts"])
-        has_choice = rows.training and lengths.lengths.max() > 1
-        chosen = rng.integers("reference", lengths.lengths) if has_choice else np.zeros(len(rows), np.int64)
-        each = Ragged.from_lengths(rows["reference"].flat(), lengths.flat())
-        tokens = each.take(np.cumsum(lengths.lengths) - lengths.lengths + chosen)
-        reference = Reference(
-            tokens=pad(tokens, NO_TOKEN, multiple_of=shape.response_length)["input_ids"],
-            text=[own[index] for own, index in zip(texts, chosen.tolist(), strict=True)],
-            all_texts=texts,
-        )
-        batch = SummarizeBatch(context=_context(rows["context"], shape), reference=reference)
+        reference = _choose_references(rows, rng, shape.response_length)
+        batch = SummarizeBatch(context=_pad_contexts(rows["context"], shape), reference=reference)
         if shape.all_fields:
             batch["extra_fields"] = _from_json(rows["extra_fields"])
         return batch
 
 
 def summarize_inputs(batch: SummarizeBatch) -> dict[str, Tensor]:
-    """A batch for a causal model, as in `model(**summarize_inputs(batch)).loss`. Only references are labelled."""
-    tokens = batch["reference"]["tokens"]
-    inputs = join_responses(batch["context"], tokens)
+    """Returns a causal model's inputs for a batch, as in `model(**summarize_inputs(batch)).loss`.
+
+    They are `input_ids`, `attention_mask` and `labels`. Only references are labelled, and those of filler are not.
+    """
+    inputs = join_responses(batch["context"], batch["reference"]["tokens"])
     if "row_ids" in batch:
         inputs["labels"][batch["row_ids"] < 0] = IGNORED
     return inputs
 
 
 def join_responses(context: Context, responses: Tensor) -> dict[str, Tensor]:
-    """Each context followed at once by its response, and then by all padding that the model is not to see."""
+    """Returns each context followed at once by its response, and then by all padding that the model is not to see.
+
+    The context [9, 5, 6] with the mask [0, 1, 1], and the response [7, -1], give:
+
+    input_ids          5     6  7     9     0
+    attention_mask     1     1  1     0     0
+    labels          -100  -100  7  -100  -100
+    """
     tokens = context["tokens"]
     is_response = torch.cat([torch.zeros_like(tokens, dtype=torch.bool), responses != NO_TOKEN], dim=1)
     is_seen = is_response.clone()
     is_seen[:, : tokens.shape[1]] = context["attention_mask"].bool() if "attention_mask" in context else True
-    order = (~is_seen).argsort(dim=1, stable=True)
-    ids = torch.cat([tokens, responses.clamp(min=0)], dim=1).gather(1, order)
-    labels = ids.masked_fill(~is_response.gather(1, order), IGNORED)
-    return {"input_ids": ids, "attention_mask": is_seen.gather(1, order).long(), "labels": labels}
+
+    seen_first = (~is_seen).argsort(dim=1, stable=True)
+    ids = torch.cat([tokens, responses.clamp(min=0)], dim=1).gather(1, seen_first)
+    labels = ids.masked_fill(~is_response.gather(1, seen_first), IGNORED)
+    return {"input_ids": ids, "attention_mask": is_seen.gather(1, seen_first).long(), "labels": labels}
 
 
-def _context(rows: Ragged, shape: BatchShape) -> Context:
-    width, lengths = shape.query_length, rows.lengths
-    zeros, ones, rising = np.zeros(width, np.int64), np.ones(width, np.int64), np.arange(width)
+def _choose_references(rows: Rows, rng: Randomness, response_length: int) -> Reference:
+    """Returns one reference for each row, padded to `response_length`."""
+    reference_lengths = rows["reference_lengths"]
+    counts = reference_lengths.lengths  # how many references each row has
+    has_choice = rows.training and counts.max() > 1
+    chosen = rng.integers("reference", counts) if has_choice else np.zeros(len(rows), np.int64)
 
-    def laid_out(padding: Array, real: Array) -> Array:
-        """Row by row, the padding that a context needs beside the first of `real`, as copies of whole windows."""
-        if shape.pads_left:
-            return sliding_window_view(np.concatenate([padding, real]), width)[lengths]
-        return sliding_window_view(np.concatenate([real, padding]), width)[width - lengths]
+    all_references = Ragged.from_lengths(rows["reference"].flat(), reference_lengths.flat())
+    first_of_row = np.cumsum(counts) - counts
+    tokens = all_references.take(first_of_row + chosen)
+    all_texts = _from_json(rows["texts"])
+    return Reference(
+        tokens=pad(tokens, NO_TOKEN, multiple_of=response_length)["input_ids"],
+        text=[texts[index] for texts, index in zip(all_texts, chosen.tolist(), strict=True)],
+        all_texts=all_texts,
+    )
 
-    tokens = laid_out(shape.padding, zeros)
+
+def _pad_contexts(contexts: Ragged, shape: BatchShape) -> Context:
+    width = shape.query_length
+    lengths = contexts.lengths
+    zeros = np.zeros(width, np.int64)
+
+    tokens = _lay_out(shape.padding, zeros, lengths, pads_left=shape.pads_left)
     starts = width - lengths if shape.pads_left else np.zeros_like(lengths)
-    rows.copy_to(tokens.ravel(), np.arange(len(rows)) * width + starts)
-    context = Context(tokens=torch.from_numpy(tokens))
-    if shape.masked:
-        mask = laid_out(zeros, ones)
-        positions = laid_out(zeros, rising) if shape.pads_left else rising * mask
-        context |= {"attention_mask": torch.from_numpy(mask), "position_ids": torch.from_numpy(positions)}
-    return context
+    contexts.copy_to(tokens.ravel(), np.arange(len(contexts)) * width + starts)
+    if not shape.masked:
+        return Context(tokens=torch.from_numpy(tokens))
+
+    mask = _lay_out(zeros, np.ones(width, np.int64), lengths, pads_left=shape.pads_left)
+    if shape.pads_left:
+        positions = _lay_out(zeros, np.arange(width), lengths, pads_left=True)
+    else:
+        positions = np.arange(width) * mask
+    return Context(
+        tokens=torch.from_numpy(tokens), attention_mask=torch.from_numpy(mask), position_ids=torch.from_numpy(positions)
+    )
+
+
+def _lay_out(padding: Array, content: Array, lengths: Array, *, pads_left: bool) -> Array:
+    """Returns [rows, width]: for each of the `lengths`, that many items of `content` beside the padding that they need.
+
+    Both arrays are `width` long. Every row is a window over the two joined, so it is copied whole. With the padding
+    [7, 8, 9] and the content [0, 1, 2], a length of 1 gives [8, 9, 0] if `pads_left`, and else [2, 7, 8].
+    """
+    width = len(content)
+    if pads_left:
+        return sliding_window_view(np.concatenate([padding, content]), width)[lengths]
+    return sliding_window_view(np.concatenate([content, padding]), width)[width - lengths]
 
 
 def _from_json(values: Array) -> list[Any]:
+    """Returns the value of each JSON string. They are decoded as one list, in a single call."""
     return msgspec.json.decode(f"[{','.join(values)}]")

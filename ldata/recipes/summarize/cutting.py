@@ -17,10 +17,17 @@ _MOST_TRIED = 512
 
 
 class Cutter:
-    """
+    """Shortens one field of one context until the context has at most `length` tokens.
+
+    A cut is given as its `end`: the number of the field's characters that are kept.
+
     Args:
-        fill: The whole context, given what is kept of the field.
+        text: The field's whole text.
+        fill: Returns the whole context, given what is kept of the field.
         copies: How often the template names the field.
+
+    Attributes:
+        overhead: The context's tokens when the field is empty.
     """
 
     def __init__(self, text: str, fill: Callable[[str], str], copies: int, length: int, tokenizer: Tokenizer) -> None:
@@ -29,42 +36,75 @@ class Cutter:
         self._length = length
         self._tokenizer = tokenizer
         self.overhead = len(self._encode(0))
-        """The context's tokens when the field is empty."""
 
-        [encoding] = tokenizer.encode_with_offsets([text])[1]
+        _, [encoding] = tokenizer.encode_with_offsets([text])
+
+        def end_of_token(token: int) -> int:
+            if token < 0:
+                return 0
+            offsets = encoding.token_to_chars(token)
+            return offsets[1] if offsets else len(text)
+
+        # The last cut that fits lies in a window around the place where the field's room runs out. To try a cut in
+        # that window, only the text from `_lead_start` on is tokenised, and the tokens before it are added as a count.
         room = max(length - self.overhead, 0) // copies
-
-        def end_of(token: int) -> int:
-            return 0 if token < 0 else (encoding.token_to_chars(token) or (0, len(text)))[1]
-
-        self._lead, self._low, self._high = (end_of(room + shift) for shift in (-_SLACK - _LEAD, -_SLACK, _SLACK))
-        self._left_out = self._lead and len(self._encode(self._low)) - len(self._encode(self._low, self._lead))
+        self._lead_start = end_of_token(room - _SLACK - _LEAD)
+        self._window_start = end_of_token(room - _SLACK)
+        self._window_stop = end_of_token(room + _SLACK)
+        self._tokens_before_lead = 0
+        if self._lead_start > 0:
+            ids_from_start = self._encode(self._window_start)
+            ids_from_lead = self._encode(self._window_start, start=self._lead_start)
+            self._tokens_before_lead = len(ids_from_start) - len(ids_from_lead)
 
     def cut(self, separator: str | None, min_fill: float) -> Array | None:
-        """The context's ids; None if it is too long even with an empty field."""
-        places, end = [], len(self._text)
-        while separator and (found := self._text.rfind(separator, 0, end)) >= 0:
-            places.append(end := found)
-        ids = self._longest(places[::-1])
-        if ids is not None and len(ids) - self.overhead >= min_fill * (self._length - self.overhead):
-            return ids
-        by_characters = self._longest(range(end if ids is None else len(self._text)))
-        return ids if by_characters is None else by_characters
+        """Returns the ids of the cut context, or None if it is too long even with an empty field.
 
-    def _longest(self, ends: Sequence[int]) -> Array | None:
-        """The ids for the last of the ascending `ends` that fits."""
-        start, stop = bisect_left(ends, self._low), bisect_right(ends, self._high)
+        The field is cut just before a `separator`. It is cut by characters instead if no such cut fits, or if the best
+        would use less than the share `min_fill` of the field's room.
+        """
+        separator_starts = self._separator_starts(separator)
+        by_separator = self._longest_fit(separator_starts)
+        if by_separator is None:
+            first_separator = separator_starts[0] if separator_starts else len(self._text)
+            return self._longest_fit(range(first_separator))
+
+        room = self._length - self.overhead
+        if len(by_separator) - self.overhead >= min_fill * room:
+            return by_separator
+        by_characters = self._longest_fit(range(len(self._text)))
+        return by_separator if by_characters is None else by_characters
+
+    def _separator_starts(self, separator: str | None) -> list[int]:
+        """Returns where each separator starts, in ascending order. They are sought from the end, as the rule does."""
+        if not separator:
+            return []
+        starts = []
+        start = self._text.rfind(separator)
+        while start >= 0:
+            starts.append(start)
+            start = self._text.rfind(separator, 0, start)
+        return starts[::-1]
+
+    def _longest_fit(self, ends: Sequence[int]) -> Array | None:
+        """Returns the context's ids for the last of the ascending `ends` that fits, or None if none does."""
+        start = bisect_left(ends, self._window_start)
+        stop = bisect_right(ends, self._window_stop)
         if stop - start > _MOST_TRIED:  # as in a long run of white space that has no tokens
-            stop = min(stop, bisect_right(ends, self._length, start, stop, key=self._estimate) + _MOST_TRIED // 2)
+            first_too_long = bisect_right(ends, self._length, start, stop, key=self._estimate_length)
+            stop = min(stop, first_too_long + _MOST_TRIED // 2)
         for end in reversed(ends[:stop]):
-            if end >= self._low and self._estimate(end) > self._length:
+            if end >= self._window_start and self._estimate_length(end) > self._length:
                 continue
-            if len(ids := self._encode(end)) <= self._length:
+            ids = self._encode(end)
+            if len(ids) <= self._length:
                 return ids
         return None
 
-    def _estimate(self, end: int) -> int:
-        return self._left_out + len(self._encode(end, self._lead))
+    def _estimate_length(self, end: int) -> int:
+        """Returns the context's tokens for a cut within the window, from the text near it alone."""
+        return self._tokens_before_lead + len(self._encode(end, start=self._lead_start))
 
     def _encode(self, end: int, start: int = 0) -> Array:
+        """Returns the ids of the context with `text[start:end]` as its field."""
         return self._tokenizer.encode([self._fill(self._text[start:end])])[0]

@@ -1,4 +1,4 @@
-"""The clean-up of CNN and Daily Mail stories."""
+"""Cleans up CNN and Daily Mail stories, and joins their highlights into a summary."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,8 @@ _CNN_DATELINE = re.compile(
 )
 _UPDATED_STAMP = re.compile(r"UPDATED:[\s.]*\d\d?:\d\d[^\n]{0,40}?\b(?:19|20)\d\d\b(?: \.)?")
 _BYLINE = re.compile(r"\A\s*(?:By\b|\Z)|PUBLISHED:|[^.!?\n]\n+\Z")
-_LONGEST_BYLINE = 300
+_LONGEST_BYLINE = 300  # characters
+_LONGEST_STAMP = 60
 _ADVERTS = ("READ: ", "for all the latest ")
 _TRAILERS = re.compile("CLICK HERE |Click HERE |Click here |For confidential support call the Samaritans in the UK")
 _ENDINGS = tuple("`.!?'\"\u2019\u201d)")
@@ -22,26 +23,48 @@ _STRAIGHT_QUOTES = str.maketrans("\u2018\u2019", "''")
 
 
 def split_story(story: str) -> tuple[str, list[str]]:
-    """The article and the highlights of a `.story` file."""
+    """Returns the article and the highlights of a `.story` file."""
     article, *highlights = re.split(rf"(?m)^{HIGHLIGHT}\s*$", story)
     return article, highlights
 
 
 def clean_article(article: str) -> str:
+    """Returns an article without its byline and dateline, and with a blank line between its paragraphs."""
     text = "\n\n".join(_lines(article))
-    stamp = _UPDATED_STAMP.search(text, 0, _LONGEST_BYLINE + 60)
+    stamp = _UPDATED_STAMP.search(text, 0, _LONGEST_BYLINE + _LONGEST_STAMP)
     if stamp and _BYLINE.search(text[: stamp.start()]):
         text = text[stamp.end() :]
     return _CNN_DATELINE.sub("", text).translate(_STRAIGHT_QUOTES).strip()
 
 
 def join_highlights(highlights: Sequence[str], style: str) -> str:
-    lines = (line.removeprefix("NEW: ") for highlight in highlights for line in _lines(highlight))
-    kept = [cut for line in lines if not line.startswith(_ADVERTS) and (cut := _TRAILERS.split(line)[0].strip())]
+    """Returns the highlights as one summary, without adverts and trailers.
+
+    ["NEW: Otters nap", "They float!"] gives "Otters nap. They float!" in the style "sentences". In the style "bullets",
+    each is a line that starts with "- ".
+    """
+    lines = []
+    for highlight in highlights:
+        lines += _highlight_lines(highlight)
     if style == "bullets":
-        return "\n".join(f"- {line}" for line in kept)
-    return " ".join(line if line.endswith(_ENDINGS) else f"{line}." for line in kept)
+        return "\n".join(f"- {line}" for line in lines)
+    return " ".join(line if line.endswith(_ENDINGS) else f"{line}." for line in lines)
+
+
+def _highlight_lines(highlight: str) -> list[str]:
+    kept = []
+    for line in _lines(highlight):
+        line = line.removeprefix("NEW: ")
+        if line.startswith(_ADVERTS):
+            continue
+        before_trailer = _TRAILERS.split(line)[0].strip()
+        if before_trailer:
+            kept.append(before_trailer)
+    return kept
 
 
 def _lines(text: str) -> list[str]:
-    return [line for raw in ftfy.fix_text(text).replace("\xa0", " ").split("\n") if (line := raw.strip())]
+    """Returns the lines that are not blank, stripped and with faults of encoding repaired."""
+    repaired = ftfy.fix_text(text).replace("\xa0", " ")
+    lines = [line.strip() for line in repaired.split("\n")]
+    return [line for line in lines if line]

@@ -1,4 +1,4 @@
-"""A summarisation task: how a row becomes a context and a reference."""
+"""The options `data.query` and `data.response`, which say how a row becomes a context and a reference."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -15,7 +15,8 @@ END_OF_TEXT = "eos"
 
 @dataclass(frozen=True, kw_only=True)
 class QueryOptions:
-    """
+    """The options under `data.query`: how a row becomes a context of a fixed length.
+
     Args:
         format_str: Names fields of the row. `{document}` is the text to summarise, whatever its column is called.
         length: The tokens in a context, padding included.
@@ -39,7 +40,7 @@ class QueryOptions:
     padding_examples: str | None = None
 
     def __post_init__(self) -> None:
-        _read_texts(self, "query", "format_str", "truncate_text", "padding")
+        _normalize_texts(self, "query", "format_str", "truncate_text", "padding")
         check_int("data.query.length", self.length)
         check_number("data.query.min_fill", self.min_fill, 0, 1)
         check_flag("data.query.masked", self.masked)
@@ -61,17 +62,24 @@ class QueryOptions:
 
     @property
     def fields(self) -> list[str]:
+        """The fields that `format_str` names."""
         return format_fields(self.format_str)
 
     @property
     def cut_field(self) -> str | None:
-        obvious = self.fields[0] if len(self.fields) == 1 else DOCUMENT if DOCUMENT in self.fields else None
-        return self.truncate_field or obvious
+        """The field that is cut if a context is too long. It is None if none is set and none is the obvious one."""
+        if self.truncate_field:
+            return self.truncate_field
+        names = self.fields
+        if len(names) == 1:
+            return names[0]
+        return DOCUMENT if DOCUMENT in names else None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ResponseOptions:
-    """
+    """The options under `data.response`: how a row's summary becomes a reference of a fixed length.
+
     Args:
         ref_format_str: Names `{reference}`, and may name other fields of the row.
         length: The tokens in a response, its stop token included.
@@ -89,12 +97,13 @@ class ResponseOptions:
     list_is: str = "references"
 
     def __post_init__(self) -> None:
-        _read_texts(self, "response", "ref_format_str")
+        _normalize_texts(self, "response", "ref_format_str")
         if isinstance(self.truncate_token, str):
-            _read_texts(self, "response", "truncate_token")
+            _normalize_texts(self, "response", "truncate_token")
         else:
             check_int("data.response.truncate_token, unless it is text,", self.truncate_token, 0, optional=True)
-        check_int("data.response.length", self.length, 1 + (self.truncate_token is not None))
+        min_length = 1 if self.truncate_token is None else 2  # a token of the reference, and the stop token
+        check_int("data.response.length", self.length, min_length)
         check_flag("data.response.strict", self.strict)
         check_choice("data.response.list_is", self.list_is, ("references", "sentences"))
         if REFERENCE not in self.fields:
@@ -109,24 +118,32 @@ class ResponseOptions:
 
     @property
     def fields(self) -> list[str]:
+        """The fields that `ref_format_str` names."""
         return format_fields(self.ref_format_str)
 
 
 Options = TypeVar("Options", QueryOptions, ResponseOptions)
 
 
-def options_from(cls: type[Options], key: str, given: Mapping[str, Any] | None) -> Options:
+def options_from(cls: type[Options], key: str, values: Mapping[str, Any] | None) -> Options:
+    """Returns the options that the user set under `data.KEY`. Raises UserError for any that is unknown or invalid."""
+    if values is None:
+        return cls()
+    if not isinstance(values, Mapping):
+        raise UserError(f"data.{key} is {values!r}. Set its options one by one, such as data.{key}.length=64.")
     known = [option.name for option in fields(cls)]
-    if not isinstance(given, Mapping | None):
-        raise UserError(f"data.{key} is {given!r}. Set its options one by one, such as data.{key}.length=64.")
-    if unknown := [name for name in given or {} if name not in known]:
-        raise UserError(f"data.{key} has no option {unknown[0]!r}. Choose from: {', '.join(known)}.")
-    return cls(**given or {})
+    for name in values:
+        if name not in known:
+            raise UserError(f"data.{key} has no option {name!r}. Choose from: {', '.join(known)}.")
+    return cls(**values)
 
 
-def _read_texts(options: object, key: str, *names: str) -> None:
+def _normalize_texts(options: object, key: str, *names: str) -> None:
+    """Checks that each named option is text or None, and turns newlines typed as escapes into real ones, in place."""
     for name in names:
         value = getattr(options, name)
-        if not isinstance(value, str | None) or value == "":
+        if value is None:
+            continue
+        if not isinstance(value, str) or not value:
             raise UserError(f"data.{key}.{name} is {value!r}. Give it text, quoted as 'data.{key}.{name}=\"...\"'.")
-        object.__setattr__(options, name, value and typed_newlines(value))
+        object.__setattr__(options, name, typed_newlines(value))  # the options are frozen

@@ -60,8 +60,9 @@ class SummaryFormat:
     def batch_shape(self, *, all_fields: bool) -> BatchShape:
         """Returns what the collator needs."""
         pads_left = self.query.pad_side != "right"
-        never_used = (self.shortest_context, 0) if pads_left else (0, self.shortest_context)
-        padding = np.pad(self.padding.astype(np.int64), never_used)
+        # The collator takes a whole context's length of padding. No context is so short that it reaches the zeros.
+        zeros_before_and_after = (self.shortest_context, 0) if pads_left else (0, self.shortest_context)
+        padding = np.pad(self.padding.astype(np.int64), zeros_before_and_after)
         return BatchShape(self.query.length, self.response.length, padding, pads_left, self.query.masked, all_fields)
 
     def options(self) -> dict[str, Any]:
@@ -74,13 +75,20 @@ class SummaryFormat:
     def flat_options(self) -> dict[str, Any]:
         """Returns `options` under keys such as "query.length"."""
         options = self.options()
-        flat = {f"{group}.{name}": value for group in ("query", "response") for name, value in options[group].items()}
+        flat: dict[str, Any] = {}
+        for group in ("query", "response"):
+            flat |= {f"{group}.{name}": value for name, value in options[group].items()}
         return flat | {"news": self.news}
 
     def _padding_text(self, mark: Callable[[str], str] = str) -> str | None:
-        """`mark` is applied to the user's own template, in which special tokens count as such."""
+        """Returns the text to pad from, which is the user's or the worked examples, or None if neither is given.
+
+        `mark` is applied to the user's own template, in which special tokens count as such.
+        """
+        if self.query.padding is not None:
+            return mark(self.query.padding)
         if self.query.padding_examples is None:
-            return self.query.padding and mark(self.query.padding)
-        context = FormatString(self.query.format_str, mark)
-        solved = (f"{context.fill(example.values)} {example.references[0]}" for example in self.examples)
-        return "".join(text + _AFTER_AN_EXAMPLE for text in solved)
+            return None
+        template = FormatString(self.query.format_str, mark)
+        worked_examples = [f"{template.fill(example.values)} {example.references[0]}" for example in self.examples]
+        return "".join(text + _AFTER_AN_EXAMPLE for text in worked_examples)
