@@ -1,4 +1,4 @@
-"""The collators of `+data=bert_corpus`."""
+"""The collators of `+data=bert_corpus`, which mask single tokens, whole words, or spans of words."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -15,7 +15,9 @@ from ldata.text import PaddedTexts, masking
 
 
 class MaskedLMBatch(TypedDict):
-    """int64 [rows, length], padded on the right. With "hold" chosen:
+    """A batch for masked language modelling, as int64 [rows, length] tensors that are padded on the right.
+
+    This is a row in which "hold" was chosen:
 
     input_ids       [CLS] otters [MASK] hands [SEP] [PAD]
     labels           -100   -100   hold  -100  -100  -100
@@ -48,6 +50,7 @@ class MaskingCollator(ABC):
         check_flag("data.collator.if_padding", self.if_padding)
 
     def __call__(self, rows: Rows, rng: Randomness) -> MaskedLMBatch:
+        """Returns the rows as a `MaskedLMBatch`, with the chosen tokens corrupted and labelled."""
         texts = padded_texts(rows, to_max_length=self.if_padding)
         chosen = hooks_of(self).choose_labels(texts, rng)
         masking.add_a_word_where_none_fits(chosen, texts, self.mask_rate, rng)
@@ -65,7 +68,7 @@ class MaskingCollator(ABC):
 
 @dataclass(frozen=True)
 class TokenMaskCollator(MaskingCollator):
-    """Chooses single tokens."""
+    """Masks single tokens, each chosen without regard to its word."""
 
     @hook
     def choose_labels(self, texts: PaddedTexts, rng: Randomness) -> Array:
@@ -74,7 +77,7 @@ class TokenMaskCollator(MaskingCollator):
 
 @dataclass(frozen=True)
 class WholeWordMaskCollator(MaskingCollator):
-    """Chooses all tokens of a word or none."""
+    """Masks whole words: it chooses all tokens of a word or none."""
 
     @hook
     def choose_labels(self, texts: PaddedTexts, rng: Randomness) -> Array:
@@ -83,7 +86,7 @@ class WholeWordMaskCollator(MaskingCollator):
 
 @dataclass(frozen=True)
 class NgramMaskCollator(MaskingCollator):
-    """Chooses spans of whole words.
+    """Masks spans of whole words.
 
     Args:
         max_ngram: The most words in a span. A span of k words has odds of 1/k.

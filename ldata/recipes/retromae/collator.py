@@ -14,11 +14,13 @@ from ldata.recipes.retromae.visibility import Visibility
 from ldata.text import masking
 
 _MASKINGS = {"token": masking.choose_tokens, "whole_word": masking.choose_words, "ngram": masking.choose_spans}
-_DENSE_UP_TO = 512
+_DENSE_UP_TO = 512  # tokens; a dense mask grows with the square of the length
 
 
 class RetroMAEBatch(TypedDict):
-    """int64 [rows, length] unless noted, padded on the right. Filler, whose `row_ids` is -1, has no labels.
+    """A batch of `+data=retromae`, with inputs and labels for the encoder and for the decoder.
+
+    Tensors are int64 [rows, length] unless noted, padded on the right. Filler, whose `row_ids` is -1, has no labels.
 
     Attributes:
         encoder_input_ids: The corrupted ids.
@@ -66,8 +68,10 @@ class RetroMAECollator:
         check_choice("data.collator.compact", self.compact, (True, False, None))
 
     def __call__(self, rows: Rows, rng: Randomness) -> RetroMAEBatch:
+        """Returns the rows as a `RetroMAEBatch`."""
         texts = padded_texts(rows)
-        chosen = _MASKINGS[self.encoder_masking](texts, self.encoder_mlm_probability, rng)
+        choose_labels = _MASKINGS[self.encoder_masking]
+        chosen = choose_labels(texts, self.encoder_mlm_probability, rng)
         batch = RetroMAEBatch(
             encoder_input_ids=torch.from_numpy(masking.corrupt(texts, chosen, rng, rows.tokenizer)),
             encoder_attention_mask=torch.from_numpy(texts.is_token.astype(np.int64)),
@@ -76,7 +80,10 @@ class RetroMAECollator:
             decoder_labels=torch.from_numpy(texts.labels(texts.maskable, rows.is_real)),
         )
         visibility = Visibility.draw(texts, self.decoder_mlm_probability, rng)
-        if self.compact or (self.compact is None and chunking_of(rows).max_length > _DENSE_UP_TO):
+        compact = self.compact
+        if compact is None:
+            compact = chunking_of(rows).max_length > _DENSE_UP_TO
+        if compact:
             batch["decoder_mask_pool"], batch["decoder_mask_choice"] = visibility.compact()
         else:
             batch["decoder_attention_mask"] = visibility.dense()

@@ -1,6 +1,5 @@
 """RetroMAE's encoder and decoder as one model with two losses."""
 
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,10 @@ from ldata.text import IGNORED
 
 
 class RetroMAEModel(MaskedLM):
-    """The encoder's head predicts both its own hidden tokens and, from the decoder's output, the whole text."""
+    """A masked LM with RetroMAE's decoder, and a loss for each of the two.
+
+    The encoder's head predicts both its own hidden tokens and, from the decoder's output, the whole text.
+    """
 
     prefixes = ("encoder_", "decoder_")
 
@@ -24,12 +26,13 @@ class RetroMAEModel(MaskedLM):
         self.decoder = EnhancedDecoder(self.model.config)
 
     def required_keys(self, batch: Batch) -> list[str]:
-        visibility = "decoder_mask_choice" if "decoder_mask_pool" in batch else "decoder_attention_mask"
-        return [*super().required_keys(batch), "decoder_input_ids", "decoder_labels", visibility]
+        mask_key = "decoder_mask_choice" if "decoder_mask_pool" in batch else "decoder_attention_mask"
+        return [*super().required_keys(batch), "decoder_input_ids", "decoder_labels", mask_key]
 
     def select(self, hidden: Tensor, places: list[Tensor], batch: Batch, micro_batch: MicroBatch) -> Tensor:
-        lengths = micro_batch.lengths
-        first_tokens = to_device(micro_batch.places()[np.cumsum(lengths) - lengths], hidden.device)
+        """Returns the head's input: the encoder's states at its labels, and then the decoder's output at its own."""
+        text_starts = np.cumsum(micro_batch.lengths) - micro_batch.lengths
+        first_tokens = to_device(micro_batch.places()[text_starts], hidden.device)
         sentence_vectors = hidden.index_select(0, first_tokens)
         inputs = to_device(_decoder_inputs(batch, micro_batch, hidden.device), hidden.device)
         decoded = self.decoder(self.model.base_model, sentence_vectors, **inputs)
@@ -46,20 +49,27 @@ def _decoder_inputs(batch: Batch, micro_batch: MicroBatch, device: torch.device)
     """Returns the arguments of `EnhancedDecoder`, on the host."""
     lengths = micro_batch.lengths
     groups = LengthGroups.of(lengths, device)
-    texts = iter(micro_batch.texts.tolist())
+    texts = micro_batch.texts.tolist()
     visible = []
+    start = 0
     for count, length in groups.shapes:
-        rows = list(islice(texts, count))
-        if "decoder_mask_pool" in batch:  # expanded on the device, where only a group's matrix ever exists
-            pool, choice = batch["decoder_mask_pool"][rows], batch["decoder_mask_choice"][rows, :length]
-            visible.append({"decoder_mask_pool": pool, "decoder_mask_choice": choice})
-        else:
-            visible.append({"decoder_attention_mask": batch["decoder_attention_mask"][rows, :length, :length].bool()})
+        visible.append(_decoder_masks(batch, texts[start : start + count], length))
+        start += count
     return {
         "ids": micro_batch.tokens_of(batch["decoder_input_ids"]),
         "positions": torch.from_numpy(spans(np.zeros_like(lengths), lengths)),
-        "owners": torch.from_numpy(np.arange(len(lengths)).repeat(lengths)),
+        "text_indices": torch.from_numpy(np.arange(len(lengths)).repeat(lengths)),
         "groups": groups,
         "visible": visible,
         "wanted": (micro_batch.tokens_of(batch["decoder_labels"]) != IGNORED).nonzero()[:, 0],
     }
+
+
+def _decoder_masks(batch: Batch, rows: list[int], length: int) -> dict[str, Tensor]:
+    """Returns the decoder's masks for the first `length` positions of some rows, dense or compact as the batch's."""
+    if "decoder_mask_pool" in batch:  # expanded on the device, where only a group's matrix ever exists
+        return {
+            "decoder_mask_pool": batch["decoder_mask_pool"][rows],
+            "decoder_mask_choice": batch["decoder_mask_choice"][rows, :length],
+        }
+    return {"decoder_attention_mask": batch["decoder_attention_mask"][rows, :length, :length].bool()}
