@@ -79,10 +79,9 @@ def describe_members(cls: type, public: dict[int, str]) -> list[str]:
             members |= {name: member for name, member in vars(base).items() if not name.startswith("_")}
     lines = []
     for name, member in members.items():
-        if (
-            name in inherited
-            or (not isinstance(member, property | cached_property | staticmethod | classmethod)
-            and not inspect.isfunction(member))
+        if name in inherited or (
+            not isinstance(member, property | cached_property | staticmethod | classmethod)
+            and not inspect.isfunction(member)
         ):
             continue
         is_property = isinstance(member, property | cached_property)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 Array = NDArray[Any]
+"""A NumPy array of any type."""
 
 _WORTH_A_SLICE = 64  # items in a row from which copying it whole beats indexing each
 

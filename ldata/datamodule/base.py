@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 Collator = Callable[[Rows, Randomness], Mapping[str, Any]] | Callable[[list[Any]], Mapping[str, Any]]
+"""Makes a batch from `(rows, rng)`, or from a list with a dict for each row."""
 
 # The pipeline's key among a data module's attributes. It is no identifier, so no subclass can choose it by chance.
 _PIPELINE = "ldata.pipeline"

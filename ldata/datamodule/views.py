@@ -104,7 +104,7 @@ def _text_views(entries: Mapping[str, Any], prefix: str, rows: Rows) -> Iterator
 
 
 def _array_if_shaped_like(ids: Array, tensor: Any) -> Array | None:
-    return tensor.numpy() if getattr(tensor, "shape", None) == ids.shape else None
+    return np.asarray(tensor) if getattr(tensor, "shape", None) == ids.shape else None
 
 
 def _are_token_ids(labels: Array, ids: Array, rows: Rows) -> bool:

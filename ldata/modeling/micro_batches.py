@@ -44,6 +44,7 @@ class MicroBatch:
 
     @property
     def is_padded(self) -> bool:
+        """Whether the texts lie in padded rows."""
         return not self.unpadded_inputs
 
     @property

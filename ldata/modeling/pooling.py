@@ -11,6 +11,7 @@ from ldata.common.errors import UserError
 from ldata.common.files import write_json
 
 POOLING_METHODS = ("cls", "mean", "last_token")
+"""The ways in which `pool` makes one vector of a text."""
 # sentence-transformers names a method either by a flag that is true, or as the value of "pooling_mode".
 _FLAGS = {"cls": "pooling_mode_cls_token", "mean": "pooling_mode_mean_tokens", "last_token": "pooling_mode_lasttoken"}
 _MODE_NAMES = {"cls": "cls", "mean": "mean", "lasttoken": "last_token"}

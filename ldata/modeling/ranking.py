@@ -9,7 +9,9 @@ import numpy as np
 from ldata.common.ragged import Array
 
 DEEPEST_RANK = 100
+"""How much of a ranking the metrics look at."""
 RANKING_METRICS = ("ndcg@10", "mrr@10", "recall@10", "recall@100")
+"""The keys of `score_rankings`' result."""
 
 
 def score_rankings(rankings: Sequence[Sequence[int]], grades: Sequence[Mapping[int, float]]) -> dict[str, float]:

@@ -18,6 +18,7 @@ from ldata.text.masking import IGNORED
 from ldata.text.tokenizer import Tokenizer
 
 Batch = Mapping[str, Any]
+"""A collator's result: tensors and other values by name."""
 
 
 @dataclass(frozen=True)

@@ -202,7 +202,8 @@ def _guess_columns(row: Row, fields: Mapping[str, str | None]) -> dict[str, str]
 
     # Columns whose names fit are given out first, so that no other field takes them.
     for field in guesses:
-        fitting = [column for column in spare if re.search(_LIKELY_COLUMNS[field], plain_column_name(column))]
+        pattern = _LIKELY_COLUMNS.get(field, re.escape(field))
+        fitting = [column for column in spare if re.search(pattern, plain_column_name(column))]
         guesses[field] = first_unused(fitting)
     for field in guesses:
         if not guesses[field]:

@@ -35,6 +35,7 @@ __all__ = [
 ]
 
 Row = dict[str, Any]
+"""A raw row: its values by column."""
 
 _FLOAT32_MAX = 3.4e38
 _NUMBER = re.compile(r"\s*[-+\u2212]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*", re.ASCII)

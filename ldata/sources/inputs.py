@@ -17,10 +17,10 @@ from ldata.sources.fields import Row as Row
 from ldata.sources.reading import Reading
 from ldata.sources.streams import TextFile, compression_of
 
-# Pairs of a row's number, counted from 1, and the row or what is wrong with it.
 NumberedRows = Iterator[tuple[int, Row | BadRow]]
-# Is called with the number of further bytes that have been read, for a progress bar.
+"""Pairs of a row's number, counted from 1, and the row or what is wrong with it."""
 Advance = Callable[[int], object]
+"""A function that is called with the number of further bytes that have been read, for a progress bar."""
 Result = TypeVar("Result")
 
 PART_BYTES = 32 << 20

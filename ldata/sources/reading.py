@@ -1,6 +1,5 @@
 """The options that say how files are read, and the limits on what they may hold."""
 
-import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -82,9 +81,8 @@ def not_utf8() -> BadRow:
 def _check_encoding(encoding: str | None) -> None:
     name = encoding or "utf-8"
     try:
-        b"".decode(name)
-        codecs.lookup(name)
-    except (LookupError, TypeError):
+        "a".encode(name)
+    except (LookupError, TypeError, ValueError):
         raise UserError(f"data.source.encoding is {encoding!r}. Set it to one such as cp1252 or gbk.") from None
 
 

@@ -24,6 +24,7 @@ from ldata.sources.streams import COMPRESSED_SUFFIXES
 
 Location = str | os.PathLike[str]
 Locations = Location | Iterable[Location] | Iterable[Mapping[str, Any]]
+"""What a `Source` takes for its path: one location, several, or the rows themselves."""
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 

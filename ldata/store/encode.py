@@ -20,9 +20,10 @@ from ldata.store.shards import Column, ShardWriter
 from ldata.store.store import ITEM, KEY, LINE, split_keys
 from ldata.store.texts import SharedTexts, TextWriter
 
-# Two keys that the result of `encode` may have beside its columns.
-RECORD_INDEX = "record_index"  # for each row, the index of the record that it comes from
-DROP_REASONS = "_drop_reasons"  # by record index, a reason or a `BadRow` for one that gets no row and is not blank
+RECORD_INDEX = "record_index"
+"""A key of `encode`'s result: for each row, the index of the record that it comes from."""
+DROP_REASONS = "_drop_reasons"
+"""A key of `encode`'s result: by record index, a reason or a `BadRow` for one that gets no row and is not blank."""
 
 _GROUP_BYTES = 2 << 20  # of input for each call to `encode`
 _GROUP_RECORDS = 8192  # a very short record takes far more memory than its bytes

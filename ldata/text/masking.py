@@ -18,7 +18,8 @@ from ldata.text.tokenizer import Tokenizer
 
 __all__ = ["add_a_word_where_none_fits", "choose_spans", "choose_tokens", "choose_words", "corrupt", "draw_pools"]
 
-IGNORED = -100  # the label of a token that no loss counts
+IGNORED = -100
+"""The label of a token that no loss counts: -100, as in transformers."""
 _NEVER = np.uint32(2**32 - 1)  # the key of what cannot be masked
 # The shares of the chosen tokens. The rest stay as they are.
 _MASKED = 0.8

@@ -11,9 +11,8 @@ from statistics import fmean
 from ldata.text.chunks import sentence_ends
 from ldata.text.words import UNSPACED
 
-# For each metric, the entry of `average_scores` that is its score.
 SCROLLS_SCORES = {"rouge": "rouge/geometric_mean", "f1": "f1", "exact_match": "exact_match"}
-# For each dataset of the benchmark, its metric.
+"""For each metric, the entry of `average_scores` that is its score."""
 SCROLLS_DATASETS = {
     "gov_report": "rouge",
     "summ_screen_fd": "rouge",
@@ -24,7 +23,9 @@ SCROLLS_DATASETS = {
     "quality_hard": "exact_match",
     "contract_nli": "exact_match",
 }
+"""For each dataset of the SCROLLS benchmark, its metric."""
 NOT_IN_SCROLLS_MEAN = "quality_hard"
+"""The dataset that the benchmark's mean leaves out."""
 
 _ROUGE_TYPES = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 # Latin text gives the tokens of rouge-score itself, which knows no other script.

@@ -24,7 +24,7 @@ from transformers import AutoTokenizer
 
 import ldata
 from ldata import BertCorpusDataModule  # noqa: F401
-from ldata.store.manifest import shard_folder
+from ldata.common.cache_layout import shard_folder
 from ldata.store.shards import ShardWriter
 
 STORES = {"1M": (10**6, 1), "10M": (10**7, 10), "100M": (10**8, 100), "5000_shards": (10**7, 5000)}

@@ -128,6 +128,7 @@ def test_lora_trains_the_new_head_too_and_the_export_is_the_trained_model(
     )
 
 
+@pytest.mark.slow
 def test_a_row_objective_with_lora_unpadded_and_balanced_resumes_on_two_ranks(texts, tiny_model, command, tmp_path):
     recipe = tmp_path / "configs/data/sides.yaml"
     recipe.parent.mkdir(parents=True)

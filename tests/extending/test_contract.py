@@ -118,38 +118,26 @@ def unusable(*arguments, **options):
     raise AssertionError("ldata has called a method that only has the name of a hook")
 
 
-def with_namesakes(cls, as_methods):
-    """A subclass that has its own use for every hook's name, and for names that the machinery might have."""
-    names = [
-        *marked_hooks(cls),
-        "pipeline",
-        "prepared",
-        "replicas",
-        "_encoding",
-        "_store",
-        "_plans",
-        "_data",
-        "_tokens",
-    ]
+def with_namesakes(cls):
+    """A subclass whose methods and attributes have the name of every hook, and names that the machinery might have."""
+    names = [*marked_hooks(cls), "pipeline", "prepared", "replicas", "_encoding", "_store", "_plans", "_data"]
 
     def __init__(self, *arguments, **options):
         cls.__init__(self, *arguments, **options)
-        for name in [] if as_methods else names:
+        for name in names:
             setattr(self, name, "utf-8")
 
-    return type(
-        f"Own{cls.__name__}", (cls,), {"__init__": __init__} | (dict.fromkeys(names, unusable) if as_methods else {})
-    )
+    return type(f"Own{cls.__name__}", (cls,), {"__init__": __init__} | dict.fromkeys(names, unusable))
 
 
-@pytest.mark.parametrize("as_methods", [False, True])
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["embed_same_task", "bert_corpus", "retromae", "summarize", "instruct"])
-def test_a_subclass_with_the_names_of_hooks_trains_as_its_base_does(name, as_methods, command, tiny_model, monkeypatch):
+def test_a_subclass_with_the_names_of_hooks_trains_as_its_base_does(name, command, tiny_model, monkeypatch):
     model = tiny_model("chat" if name in ("summarize", "instruct") else "bert", head=True)
     config = compose([f"+data={name}"])
     own = SimpleNamespace(
-        Data=with_namesakes(get_class(config.data._target_), as_methods),
-        Model=with_namesakes(get_class(config.model._target_), as_methods),
+        Data=with_namesakes(get_class(config.data._target_)),
+        Model=with_namesakes(get_class(config.model._target_)),
     )
     monkeypatch.setitem(sys.modules, "namesakes", own)
     settings = [f"+data={name}", f"model.name={model}", "trainer.max_steps=2", "data.sampler.batch_size=4"]

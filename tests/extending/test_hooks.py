@@ -122,3 +122,10 @@ def test_a_users_lightning_module_gets_the_retrieval_metrics_of_the_shipped_obje
 
     with pytest.raises(ldata.UserError, match=r"gave \[\d+, \d+, 16\] for \d+ texts"):
         module.evaluator.score(module, lambda inputs: module.model(**inputs).last_hidden_state)
+
+
+def test_the_preview_takes_a_numpy_mask(tmp_path):
+    data = toy(ToyDataModule, tmp_path)
+    batch, rows = data.batch_at(0), ldata.pipeline_of(data).rows_at("train", 0, 0)
+    batch["inputs"]["attention_mask"] = batch["inputs"]["attention_mask"].numpy()
+    assert [len(view.texts[0].ids) for view in data.view_batch(batch, rows)] == rows["ids"].lengths.tolist()

@@ -164,7 +164,7 @@ RECIPES = {
 }
 
 
-@pytest.fixture(params=RECIPES)
+@pytest.fixture(params=[pytest.param(name, marks=[] if name == "toy" else pytest.mark.slow) for name in RECIPES])
 def recipe(request):
     return RECIPES[request.param]
 

@@ -2,9 +2,15 @@
 
 import random
 
+import pytest
+
 from tests import kills
 
 
+# RetroMAE's run has all that masked-LM's has, and the packed one all that the padded one has.
+@pytest.mark.parametrize(
+    "trained_recipe", ["embed_same_task", "retromae", "instruct, packed", "summarize"], indirect=True
+)
 def test_a_run_that_is_killed_and_resumed_on_other_ranks_is_the_undisturbed_one(
     command, trained_recipe, tmp_path, tiny_model, request
 ):

@@ -63,17 +63,23 @@ def toy(tmp_path):
     return lambda **options: toy_module(path, **defaults | options)
 
 
-@pytest.mark.parametrize(("workers", "estimates_steps"), [(0, False), (1, True)])
-@pytest.mark.parametrize("options", MATRIX.values(), ids=MATRIX)
-def test_every_checkpoint_resumes_exactly(toy, tmp_path, options, workers, estimates_steps):
-    whole, saved = fit(toy(num_workers=2 - 2 * workers), tmp_path, **options)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name == "plain" else pytest.mark.slow) for name in MATRIX]
+)
+def test_every_checkpoint_resumes_exactly(toy, tmp_path, name):
+    options = MATRIX[name]
+    whole, saved = fit(toy(num_workers=2), tmp_path, **options)
     assert len(saved) > EPOCHS
-    for path, done in saved:
-        resumed, _ = fit(toy(num_workers=workers), None, path, estimates_steps, **options)
+    # Workers would prefetch from step 0 if asking for the run's length started them. Forking one is slow, so that is
+    # tried at every fifth checkpoint, over the whole matrix.
+    cases = [(checkpoint, 0) for checkpoint in saved] + [(checkpoint, 1) for checkpoint in saved[1::5]]
+    for (path, done), workers in cases:
+        resumed, _ = fit(toy(num_workers=workers), None, path, estimates_steps=workers > 0, **options)
         assert resumed.trained == whole.trained[done:], path.name
         assert torch.equal(resumed.weight, whole.weight), path.name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["plain", "no validation", "accumulation 2", "max_steps"])
 def test_resuming_twice(toy, tmp_path, name):
     whole, saved = fit(toy(), tmp_path, **MATRIX[name])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ldata
-from ldata.sources import fields, inputs
+from ldata.sources import fields, inputs, unknown_shape
 from ldata.sources.columns import ColumnMap
 from tests.support import ToyDataModule, toy_module, toy_rows, write_rows
 
@@ -100,3 +100,9 @@ def test_unpacked_rows_are_split_and_counted_one_by_one(tmp_path):
     assert (report["rows_read"], report["inputs"][0]["records"]) == (7, 3)
     assert report["rows"] == {"train": 4, "validation": 1, "test": 0}
     assert report["rows_dropped"] == {"invalid_text": 1, "nothing_to_unpack": 1}
+
+
+def test_a_recipes_own_field_gets_a_guess_too():
+    fault = unknown_shape({"body": "x", "Gold label": "y"}, "a label", {"label": None})
+    assert "data.source.columns.label=" in str(fault)
+    assert "Gold label" in str(fault).rpartition("columns.label=")[2]

@@ -360,3 +360,9 @@ def test_another_way_of_reading_is_not_served_from_the_store(tmp_path):
         for unit in ("line", "paragraph", "file")
     ]
     assert counts == [4, 2, 1]
+
+
+@pytest.mark.parametrize("encoding", ["hex", "rot13", "no such"])
+def test_an_encoding_that_is_not_for_text_is_refused(encoding):
+    with pytest.raises(ldata.UserError, match=f"data.source.encoding is '{encoding}'"):
+        ldata.Source("a.csv", encoding=encoding)

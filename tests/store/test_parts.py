@@ -156,6 +156,7 @@ def test_no_process_outlives_a_killed_run_with_its_lock(tmp_path):
         assert held.is_locked
 
 
+@pytest.mark.slow
 def test_spawned_processes_prepare_too(tmp_path):
     script = "import ldata, multiprocessing; multiprocessing.set_start_method('spawn');"
     script += "print(ldata.from_config('bert_corpus', ['data.num_proc=2']).report()['rows_read'])"

@@ -100,6 +100,7 @@ def test_a_step_reads_nothing_from_the_device(make, monkeypatch, name, more):
     assert getattr(objective, "encoder", objective).model.get_input_embeddings().weight.grad.is_meta
 
 
+@pytest.mark.slow
 def test_compiled_layers_train_to_the_same_weights(command, tmp_path, tiny_model):
     settings = [*RECIPES["bert_corpus"].overrides(tmp_path / "data", tiny_model), "optimizer=sgd", "model.dropout=0"]
     settings += ["data/split=none", "data.sampler.batch_size=9", "model.lr=0.1"]
