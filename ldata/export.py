@@ -2,11 +2,12 @@
 
 from omegaconf import DictConfig
 
-from ldata import cli
+from ldata.runner import cli
 
 
 def main(config: DictConfig) -> None:
-    from ldata.training.runner import export  # imports torch, which --help and a mistyped key need not wait for
+    """Exports the checkpoint that a composed config names."""
+    from ldata.runner.run import export  # imports torch, which --help and a mistyped key need not wait for
 
     export(config)
 

@@ -2,15 +2,16 @@
 
 from omegaconf import DictConfig
 
-from ldata import cli
-from ldata.config import build
-from ldata.report.summary import print_summary
+from ldata.runner import cli
+from ldata.runner.config import build
+from ldata.runner.report.summary import print_summary
 
 
 def main(config: DictConfig) -> None:
+    """Prepares the data that a composed config describes, and prints its summary."""
     data = build(config, "data")
     data.prepare_data()
-    print_summary(data.report())
+    print_summary(data)
 
 
 if __name__ == "__main__":

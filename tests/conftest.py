@@ -9,7 +9,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import ldata
-from ldata import cli, train
+from ldata import train
+from ldata.runner import cli
 from ldata.text.tokenizer import Tokenizer
 from tests import tiny_models
 from tests.support import shared_tokenizer
@@ -20,6 +21,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 _UNCHANGING = set()
+# All at once, so that no recipe is first imported while `command` has replaced `ldata.Tokenizer`.
+_PUBLIC = [getattr(ldata, name) for name in ldata.__all__]
 
 
 def pytest_collection_finish():

@@ -7,8 +7,8 @@ import torch
 from pytorch_lightning import Callback
 
 import ldata
-from ldata.config import build, compose
-from ldata.training.assembly import build_objective
+from ldata.runner.assembly import build_objective
+from ldata.runner.config import build, compose
 from tests import flash_stand_in
 
 # With a rate of 0, every step starts from the weights that the reference has.
@@ -60,7 +60,8 @@ def _padded(objective: ldata.EmbedObjective, batch, in_bf16):
 
     objective.zero_grad()
     embeddings = torch.cat([embed(batch["query"]), embed(batch["passage"])])
-    loss = objective._score(batch, objective._present(batch), embeddings).loss.sum() / batch["global_rows"]
+    total, _ = objective._EmbedObjective__score(batch, objective._EmbedObjective__present_passages(batch), embeddings)
+    loss = total / batch["global_rows"]
     loss.backward()
     return loss.item(), _gradient(objective)
 

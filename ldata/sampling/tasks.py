@@ -1,11 +1,11 @@
-"""Tasks: the named groups of rows that samplers work with."""
+"""Defines tasks, the named groups of rows that samplers work with, and the options that users give them."""
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, fields, replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
-from ldata.errors import UserError, check_int, check_number
-from ldata.ragged import Array
+from ldata.common.errors import UserError, check_int, check_number
+from ldata.common.ragged import Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,9 +20,8 @@ class Task:
         needs_company: Whether a row is useless alone in its batch.
         max_rows: A cap on its training rows.
         weight: How often its training rows come in an epoch.
+        is_shard: Whether it is a piece of one corpus, rather than a job of its own.
     """
-
-    _is_shard: ClassVar[bool] = False  # a piece of one corpus, rather than a job of its own
 
     name: str
     kind: Hashable = None
@@ -31,11 +30,12 @@ class Task:
     needs_company: bool = False
     max_rows: int | None = None
     weight: float = 1
+    is_shard: bool = False
 
     @property
     def source(self) -> str:
         """What a mixture counts it as. The shards in one top folder of a corpus are one source."""
-        return self.name.partition("/")[0] if self._is_shard else self.name
+        return self.name.partition("/")[0] if self.is_shard else self.name
 
 
 @dataclass(frozen=True)
@@ -48,31 +48,40 @@ class TaskOptions:
 
     @classmethod
     def checked(cls, key: str, options: Any) -> Self:
+        """Returns the options of the entry `data.tasks.<key>`. Raises a `UserError` for a wrong name or value."""
         known = [option.name for option in fields(cls)]
         if not isinstance(options, Mapping) or not set(options) <= set(known):
             raise UserError(f"data.tasks.{key} is {options!r}. Give it some of: {', '.join(known)}.")
         for name, value in options.items():
             if value is not None:
-                cls._check(name, f"data.tasks.{key}.{name}", value)
+                cls.check_option(name, f"data.tasks.{key}.{name}", value)
         return cls(**options)
 
     @classmethod
     def of_task(cls, name: str, entries: Mapping[str, Self]) -> Self:
-        """A task's own entry overrides its folder's."""
-        own = [vars(entries[key]) for key in sorted(entries, key=len) if is_within(name, key)]
-        return cls(**{option: value for entry in own for option, value in entry.items() if value is not None})
+        """Returns the options of the task of that name. Its own entry overrides its folder's, option by option."""
+        merged = {}
+        for key in sorted(entries, key=len):  # from the outermost folder to the task itself
+            if is_within(name, key):
+                merged.update({option: value for option, value in vars(entries[key]).items() if value is not None})
+        return cls(**merged)
 
     def apply(self, task: Task) -> Task:
-        weight = task.weight if self.weight is None else self.weight
-        cap, size = self.max_example_num_per_dataset or task.max_rows, self.batch_size or task.batch_size
-        return replace(task, weight=weight, max_rows=cap, batch_size=size)
+        """Returns the task with those of the options that are set in place of its own."""
+        return replace(
+            task,
+            weight=task.weight if self.weight is None else self.weight,
+            max_rows=self.max_example_num_per_dataset or task.max_rows,
+            batch_size=self.batch_size or task.batch_size,
+        )
 
     def row_fields(self) -> dict[str, Any]:
-        """Values that every row of the task gets."""
+        """Returns the fields that every row of the task gets. By default there are none."""
         return {}
 
     @classmethod
-    def _check(cls, name: str, option: str, value: Any) -> None:
+    def check_option(cls, name: str, option: str, value: Any) -> None:
+        """Refuses a wrong value of the field `name`. `option` is its whole key, for the message."""
         if name == "weight":
             check_number(option, value, 0, 10**6)
         else:
@@ -80,8 +89,19 @@ class TaskOptions:
 
 
 def is_within(task: str, key: str) -> bool:
+    """Returns whether `key` names that task or a folder above it: "a/b" is within "a", and "ab" is not."""
     return f"{task}/".startswith(f"{key.rstrip('/')}/")
 
 
 TaskRows = Mapping[Task, Array]
 """The ascending row ids of each task that has rows in a split."""
+
+
+def first_rows(tasks: TaskRows, count: int) -> TaskRows:
+    """Returns the first `count` rows, counted over the tasks in their order."""
+    kept = {}
+    for task, row_ids in tasks.items():
+        if count > 0:
+            kept[task] = row_ids[:count]
+        count -= len(row_ids)
+    return kept

@@ -14,7 +14,8 @@ import pytest
 
 import ldata
 from ldata import stores
-from ldata.store import files, store
+from ldata.common import cache_layout, files
+from ldata.store import store
 from tests.support import (
     BYTE_BPE,
     Logging,
@@ -32,7 +33,7 @@ FORKS = multiprocessing.get_context("fork")
 
 @pytest.fixture(autouse=True)
 def _as_if_large_and_old(monkeypatch):
-    monkeypatch.setattr(store, "_WORTH_A_MEMO", 0)
+    monkeypatch.setattr(store, "_WORTH_A_CACHE", 0)
     monkeypatch.setattr(files, "_SETTLED_NS", -(10**9))
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
 
@@ -124,7 +125,7 @@ def make_read_only(monkeypatch):
     def refuse(*arguments, **options):
         raise OSError(errno.EROFS, "Read-only file system")
 
-    for owner, name in ((Path, "mkdir"), (os, "replace"), (os, "utime"), (files, "FileLock")):
+    for owner, name in ((Path, "mkdir"), (os, "replace"), (os, "utime"), (cache_layout, "FileLock")):
         monkeypatch.setattr(owner, name, refuse)
 
 
@@ -141,7 +142,7 @@ def test_a_read_only_store_serves_without_its_source(tmp_path, monkeypatch):
     module = embed_module(source, cache_dir=tmp_path / "cache")
     with pytest.warns(ldata.DataWarning, match="No file is at .*data any more"):
         assert (module.report(), module.state_dict()) == (report, state)
-    assert module._store.place(15) == first._store.place(15)
+    assert ldata.pipeline_of(module).store.place(15) == ldata.pipeline_of(first).store.place(15)
     assert batches(embed_module(source, split=split, cache_dir=tmp_path / "cache")) == expected
     with pytest.raises(ldata.UserError, match="not prepared with this tokenizer"):
         embed_module(source, BYTE_BPE, cache_dir=tmp_path / "cache").prepare_data()

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ldata
-from ldata.training import attention, kernels
-from ldata.training.attention import Layer, choose_kernel
-from ldata.training.kernels import Options
-from ldata.training.segments import UNLIMITED, Segments, Window
-from ldata.training.unpadded import Unpadded, _longest_text, describe_attention
+from ldata.modeling import attention, kernels
+from ldata.modeling.attention import Layer, choose_kernel
+from ldata.modeling.kernels import Options
+from ldata.modeling.segments import UNLIMITED, Segments, Window
+from ldata.modeling.unpadded import Unpadded, _longest_text, describe_attention
 from tests import flash_stand_in, support
 from tests.ranks import run_on_two_ranks
 from tests.recorded_steps import RECORDING, errors_against_padded
@@ -59,7 +59,7 @@ def test_windows_and_soft_caps_need_no_padding(tmp_path, tiny_model, architectur
     objective, batch = objective_and_batch(tmp_path, tiny_model(architecture, head=True))
     assert batch["attention_mask"].sum(dim=1).min() > 10
     own = loss_and_gradients(objective, own_terms(objective, batch))
-    assert objective._tokens.computed == objective._tokens.real
+    assert objective.backbone().tokens.computed == objective.backbone().tokens.real
     torch.testing.assert_close(own, padded(objective, batch), rtol=1e-3, atol=2e-5)
 
 

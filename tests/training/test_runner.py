@@ -9,8 +9,8 @@ from omegaconf import OmegaConf
 
 import ldata
 from ldata import prepare
-from ldata.sampling import loader
-from ldata.training import throughput
+from ldata.datamodule import loader
+from ldata.runner import throughput
 from tests.support import embed_rows, final_weights, metrics_of, run_python, write_rows
 
 
@@ -240,7 +240,7 @@ def test_speed_is_logged_for_each_stretch_of_steps(train, tmp_path, monkeypatch)
         shapes.append((int(inputs["attention_mask"].sum()), inputs["input_ids"].numel()))
 
     def start(self):
-        self.encoder._unpadded = None  # so that there is padding to count
+        self.encoder.backbone.unpadded = None  # so that there is padding to count
         self.encoder.model.register_forward_pre_hook(
             lambda *a: computed(*a) if self.training else None, with_kwargs=True
         )

@@ -1,4 +1,4 @@
-"""The collators of `+data=bert_corpus`."""
+"""The collators of `+data=bert_corpus`, which mask single tokens, whole words, or spans of words."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -8,18 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ldata.corpus.datamodule import padded_texts
-from ldata.errors import check_flag, check_int, check_number
-from ldata.ragged import Array
-from ldata.resume import MAY_CHANGE
-from ldata.sampling.randomness import Randomness
-from ldata.sampling.rows import Rows
-from ldata.text import masking
-from ldata.text.masking import PaddedTexts
+from ldata import Randomness, Rows, hook, hooks_of
+from ldata.common import MAY_CHANGE, Array, check_flag, check_int, check_number
+from ldata.datamodule import padded_texts
+from ldata.text import PaddedTexts, masking
 
 
 class MaskedLMBatch(TypedDict):
-    """int64 [rows, length], padded on the right. With "hold" chosen:
+    """A batch for masked language modelling, as int64 [rows, length] tensors that are padded on the right.
+
+    This is a row in which "hold" was chosen:
 
     input_ids       [CLS] otters [MASK] hands [SEP] [PAD]
     labels           -100   -100   hold  -100  -100  -100
@@ -37,7 +35,8 @@ class MaskedLMBatch(TypedDict):
 
 @dataclass(frozen=True)
 class MaskingCollator(ABC):
-    """
+    """The base of the collators that hide some tokens of each text, and label them.
+
     Args:
         mask_rate: The share of each text's ordinary tokens that is chosen and labelled.
         if_padding: Pads to the data module's `max_length` rather than to the longest row.
@@ -51,8 +50,9 @@ class MaskingCollator(ABC):
         check_flag("data.collator.if_padding", self.if_padding)
 
     def __call__(self, rows: Rows, rng: Randomness) -> MaskedLMBatch:
+        """Returns the rows as a `MaskedLMBatch`, with the chosen tokens corrupted and labelled."""
         texts = padded_texts(rows, to_max_length=self.if_padding)
-        chosen = self._choose(texts, rng)
+        chosen = hooks_of(self).choose_labels(texts, rng)
         masking.add_a_word_where_none_fits(chosen, texts, self.mask_rate, rng)
         return MaskedLMBatch(
             input_ids=torch.from_numpy(masking.corrupt(texts, chosen, rng, rows.tokenizer)),
@@ -62,28 +62,31 @@ class MaskingCollator(ABC):
         )
 
     @abstractmethod
-    def _choose(self, texts: PaddedTexts, rng: Randomness) -> Array: ...
+    def choose_labels(self, texts: PaddedTexts, rng: Randomness) -> Array:
+        """Returns bool [rows, length]: the tokens that the model must predict."""
 
 
 @dataclass(frozen=True)
 class TokenMaskCollator(MaskingCollator):
-    """Chooses single tokens."""
+    """Masks single tokens, each chosen without regard to its word."""
 
-    def _choose(self, texts: PaddedTexts, rng: Randomness) -> Array:
+    @hook
+    def choose_labels(self, texts: PaddedTexts, rng: Randomness) -> Array:
         return masking.choose_tokens(texts, self.mask_rate, rng)
 
 
 @dataclass(frozen=True)
 class WholeWordMaskCollator(MaskingCollator):
-    """Chooses all tokens of a word or none."""
+    """Masks whole words: it chooses all tokens of a word or none."""
 
-    def _choose(self, texts: PaddedTexts, rng: Randomness) -> Array:
+    @hook
+    def choose_labels(self, texts: PaddedTexts, rng: Randomness) -> Array:
         return masking.choose_words(texts, self.mask_rate, rng)
 
 
 @dataclass(frozen=True)
 class NgramMaskCollator(MaskingCollator):
-    """Chooses spans of whole words.
+    """Masks spans of whole words.
 
     Args:
         max_ngram: The most words in a span. A span of k words has odds of 1/k.
@@ -95,5 +98,6 @@ class NgramMaskCollator(MaskingCollator):
         super().__post_init__()
         check_int("data.collator.max_ngram", self.max_ngram)
 
-    def _choose(self, texts: PaddedTexts, rng: Randomness) -> Array:
+    @hook
+    def choose_labels(self, texts: PaddedTexts, rng: Randomness) -> Array:
         return masking.choose_spans(texts, self.mask_rate, rng, self.max_ngram)

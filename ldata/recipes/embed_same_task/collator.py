@@ -6,21 +6,23 @@ from typing import NamedTuple, NotRequired, TypedDict
 import numpy as np
 import torch
 
-from ldata.errors import UserError, check_choice, check_flag, check_int, check_number
-from ldata.ragged import Array, Ragged
+from ldata import Ragged, Randomness, Rows, UserError, hook, hooks_of, pad
+from ldata.common import MAY_CHANGE, Array, blocks, check_choice, check_flag, check_int, check_number
+from ldata.recipes.embed_same_task.known_positives import EmbedContext
 from ldata.recipes.embed_same_task.tasks import EmbedKind, kind_of
 from ldata.recipes.embed_same_task.template import Renderer, cut
-from ldata.resume import MAY_CHANGE
-from ldata.sampling.randomness import Randomness
-from ldata.sampling.rows import RowRandomness, Rows
-from ldata.text.padding import ModelInputs, pad
+from ldata.text import ModelInputs
 
+LENGTH_OPTIONS = ("query_max_len", "passage_max_len")
 _SLICES = 3
 _DECODER_EXAMPLES = 5
 
 
 class EmbedBatch(TypedDict):
-    """B queries with G passages each, the positive first. With `sub_batch_size`, `query` and `passage` are lists."""
+    """A contrastive batch: B queries with G passages each, the positive first.
+
+    Query `b` has the passages from `b * G` up to `(b + 1) * G`. With `sub_batch_size`, `query` and `passage` are lists.
+    """
 
     query: ModelInputs | list[ModelInputs]  # [B, query length]
     passage: ModelInputs | list[ModelInputs]  # [B * G, passage length]
@@ -36,8 +38,28 @@ class EmbedBatch(TypedDict):
     row_ids: NotRequired[torch.Tensor]  # int64 [B]; -1 for filler; added by the data module
 
 
+class Group(NamedTuple):
+    """The passages that are drawn for each query, the positive first. All are [B, G].
+
+    Attributes:
+        slots: Their positions in each row's stored `passages`.
+        references: Their references into `rows.texts`.
+        is_filled: False where a row has no negative, so that the slot repeats the positive.
+    """
+
+    slots: Array
+    references: Array
+    is_filled: Array
+
+
 class Examples(NamedTuple):
-    """For each query: what stands before it, how many examples it has drawn, and how many of those fit."""
+    """The in-context examples of B queries.
+
+    Attributes:
+        ids: For each query, the tokens that stand before it.
+        drawn: [B]: how many examples it has drawn.
+        used: [B]: how many of those fit, and so are in `ids`.
+    """
 
     ids: Ragged
     drawn: Array
@@ -46,7 +68,7 @@ class Examples(NamedTuple):
 
 @dataclass(frozen=True)
 class ContrastiveCollator:
-    """A query, one of its positives and G - 1 of its negatives for each row.
+    """Makes an `EmbedBatch` that has each row's query, one of its positives and G - 1 of its negatives.
 
     Args:
         query_max_len: Tokens in a query, everything included. The suffix and the closing token survive a cut.
@@ -54,6 +76,7 @@ class ContrastiveCollator:
         knowledge_distillation: Whether batches carry teacher scores.
         shuffle_ratio: The chance that a training positive of over 100 characters has its thirds permuted.
         sub_batch_size: Splits queries and passages into lists of this many, each padded on its own.
+        pad_to_multiple_of: Rounds the padded length up to a multiple of this, within the length limit.
         padding_side: "right" suits every model. "left" adds `position_ids`.
     """
 
@@ -74,20 +97,19 @@ class ContrastiveCollator:
         check_choice("data.collator.padding_side", self.padding_side, ("right", "left"))
 
     def __call__(self, rows: Rows, rng: Randomness) -> EmbedBatch:
+        """Returns this rank's batch. Raises `UserError` if the rows are of tasks of different kinds."""
         kind, *other_kinds = dict.fromkeys(map(kind_of, rows.tasks))
         if other_kinds:
             raise UserError(f"A batch mixes tasks of two kinds ({kind}; {other_kinds[0]}). Keep them apart in `plan`.")
-        slots, filled = draw_slots(rows, rng, kind.group_size)
-        references = rows["passages"].pick(slots).ravel()
-        scores, scored = self._teacher_scores(rows, slots)
-        queries, passages = self._queries(rows, rng, kind), self._passages(rows, rng, kind, references, slots[:, 0])
-        identities = rows.texts.identities(references)
+        group = draw_group(self, rows, rng, kind.group_size)
+        scores, scored = self.__teacher_scores(rows, group.slots)
+        identities = rows.texts.identities(group.references.ravel())
         return EmbedBatch(
-            query=self._pad(queries, self.query_max_len, kind.renderer),
-            passage=self._pad(passages, self.passage_max_len, kind.renderer),
-            passage_mask=torch.from_numpy((filled & rows.is_real[:, None]).ravel()),
+            query=self.__pad(self.__queries(rows, rng, kind), self.query_max_len, kind.renderer),
+            passage=self.__pad(self.__passages(rows, rng, kind, group), self.passage_max_len, kind.renderer),
+            passage_mask=torch.from_numpy((group.is_filled & rows.is_real[:, None]).ravel()),
             passage_ids=torch.from_numpy(identities),
-            known_positives=torch.from_numpy(_known_positives(rows, rng, kind, identities)),
+            known_positives=torch.from_numpy(self.__known_positives(rows, rng, kind, identities)),
             teacher_scores=scores,
             teacher_mask=scored,
             no_in_batch_neg_flag=not kind.in_batch_negatives,
@@ -96,57 +118,86 @@ class ContrastiveCollator:
             global_rows=len(rows.global_batch),
         )
 
+    @hook
+    def draw_negatives(self, rows: Rows, rng: Randomness, count: int) -> Array:
+        """Returns [rows, count] indices into each row's own negatives, of which it has `rows["negatives"]`.
+
+        They are in the file's order, and what is drawn for a row without any is not used. This is also called for the
+        rows of other ranks, so it must depend on its arguments alone. The step is `rows.global_step`.
+        """
+        available = np.maximum(rows["negatives"], 1)[:, None]
+        # A short list is repeated until it is long enough, and then drawn from without replacement like any other.
+        copies = (count + available - 1) // available
+        return rng.sample("negatives", available * copies, count) % available
+
+    @hook
+    def draw_examples(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Examples | None:
+        """Returns the in-context examples of each query, or None if there are none."""
+        return None
+
     def uses_examples(self, kind: EmbedKind) -> bool:
+        """Returns whether the queries of such a task get in-context examples."""
         return False
 
     def most_examples(self, renderer: Renderer) -> int:
+        """Returns the most in-context examples that a query may get."""
         return 0
 
     def after_examples(self, own: Ragged, queries: Ragged, responses: Ragged, renderer: Renderer) -> Ragged:
-        """Each of `own` after as many of the same examples as fit."""
+        """Returns each text of `own` with examples before it: as many of the first ones as fit.
+
+        Args:
+            own: The ids of the rendered queries that are to be embedded.
+            queries: The ids of the examples' rendered queries. All of `own` get the same examples.
+            responses: The ids of the examples' responses.
+        """
         raise UserError("In-context examples need data/collator=in_context.")
 
-    def _examples(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Examples | None:
-        return None
+    def __known_positives(self, rows: Rows, rng: Randomness, kind: EmbedKind, identities: Array) -> Array:
+        def passages_of_all_ranks() -> Array:
+            if rows.global_batch is rows:
+                return identities
+            group = draw_group(self, rows.global_batch, rng.global_batch, kind.group_size)
+            return rows.texts.identities(group.references.ravel())
 
-    def _costs(self, rows: Rows) -> Array:
-        kind, rng = kind_of(rows.tasks[0]), RowRandomness(rows)
-        slots, filled = draw_slots(rows, rng, kind.group_size)
-        passages = rows.texts.lengths(rows["passages"].pick(slots).ravel()).reshape(slots.shape)
-        queries = rows.texts.lengths(rows["query"].flat())
-        if examples := self._examples(rows, rng, kind):
-            queries = queries + examples.ids.lengths
-        return queries.clip(max=self.query_max_len) + (passages.clip(max=self.passage_max_len) * filled).sum(axis=1)
+        known = rows.context(EmbedContext, "embed_same_task").known_positives[rows.split]
+        return known.among(rows.stored_ids, identities, passages_of_all_ranks)
 
-    def _queries(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Ragged:
-        ids, renderer = rows.texts.tokens(rows["query"].flat()), kind.renderer
-        if examples := self._examples(rows, rng, kind):
+    def __queries(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Ragged:
+        ids = rows.texts.tokens(rows["query"].flat())
+        examples = hooks_of(self).draw_examples(rows, rng, kind)
+        if examples:
             ids = Ragged.join([examples.ids, ids])
-        return renderer.finish(ids, self.query_max_len, renderer.query.ending, rows["instructed"] > 0)
+        return kind.renderer.finish(ids, self.query_max_len, kind.renderer.query.ending, rows["instructed"] > 0)
 
-    def _passages(self, rows: Rows, rng: Randomness, kind: EmbedKind, references: Array, positives: Array) -> Ragged:
-        ids, renderer = rows.texts.tokens(references), kind.renderer
+    def __passages(self, rows: Rows, rng: Randomness, kind: EmbedKind, group: Group) -> Ragged:
+        ids = rows.texts.tokens(group.references.ravel())
         ending, has_ending = kind.passage_ending(rows["instructed"] > 0)
         if self.shuffle_ratio and rows.training:
-            is_long = rows["long_positives"].pick(positives[:, None])[:, 0] > 0
+            is_long = rows["long_positives"].pick(group.slots[:, :1])[:, 0] > 0
             chosen = is_long & (rng.uniform("shuffle")[:, 0] < self.shuffle_ratio)
-            ids = _shuffle_positives(ids, chosen, rows["passage_opening"], len(ending) * has_ending, rng)
-        return renderer.finish(ids, self.passage_max_len, ending, has_ending.repeat(kind.group_size))
+            ending_lengths = np.where(has_ending, len(ending), 0)
+            ids = _shuffle_positives(ids, chosen, rows["passage_opening"], ending_lengths, rng)
+        return kind.renderer.finish(ids, self.passage_max_len, ending, has_ending.repeat(kind.group_size))
 
-    def _teacher_scores(self, rows: Rows, slots: Array) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    def __teacher_scores(self, rows: Rows, slots: Array) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """Returns the batch's `teacher_scores` and `teacher_mask`."""
+        if not self.knowledge_distillation:
+            return None, None
         # By the global batch, so that all ranks agree on whether there are any.
-        if not self.knowledge_distillation or not (rows["scored"].any() or rows.global_batch["scored"].any()):
+        if not (rows["scored"].any() or rows.global_batch["scored"].any()):
             return None, None
         scored = (rows["scored"] > 0) & rows.is_real
         scores = np.zeros(slots.shape, np.float32)
         scores[scored] = rows["scores"].take(scored).pick(slots[scored])
         return torch.from_numpy(scores.ravel()), torch.from_numpy(scored)
 
-    def _pad(self, ids: Ragged, limit: int, renderer: Renderer) -> ModelInputs | list[ModelInputs]:
-        size, pad_id = self.sub_batch_size or len(ids), renderer.tokenizer.pad_id
+    def __pad(self, ids: Ragged, limit: int, renderer: Renderer) -> ModelInputs | list[ModelInputs]:
+        size = self.sub_batch_size or len(ids)
+        pad_id = renderer.tokenizer.pad_id
         parts = [
-            pad(part, pad_id, side=self.padding_side, multiple_of=self.pad_to_multiple_of, limit=limit)
-            for part in (ids.take(slice(start, start + size)) for start in range(0, len(ids), size))
+            pad(ids.take(block), pad_id, side=self.padding_side, multiple_of=self.pad_to_multiple_of, limit=limit)
+            for block in blocks(len(ids), size)
         ]
         return parts if self.sub_batch_size else parts[0]
 
@@ -188,10 +239,12 @@ class InContextCollator(ContrastiveCollator):
         return 0 if renderer.tokenizer.pretrained.cls_token else _DECODER_EXAMPLES
 
     def example_room(self, renderer: Renderer) -> int:
-        """How many tokens the examples of one query may have together."""
-        return renderer.room(self.query_max_len - (self.reserved_query_len or min(512, self.query_max_len // 2)))
+        """Returns how many tokens the examples of one query may have together."""
+        reserved = self.reserved_query_len or min(512, self.query_max_len // 2)
+        return renderer.room(self.query_max_len - reserved)
 
     def example_pieces(self, queries: Ragged, responses: Ragged, renderer: Renderer) -> list[Ragged]:
+        """Returns the pieces that `Ragged.join` makes examples of: the cut query, the cut response and a blank line."""
         ending = renderer.query.ending
         return [
             *cut(queries, self.example_query_max_len + len(ending), ending, np.ones(len(queries), bool)),
@@ -201,75 +254,111 @@ class InContextCollator(ContrastiveCollator):
 
     def after_examples(self, own: Ragged, queries: Ragged, responses: Ragged, renderer: Renderer) -> Ragged:
         examples = Ragged.join(self.example_pieces(queries, responses, renderer))
-        ends = np.cumsum([0, *examples.lengths])
-        taken = ends[np.searchsorted(ends, self._room_before(own.lengths, renderer).clip(min=0), side="right") - 1]
-        return Ragged.join([Ragged.repeat(examples.flat(), len(own)).head(taken), own])
+        tokens_of_first = np.cumsum([0, *examples.lengths])  # at index n, the tokens of the first n examples
+        room = self.__room_before(own.lengths, renderer).clip(min=0)
+        counts = np.searchsorted(tokens_of_first, room, side="right") - 1
+        prefixes = Ragged.repeat(examples.flat(), len(own)).head(tokens_of_first[counts])
+        return Ragged.join([prefixes, own])
 
-    def _room_before(self, lengths: Array, renderer: Renderer) -> Array:
-        return np.minimum(self.example_room(renderer), renderer.room(self.query_max_len) - lengths)
-
-    def _examples(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Examples | None:
-        pool, allowed = rows.global_batch, self.most_examples(kind.renderer)
-        most = min(allowed, len(pool) - 1)
+    @hook
+    def draw_examples(self, rows: Rows, rng: Randomness, kind: EmbedKind) -> Examples | None:
+        most_allowed = self.most_examples(kind.renderer)
+        other_rows = len(rows.global_batch) - 1
+        most = min(most_allowed, other_rows)
         if not most or not self.uses_examples(kind):
             return None
 
-        others = rng.sample("examples", len(pool) - 1, most)  # [B, most]
-        others += others >= rows.positions[:, None]
-        candidates = rows._others(others.ravel())
+        # Each query gets `most` candidates, and draws how many of the first it wants.
+        positions = rng.sample("examples", other_rows, most)  # [B, most]
+        positions += positions >= rows.positions[:, None]  # steps over the query's own row
+        candidates = rows.of_global_batch(positions.ravel())
         responses = candidates["responses"]
-        wanted = np.arange(most) < rng.integers("example count", allowed + 1)[:, None]
-        wanted &= (rows["instructed"] > 0)[:, None] & (responses.lengths.reshape(others.shape) > 0)
+        is_drawn = np.arange(most) < rng.integers("example count", most_allowed + 1)[:, None]
+        has_response = responses.lengths.reshape(positions.shape) > 0
+        is_drawn &= (rows["instructed"] > 0)[:, None] & has_response
 
-        givers = np.flatnonzero(wanted)
-        answers = responses.take(givers).pick(_draw_positives(candidates, RowRandomness(candidates))[givers, None])[
-            :, 0
-        ]
-        queries = candidates["query"].flat()[givers]
+        # An example answers with the positive that its row has in this same batch.
+        drawn = np.flatnonzero(is_drawn)
+        positives = _draw_positives(candidates, candidates.rng)[drawn]
+        answers = responses.take(drawn).pick(positives[:, None])[:, 0]
+        queries = candidates["query"].flat()[drawn]
         pieces = self.example_pieces(rows.texts.tokens(queries), rows.texts.tokens(answers), kind.renderer)
 
-        lengths = np.zeros(wanted.shape, np.int64)
-        lengths[wanted] = sum(piece.lengths for piece in pieces)
-        room = self._room_before(rows.texts.lengths(rows["query"].flat()), kind.renderer)
-        fits = (lengths.cumsum(axis=1) <= room[:, None]) & wanted  # false from the first that overflows
-        examples = Ragged.join([piece.only(fits[wanted]) for piece in pieces])
+        lengths = np.zeros(is_drawn.shape, np.int64)
+        lengths[is_drawn] = sum(piece.lengths for piece in pieces)
+        room = self.__room_before(rows.texts.lengths(rows["query"].flat()), kind.renderer)
+        fits = (lengths.cumsum(axis=1) <= room[:, None]) & is_drawn  # false from the first that overflows
+        examples = Ragged.join([piece.only(fits[is_drawn]) for piece in pieces])
         ids = Ragged.from_lengths(examples.flat(), (lengths * fits).sum(axis=1))
-        return Examples(ids, wanted.sum(axis=1), fits.sum(axis=1))
+        return Examples(ids, drawn=is_drawn.sum(axis=1), used=fits.sum(axis=1))
+
+    def __room_before(self, lengths: Array, renderer: Renderer) -> Array:
+        """Returns the tokens that examples may take before queries of those lengths. For a long one it is negative."""
+        return np.minimum(self.example_room(renderer), renderer.room(self.query_max_len) - lengths)
 
 
-def _known_positives(rows: Rows, rng: Randomness, kind: EmbedKind, identities: Array) -> Array:
-    def of_all_ranks() -> Array:
-        if (pool := rows.global_batch) is rows:
-            return identities
-        slots, _ = draw_slots(pool, rng.global_batch, kind.group_size)
-        return rows.texts.identities(pool["passages"].pick(slots).ravel())
+def draw_group(collator: ContrastiveCollator, rows: Rows, rng: Randomness, group_size: int) -> Group:
+    """Draws a positive and `group_size - 1` negatives for each row."""
+    positive = _draw_positives(rows, rng)[:, None]
+    available = rows["negatives"][:, None]
+    drawn = np.asarray(hooks_of(collator).draw_negatives(rows, rng, group_size - 1))
+    _check_negatives(collator, drawn, available, group_size - 1)
+    has_negatives = available > 0
+    # A row's stored passages are its positives and then its negatives.
+    slots = np.hstack([positive, np.where(has_negatives, rows["positives"][:, None] + drawn, positive)])
+    is_positive = np.arange(group_size) == 0
+    return Group(slots, references=rows["passages"].pick(slots), is_filled=has_negatives | is_positive)
 
-    return kind.known_positives[rows.split].among(rows._stored_ids, identities, of_all_ranks)
+
+def count_tokens(collator: ContrastiveCollator, rows: Rows) -> Array:
+    """Returns the tokens that the collator will give each row, in its query and in all its passages."""
+    kind = kind_of(rows.tasks[0])
+    rng = rows.rng
+    group = draw_group(collator, rows, rng, kind.group_size)
+    passage_lengths = rows.texts.lengths(group.references.ravel()).reshape(group.slots.shape)
+    passage_lengths = np.where(group.is_filled, passage_lengths.clip(max=collator.passage_max_len), 0)
+    query_lengths = rows.texts.lengths(rows["query"].flat())
+    examples = hooks_of(collator).draw_examples(rows, rng, kind)
+    if examples:
+        query_lengths = query_lengths + examples.ids.lengths
+    return query_lengths.clip(max=collator.query_max_len) + passage_lengths.sum(axis=1)
 
 
 def _draw_positives(rows: Rows, rng: Randomness) -> Array:
     return rng.integers("positive", rows["positives"])
 
 
-def draw_slots(rows: Rows, rng: Randomness, group_size: int) -> tuple[Array, Array]:
-    """[B, G] positions in each row's `passages`, and which of them hold a passage of their own."""
-    positive, wanted = _draw_positives(rows, rng)[:, None], group_size - 1
-    negatives = rows["negatives"][:, None]
-    has_negatives, count = negatives > 0, np.maximum(negatives, 1)
-    # A short list is repeated until it is long enough, and then drawn from without replacement like any other.
-    drawn = rng.sample("negatives", count * -(-wanted // count), wanted) % count
-    slots = np.hstack([positive, np.where(has_negatives, rows["positives"][:, None] + drawn, positive)])
-    return slots, has_negatives | (np.arange(group_size) == 0)
+def _check_negatives(collator: ContrastiveCollator, drawn: Array, available: Array, count: int) -> None:
+    """Refuses a faulty result of `draw_negatives`, which would silently read a positive or another row's text."""
+    if drawn.shape != (len(available), count) or drawn.dtype.kind != "i":
+        problem = f"{drawn.dtype} {list(drawn.shape)}, rather than signed integers {[len(available), count]}"
+    elif (((drawn < 0) | (drawn >= available)) & (available > 0)).any():
+        problem = "an index outside a row's negatives"
+    else:
+        return
+    raise UserError(
+        f"{type(collator).__name__}.draw_negatives gave {problem}. Return `count` indices for each row, from 0 to "
+        'below its rows["negatives"].'
+    )
 
 
-def _shuffle_positives(ids: Ragged, chosen: Array, opening: Array, ending: Array, rng: Randomness) -> Ragged:
-    """Permutes the slices of the chosen rows' positives, leaving the template around the text in place."""
-    ids = Ragged.from_lengths(ids.flat().copy(), ids.lengths)
-    positives = ids.take(slice(None, None, len(ids) // len(chosen)))
-    starts = positives.starts + opening
-    lengths = np.maximum(positives.lengths - opening - ending, 0) * chosen
-    texts, size = Ragged(ids.values, starts, lengths), lengths // _SLICES + 1
-    order = rng.sample("slices", _SLICES, _SLICES)
-    shuffled = Ragged.join([texts.skip(index * size).head(size) for index in order.T])
-    ids.values[Ragged(np.arange(len(ids.values)), starts, lengths).flat()] = shuffled.flat()
-    return ids
+def _shuffle_positives(
+    passages: Ragged, chosen: Array, opening_lengths: Array, ending_lengths: Array, rng: Randomness
+) -> Ragged:
+    """Returns a copy of the B * G passages in which the slices of the chosen rows' positives are permuted.
+
+    The template around the text stays in place. The other arrays are [B].
+    """
+    passages = Ragged.from_lengths(passages.flat().copy(), passages.lengths)
+    group_size = len(passages) // len(chosen)
+    positives = passages.take(slice(None, None, group_size))
+    starts = positives.starts + opening_lengths
+    lengths = np.maximum(positives.lengths - opening_lengths - ending_lengths, 0) * chosen
+    texts = Ragged(passages.values, starts, lengths)
+
+    slice_lengths = lengths // _SLICES + 1
+    order = rng.sample("slices", _SLICES, _SLICES)  # [B, slices]
+    shuffled = Ragged.join([texts.skip(index * slice_lengths).head(slice_lengths) for index in order.T])
+    places = Ragged(np.arange(len(passages.values)), starts, lengths).flat()
+    passages.values[places] = shuffled.flat()
+    return passages

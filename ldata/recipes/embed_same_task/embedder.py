@@ -8,16 +8,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ldata.errors import UserError, warn
+from ldata import Tokenizer, UserError
+from ldata.common import warn
+from ldata.modeling import read_settings, write_pooling, write_settings
 from ldata.recipes.embed_same_task.collator import InContextCollator
-from ldata.recipes.embed_same_task.encoder import TOKENS_WITHOUT_GRADIENT, Encoder
+from ldata.recipes.embed_same_task.encoder import Encoder
 from ldata.recipes.embed_same_task.evaluation.search import Searcher
 from ldata.recipes.embed_same_task.sentence_transformers import write_tokenizer_and_prompts
 from ldata.recipes.embed_same_task.template import Renderer, Template
 from ldata.recipes.embed_same_task.texts import TextEncoder
-from ldata.text.tokenizer import Tokenizer
-from ldata.training.exports import read_settings, write_settings
-from ldata.training.pooling import write_pooling
 
 _RECIPE = "embed_same_task"
 _LENGTHS = (
@@ -43,7 +42,7 @@ class Embedder:
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str], device: str | torch.device = "cpu") -> "Embedder":
-        """Opens the `export` folder of a run."""
+        """Returns the embedder in the `export` folder of a run, on `device`."""
         settings = read_settings(Path(folder).expanduser(), _RECIPE)
         encoder = Encoder(folder, settings["sentence_pooling_method"], settings["normalized"]).to(device).eval()
         renderer = Renderer(Template(**settings["template"]), Tokenizer(folder))
@@ -53,46 +52,47 @@ class Embedder:
     def embed_queries(
         self, texts: Sequence[str], prompt: str | None = None, examples: Sequence[tuple[str, str]] = ()
     ) -> Tensor:
-        """[texts, width]. Also right for passages of sts and clustering.
+        """Returns float32 [texts, width] on the CPU: the embeddings of queries.
+
+        Use it for the passages of sts and clustering tasks too, since those are templated like queries.
 
         Args:
-            prompt: What the rows of the task had.
+            prompt: The instruction that the rows of the task had. See `prompts`.
             examples: (query, response) pairs. As many of the first as fit go before each query.
         """
         if self._texts.renderer.template.instruction(prompt) is None and all(self.prompts.values()):
             warn("The model was trained with instructions, and these queries have none. Pass one of `prompts`.")
-        if self._are_none(texts):
+        _refuse_single_string(texts)
+        if len(texts) == 0:
             return torch.empty(0, self._encoder.width)
-        return self._searcher.embed_all(self._texts.queries(list(texts), [prompt] * len(texts), examples))
+        ids = self._texts.queries(list(texts), [prompt] * len(texts), examples)
+        return Searcher(self._encoder.embed).embed_all(ids)
 
     def embed_passages(self, texts: Sequence[str]) -> Tensor:
-        if self._are_none(texts):
+        """Returns float32 [texts, width] on the CPU: the embeddings of passages."""
+        _refuse_single_string(texts)
+        if len(texts) == 0:
             return torch.empty(0, self._encoder.width)
-        return self._searcher.embed_all(self._texts.passages(list(texts)))
+        ids = self._texts.passages(list(texts))
+        return Searcher(self._encoder.embed).embed_all(ids)
 
-    @property
-    def _searcher(self) -> Searcher:
-        return Searcher(lambda ids: self._encoder.embed(ids, TOKENS_WITHOUT_GRADIENT))
 
-    @staticmethod
-    def _are_none(texts: Sequence[str]) -> bool:
-        if isinstance(texts, str):
-            raise UserError("The texts to embed are one string. Pass a list of strings.")
-        return not len(texts)
+def write_embedder(folder: Path, encoder: Encoder, texts: TextEncoder, prompts: dict[str, str | None]) -> None:
+    """Writes all of an export but the model's weights."""
+    lengths = texts.lengths
+    module = write_tokenizer_and_prompts(folder, texts, prompts, normalized=encoder.normalized)
+    longest = max(lengths.query_max_len, lengths.passage_max_len)
+    write_pooling(folder, encoder.pooling, encoder.width, normalized=encoder.normalized, max_length=longest, **module)
+    settings = {
+        "template": asdict(texts.renderer.template),
+        "prompts": prompts,
+        **{name: getattr(lengths, name) for name in _LENGTHS if hasattr(lengths, name)},
+        "sentence_pooling_method": encoder.pooling,
+        "normalized": encoder.normalized,
+    }
+    write_settings(folder, _RECIPE, settings)
 
-    def _save(self, folder: Path) -> None:
-        """All but the model's weights."""
-        encoder, lengths = self._encoder, self._texts.lengths
-        module = write_tokenizer_and_prompts(folder, self._texts, self.prompts, normalized=encoder.normalized)
-        longest = max(lengths.query_max_len, lengths.passage_max_len)
-        write_pooling(
-            folder, encoder.pooling, encoder.width, normalized=encoder.normalized, max_length=longest, **module
-        )
-        settings = {
-            "template": asdict(self._texts.renderer.template),
-            "prompts": self.prompts,
-            **{name: getattr(lengths, name) for name in _LENGTHS if hasattr(lengths, name)},
-            "sentence_pooling_method": encoder.pooling,
-            "normalized": encoder.normalized,
-        }
-        write_settings(folder, _RECIPE, settings)
+
+def _refuse_single_string(texts: Sequence[str]) -> None:
+    if isinstance(texts, str):
+        raise UserError("The texts to embed are one string. Pass a list of strings.")

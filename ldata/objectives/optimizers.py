@@ -1,0 +1,169 @@
+"""Describes optimisers, each with a warm-up and a schedule for its learning rate."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LambdaLR
+
+from ldata.common.errors import UserError, check_choice, check_int, check_number
+from ldata.common.hooks import hook, hooks_of
+
+# The name of each schedule in transformers. "plateau" is `_Plateau` instead.
+_SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant_with_warmup", "plateau": None}
+_PLATEAU_THRESHOLD = 1e-4  # the share by which a loss must fall to count as better
+
+
+@dataclass
+class _Plateau:
+    """Gives the factor on the learning rate at a step, for the schedule "plateau".
+
+    `LambdaLR` keeps its fields in checkpoints.
+
+    Attributes:
+        warmup: The steps over which the rate rises from 0.
+        lowest: The factor does not fall below this.
+        best: The lowest validation loss so far.
+        waited: The validations since the loss last improved or the factor last fell.
+    """
+
+    warmup: int
+    lowest: float
+    factor: float = 1.0
+    best: float = math.inf
+    waited: int = 0
+
+    def __call__(self, step: int) -> float:
+        warmed_up = step / self.warmup if step < self.warmup else 1
+        return self.factor * warmed_up
+
+    def observe(self, loss: float, patience: int) -> None:
+        """Takes note of a validation loss, and lowers the factor tenfold once `patience` is used up."""
+        self.waited += 1
+        if loss < self.best * (1 - _PLATEAU_THRESHOLD):
+            self.best = loss
+            self.waited = 0
+        elif self.waited > patience:
+            lowered = max(self.factor / 10, self.lowest)
+            self.factor = min(lowered, self.factor)  # a `min_lr` above the rate must not raise it
+            self.waited = 0
+
+
+@dataclass(frozen=True)
+class Optimizer(ABC):
+    """The settings of an optimiser and of its learning rate schedule. A subclass implements `make_optimizer`.
+
+    Args:
+        warmup: Steps over which the rate rises from 0; below 1, that share of all steps.
+        schedule: After warm-up the rate stays "constant", or falls to 0 on a "linear" or "cosine" path. On
+            "plateau" it falls tenfold whenever the validation loss has stopped improving.
+        weight_decay: Not applied to biases and normalisation weights.
+        patience: For "plateau", the validations without a better loss that are put up with.
+        min_lr: For "plateau", the lowest rate.
+    """
+
+    warmup: float = 0.1
+    schedule: str = "linear"
+    weight_decay: float = 0.0
+    patience: int = field(default=10, kw_only=True)
+    min_lr: float = field(default=0.0, kw_only=True)
+
+    def __post_init__(self) -> None:
+        check_number("optimizer.warmup", self.warmup)
+        check_number("optimizer.weight_decay", self.weight_decay)
+        check_choice("optimizer.schedule", self.schedule, _SCHEDULES)
+        check_int("optimizer.patience", self.patience, 0)
+        check_number("optimizer.min_lr", self.min_lr)
+        has_plateau_options = self.patience != Optimizer.patience or self.min_lr != Optimizer.min_lr
+        if has_plateau_options and self.schedule != "plateau":
+            raise UserError("optimizer.patience and optimizer.min_lr need optimizer.schedule=plateau. Set that too.")
+
+    def build(self, model: torch.nn.Module, lr: float, steps: float) -> tuple[torch.optim.Optimizer, LambdaLR]:
+        """Returns torch's optimiser for the model's trainable weights, and its scheduler.
+
+        Args:
+            lr: The learning rate at the end of the warm-up.
+            steps: The length of the run, which is negative or infinite if it is not known.
+        """
+        from transformers import get_scheduler
+
+        if steps < 0 or steps == float("inf"):
+            if self.schedule not in ("constant", "plateau") or 0 < self.warmup < 1:
+                raise UserError(
+                    "The learning rate schedule needs the length of the run. Set trainer.max_epochs or "
+                    "trainer.max_steps, or optimizer.schedule=constant with optimizer.warmup in steps."
+                )
+            steps = 0
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        matrices = [parameter for parameter in trained if parameter.ndim > 1]
+        biases_and_norms = [parameter for parameter in trained if parameter.ndim <= 1]
+        groups = [
+            {"params": matrices, "weight_decay": self.weight_decay},
+            {"params": biases_and_norms, "weight_decay": 0.0},
+        ]
+        optimizer = hooks_of(self).make_optimizer(groups, lr)
+        warmup_steps = int(self.warmup * steps if self.warmup < 1 else self.warmup)
+        name_in_transformers = _SCHEDULES[self.schedule]
+        if name_in_transformers:
+            return optimizer, get_scheduler(name_in_transformers, optimizer, warmup_steps, int(steps))
+        lowest_factor = self.min_lr / lr if lr else 0
+        return optimizer, LambdaLR(optimizer, _Plateau(warmup_steps, lowest_factor))
+
+    def observe(self, scheduler: Any, validation_loss: float) -> None:
+        """Tells the scheduler that `build` made about a validation loss. Only "plateau" makes use of it."""
+        if self.schedule == "plateau":
+            scheduler.lr_lambdas[0].observe(validation_loss, self.patience)
+
+    @hook
+    def states_per_weight(self) -> int:
+        """Returns how many tensors of a weight's size the optimiser keeps for it."""
+        return 2
+
+    @abstractmethod
+    def make_optimizer(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer:
+        """Returns torch's optimiser for those parameter groups."""
+
+
+@dataclass(frozen=True)
+class AdamW(Optimizer):
+    """Trains with `torch.optim.AdamW`, which is fused on CPUs and CUDA devices."""
+
+    beta1: float = 0.9
+    beta2: float = 0.999
+    eps: float = 1e-8
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for option in ("beta1", "beta2", "eps"):
+            check_number(f"optimizer.{option}", getattr(self, option), 0, 0.999999)
+
+    @hook
+    def make_optimizer(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer:
+        device_types = {weight.device.type for group in groups for weight in group["params"]}
+        fused = True if device_types <= {"cpu", "cuda"} else None  # None leaves the choice to torch
+        betas = (float(self.beta1), float(self.beta2))
+        optimizer = torch.optim.AdamW(groups, lr, betas, self.eps, fused=fused)
+        # Lightning refuses to clip for an optimiser that would unscale gradients itself, even under bf16.
+        optimizer._step_supports_amp_scaling = False  # noqa: SLF001
+        return optimizer
+
+
+@dataclass(frozen=True)
+class SGD(Optimizer):
+    """Trains with `torch.optim.SGD`, by default without momentum."""
+
+    momentum: float = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("optimizer.momentum", self.momentum, 0, 1)
+
+    @hook
+    def states_per_weight(self) -> int:
+        return 1 if self.momentum else 0
+
+    @hook
+    def make_optimizer(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer:
+        return torch.optim.SGD(groups, lr=lr, momentum=self.momentum)

@@ -1,1 +1,0 @@
-"""What a data module says about its data."""

@@ -1,0 +1,1 @@
+"""Carries out the commands: reads Hydra's configs, builds and runs the trainer, and writes outputs and reports."""

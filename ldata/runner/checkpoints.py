@@ -1,0 +1,195 @@
+"""Writes `last.ckpt`, and finds and checks the checkpoint that a run starts from."""
+
+import logging
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.callbacks import Checkpoint
+
+from ldata.common import ranks, resume
+from ldata.common.errors import UserError, check_int, first_line, warn
+from ldata.common.hooks import hook, hooks_of
+from ldata.datamodule.base import DataModule, pipeline_of
+from ldata.datamodule.lightning_internals import can_stop_early, is_accumulating, is_validation_due
+from ldata.objectives.base import Objective, frozen_weights
+from ldata.runner.saving import is_whole, save_whole
+
+log = logging.getLogger(__name__)
+
+_PREVIOUS = "previous.ckpt"
+
+
+def last_checkpoint(output_dir: str | Path) -> Path:
+    """Returns the path of a run's `last.ckpt`, whether or not it exists."""
+    return Path(output_dir, "checkpoints", "last.ckpt")
+
+
+def kept_checkpoints(output_dir: str | Path) -> list[Path]:
+    """Returns the checkpoints in a run's folder that it can resume from, the newest first."""
+    last = last_checkpoint(output_dir)
+    return [path for path in (last, last.with_name(_PREVIOUS)) if path.exists()]
+
+
+class LastCheckpoint(Checkpoint):
+    """Keeps `last.ckpt` current: every `every_n_steps`, after each epoch, and when the run stops within one.
+
+    `ModelCheckpoint` takes only one of these triggers, files a run stopped mid-epoch as an epoch's end, and saves
+    before a validation that is due, which a resumed run then skips. The checkpoint that a save replaces is kept
+    as `previous.ckpt`.
+    """
+
+    def __init__(self, output_dir: str, every_n_steps: int | None = None) -> None:
+        check_int("callbacks.checkpoint.every_n_steps", every_n_steps, optional=True)
+        self._path = last_checkpoint(output_dir)
+        self._every_n_steps = every_n_steps
+        self._saved_step: int | None = None
+        self._owes_validation = False
+
+    def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if self._is_due(trainer) and is_between_steps(trainer):
+            hooks_of(self).save_now(trainer)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._owes_validation = trainer.state.fn == "fit"
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._owes_validation = False
+        is_within_epoch = trainer.state.fn == "fit" and not trainer.sanity_checking and not trainer.is_last_batch
+        if is_within_epoch and self._is_due(trainer):
+            hooks_of(self).save_now(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        hooks_of(self).save_now(trainer)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._owes_validation and "loops" in checkpoint:
+            # On resuming, Lightning runs a whole validation if it finds one broken off in its first batch.
+            in_first_batch = {"ready": 1, "started": 1, "processed": 0, "completed": 0}
+            progress = checkpoint["loops"]["fit_loop"]["epoch_loop.val_loop.batch_progress"]
+            progress["total"] = in_first_batch
+            progress["current"] = dict(in_first_batch)
+            progress["is_last_batch"] = False
+
+    def _is_due(self, trainer: Trainer) -> bool:
+        step = trainer.global_step
+        is_stopping = step == trainer.max_steps or (trainer.should_stop and can_stop_early(trainer))
+        is_at_interval = self._every_n_steps is not None and step % self._every_n_steps == 0
+        return (is_stopping or is_at_interval) and not is_accumulating(trainer)
+
+    @hook
+    def save_now(self, trainer: Trainer) -> None:
+        """Saves the current step, unless that is done. Every rank must call it."""
+        if self._saved_step != trainer.global_step:
+            save_whole(trainer, self._path, weights_only=False, keep_as=self._path.with_name(_PREVIOUS))
+            self._saved_step = trainer.global_step
+
+    @hook
+    def checkpoint_path(self) -> Path:
+        """Returns the file that it keeps current."""
+        return self._path
+
+
+def is_between_steps(trainer: Trainer) -> bool:
+    """Returns whether a new optimiser step follows the batch that has just ended.
+
+    It does not if a validation or the epoch's end comes first, or if gradients are still being accumulated.
+    """
+    data = getattr(trainer, "datamodule", None)
+    validates = pipeline_of(data).validates if isinstance(data, DataModule) else True
+    return not (trainer.is_last_batch or (validates and is_validation_due(trainer)) or is_accumulating(trainer))
+
+
+def find_resume(setting: Any, output_dir: Path, *, is_verified: bool = False) -> Path | None:
+    """Returns the checkpoint that the setting `resume` asks for, or None if the run starts at step 0.
+
+    Args:
+        setting: None, a path, or "auto" for the newest whole checkpoint in `output_dir`.
+        is_verified: Whether another rank has read that checkpoint whole, so that this one need not.
+    """
+    if setting is None:
+        return None
+    if setting != "auto":
+        path = Path(str(setting)).expanduser()
+        if not is_verified and path.is_file() and zipfile.is_zipfile(path) and not is_whole(path):
+            raise UserError(f"resume: {path} is damaged. Choose another checkpoint.")
+        return path
+    checkpoints = kept_checkpoints(output_dir)
+    if is_verified:  # the rank that did so has also put damaged ones aside
+        return checkpoints[0] if checkpoints else None
+    if not checkpoints:
+        log.info("resume=auto: there is no %s yet, so the run starts at step 0", last_checkpoint(output_dir))
+        return None
+    return _newest_whole(checkpoints)
+
+
+def _newest_whole(checkpoints: list[Path]) -> Path:
+    """Returns the first checkpoint that is whole, and renames the damaged ones before it."""
+    whole = next(filter(is_whole, checkpoints), None)
+    if whole is None:
+        names = " and ".join(map(str, checkpoints))
+        raise UserError(f"resume=auto finds only damaged checkpoints: {names}. To start at step 0, remove them.")
+    for damaged in checkpoints[: checkpoints.index(whole)]:  # or the next save would keep it in place of the whole one
+        aside = damaged.replace(f"{damaged}.damaged")
+        warn(f"resume=auto passes over {damaged}, which is damaged. It is now {aside.name}.")
+    return whole
+
+
+def check_resume(path: Path, data: DataModule, objective: Objective) -> None:
+    """Raises a `UserError` if the checkpoint was made with other data or settings.
+
+    Lightning's restore would refuse it too, but on every rank at once. Here it is refused once.
+    """
+    if ranks.are_joined() and not path.exists():
+        raise UserError(f"resume: this node cannot see {path}. Put output_dir on a file system that all nodes share.")
+    checkpoint = _read("resume", path)
+    name = type(data).__qualname__
+    if name not in checkpoint or resume.OBJECTIVE_KEY not in checkpoint:
+        raise resume.other_class_error(name)
+    data.load_state_dict(checkpoint[name])
+    resume.check_same(checkpoint[resume.OBJECTIVE_KEY], objective.run_settings())
+    log.info("Resuming from %s, after step %d", path, checkpoint["global_step"])
+
+
+def check_data_of_run(output_dir: Path, data: DataModule) -> None:
+    """Raises a `UserError` if the data would not give the batches of the run in `output_dir`.
+
+    Only a checkpoint can tell, so any data passes for a run that has left none.
+    """
+    checkpoints = kept_checkpoints(output_dir)
+    if not checkpoints:
+        return
+    saved = _read("output_dir", checkpoints[0]).get(type(data).__qualname__)
+    changes = resume.changes(saved, pipeline_of(data).fingerprint()) if saved else "  another recipe"
+    if changes:
+        raise UserError(
+            f"The run in {output_dir} had other data or settings, and so other batches:\n{changes}\nRestore them, "
+            "or preview with +data=NAME and without output_dir."
+        )
+
+
+def load_weights(path: Path, objective: Objective) -> None:
+    """Loads a checkpoint's weights into the objective. Frozen weights that it lacks stay as they are."""
+    try:
+        objective.load_state_dict(frozen_weights(objective) | _read("init_from", path)["state_dict"])
+    except RuntimeError as error:
+        mismatch = str(error).splitlines()[-1].strip()[:200]
+        raise UserError(
+            f"init_from: the weights in {path} do not fit the model ({mismatch}). "
+            "Use the model.name and template of that run, or set model.name to its export folder."
+        ) from error
+
+
+def _read(option: str, path: Path) -> dict[str, Any]:
+    """Returns a checkpoint's content. `option` is the setting that a message blames."""
+    fix = "Give the path of a run's checkpoints/last.ckpt."
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except (OSError, RuntimeError, pickle.UnpicklingError) as error:
+        raise UserError(f"{option}: {path} does not open as a checkpoint ({first_line(error)}). {fix}") from error
+    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+        raise UserError(f"{option}: {path} is not a Lightning checkpoint. {fix}")
+    return checkpoint

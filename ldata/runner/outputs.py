@@ -1,0 +1,128 @@
+"""What a run writes to its `output_dir`, other than checkpoints and logs."""
+
+import json
+import math
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+from pytorch_lightning import Callback, Trainer
+
+from ldata.common.errors import UserError, first_line
+from ldata.common.files import atomic_write, flush_to_disk, write_json, write_whole
+from ldata.objectives.base import Objective
+from ldata.runner.checkpoints import kept_checkpoints, last_checkpoint
+from ldata.runner.config import without_credentials
+
+# Matches val/loss and test/rouge/rouge1, but not the metric of a single task, whose name has a further part.
+_HEADLINE = re.compile(r"\w+/(rouge/|with_examples/)?[^/]+")
+_CONFIG_HEADER = b"# The config of an ldata run.\n"
+
+
+def check_nothing_is_overwritten(output_dir: Path, resumed: Path | None) -> None:
+    """Raises `UserError` if the folder holds another run, or files that this run would overwrite.
+
+    A run may write over its own files, which it does when the `resumed` checkpoint is one of this folder's.
+    """
+    if resumed and resumed.resolve().is_relative_to(last_checkpoint(output_dir).parent.resolve()):
+        return
+    if kept_checkpoints(output_dir):
+        raise UserError(
+            f"output_dir: {output_dir} holds a run. Continue it with resume=auto, or choose another folder."
+        )
+    results = [output_dir / name for name in ("export", "metrics.json", "predictions.jsonl")]
+    taken = [path for path in results if path.exists()]
+    # Our own config alone is a run that stopped before its first checkpoint, or the first rank of this one.
+    config = output_dir / "config.yaml"
+    if config.exists() and not config.read_bytes().startswith(_CONFIG_HEADER):
+        taken.append(config)
+    if taken:
+        raise UserError(f"output_dir: the run would overwrite {taken[0]}. Choose another folder.")
+
+
+def write_config(output_dir: Path, config: DictConfig) -> None:
+    """Writes the resolved config to `config.yaml`, without credentials."""
+    shown = OmegaConf.to_yaml(without_credentials(OmegaConf.to_container(config, resolve=True)))
+    try:
+        write_whole(output_dir / "config.yaml", _CONFIG_HEADER + shown.encode())
+    except OSError as error:
+        raise UserError(f"output_dir: cannot write to {output_dir} ({error}). Choose another folder.") from error
+
+
+def write_export(output_dir: Path, objective: Objective) -> None:
+    """Exports the model to the folder `export`, which is whole or absent at every moment."""
+    folder = output_dir / "export"
+    draft = output_dir / ".export.tmp"
+    old = output_dir / ".export.old"
+    for left_over in (draft, old):
+        shutil.rmtree(left_over, ignore_errors=True)
+    with atomic_write(folder, draft, keep_as=old, discard_on=()):
+        _export_to_draft(objective, draft, folder)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def _export_to_draft(objective: Objective, draft: Path, folder: Path) -> None:
+    try:
+        objective.export(draft)
+        flush_to_disk(draft)
+    except Exception as error:
+        shutil.rmtree(draft, ignore_errors=True)
+        if isinstance(error, OSError) or "os error" in str(error):  # as the Rust libraries put it
+            raise UserError(
+                f"output_dir: cannot write {folder} ({first_line(error)}). Make room, and run again with resume=auto."
+            ) from error
+        raise
+
+
+def write_predictions(output_dir: Path, predictions: Sequence[Mapping[str, Any]]) -> None:
+    """Writes `predictions.jsonl`, with one prediction on each line."""
+    lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in predictions)
+    write_whole(output_dir / "predictions.jsonl", "".join(lines).encode())
+
+
+class Metrics(Callback):
+    """Keeps the latest value of every logged metric, which Lightning forgets between fitting, validating and testing.
+
+    Attributes:
+        latest: The values by name.
+        validated_at: The step of the last validation, not counting the sanity check.
+    """
+
+    def __init__(self) -> None:
+        self.latest: dict[str, float] = {}
+        self.validated_at: int | None = None
+
+    def on_validation_end(self, trainer: Trainer, *args: Any) -> None:
+        if not trainer.sanity_checking:
+            self.validated_at = trainer.global_step
+
+    def teardown(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        self.latest |= {name: float(value) for name, value in trainer.callback_metrics.items()}
+
+    def headlines(self) -> str:
+        """Returns the metrics as one line of text, without the figures of single tasks."""
+        return ", ".join(f"{name} {value:g}" for name, value in self.latest.items() if _HEADLINE.fullmatch(name))
+
+    def write(self, output_dir: Path, step: int) -> None:
+        """Writes the step and the latest values to `metrics.json`."""
+        path = output_dir / "metrics.json"
+        # Resuming a finished run trains no step, and must not lose the training figures of its last one.
+        earlier = json.loads(path.read_bytes()) if path.exists() else {}
+        values = {}
+        for name, value in earlier.items():
+            if name.startswith("train/") and earlier["step"] == step:
+                values[name] = value
+        for name, value in self.latest.items():
+            values[name] = _json_number(value)
+        write_json(path, {"step": step, **dict(sorted(values.items()))})
+
+
+def _json_number(value: float) -> float | None:
+    if not math.isfinite(value):  # JSON has no NaN
+        return None
+    if isinstance(value, int):
+        return value
+    return float(f"{value:.7g}")  # it was logged as float32
