@@ -59,7 +59,11 @@ def constant_docstring(package: Any, name: str) -> str | None:
     tree = ast.parse(inspect.getsource(importlib.import_module(module, package.__name__)))
     for statement, following in pairwise(tree.body):
         if isinstance(statement, ast.Assign | ast.AnnAssign) and isinstance(following, ast.Expr):
-            assigned = [node.id for node in ast.walk(statement) if isinstance(getattr(node, "ctx", None), ast.Store)]
+            assigned = [
+                node.id
+                for node in ast.walk(statement)
+                if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+            ]
             if name in assigned:
                 return ast.literal_eval(following.value)
     return None

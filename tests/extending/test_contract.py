@@ -53,7 +53,11 @@ def private_names(tree):
     names |= {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
     for statement in tree.body:
         if isinstance(statement, ast.Assign | ast.AnnAssign):
-            names |= {node.id for node in ast.walk(statement) if isinstance(getattr(node, "ctx", None), ast.Store)}
+            names |= {
+                node.id
+                for node in ast.walk(statement)
+                if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
+            }
     return {name for name in names if name.startswith("_") and not name.startswith("__")}
 
 
