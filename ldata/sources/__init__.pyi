@@ -7,11 +7,11 @@ from .columns import mapped_fields as mapped_fields
 from .columns import plain_column_name as plain_column_name
 from .columns import unknown_shape as unknown_shape
 from .derived import DerivedInput as DerivedInput
+from .fields import Row as Row
 from .inputs import Advance as Advance
 from .inputs import Input as Input
 from .inputs import NumberedRows as NumberedRows
 from .inputs import Part as Part
-from .inputs import Row as Row
 from .inputs import converted as converted
 from .inputs import unreported as unreported
 from .names import split_named as split_named
