@@ -85,7 +85,8 @@ class GlobalBatch:
         first_replica = replica - replica % RANKS_BALANCED_TOGETHER
         group_stop = min((first_replica + RANKS_BALANCED_TOGETHER) * share_size, self.planned.size)
         group_places = np.arange(first_replica * share_size, group_stop)
-        costs = row_costs(self.rows_at(group_places))
+        is_whole_batch = len(group_places) == self.planned.size  # whose ids then need no second look-up
+        costs = row_costs(self.whole if is_whole_batch else self.rows_at(group_places))
         if costs is None:
             return None
         rows_per_replica = np.bincount(group_places // share_size - first_replica).tolist()

@@ -301,8 +301,10 @@ def draw_group(collator: ContrastiveCollator, rows: Rows, rng: Randomness, group
     """Draws a positive and `group_size - 1` negatives for each row."""
     positive = _draw_positives(rows, rng)[:, None]
     available = rows["negatives"][:, None]
-    drawn = np.asarray(hooks_of(collator).draw_negatives(rows, rng, group_size - 1))
-    _check_negatives(collator, drawn, available, group_size - 1)
+    draw_negatives = hooks_of(collator).draw_negatives
+    drawn = np.asarray(draw_negatives(rows, rng, group_size - 1))
+    if getattr(draw_negatives, "__func__", None) is not ContrastiveCollator.draw_negatives:
+        _check_negatives(collator, drawn, available, group_size - 1)
     has_negatives = available > 0
     # A row's stored passages are its positives and then its negatives.
     slots = np.hstack([positive, np.where(has_negatives, rows["positives"][:, None] + drawn, positive)])
