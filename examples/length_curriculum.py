@@ -7,10 +7,11 @@ import ldata
 
 class ShortRowsFirst(ldata.InstructDataModule):
     def plan(self, split, tasks):
+        plan = super().plan(split, tasks)
         if split != "train":
-            return super().plan(split, tasks)
-        row_ids = np.concatenate(list(tasks.values()))
+            return plan
+        # The rows of the usual first epoch, so that the weights in data.tasks still count.
+        row_ids = np.concatenate([plan.row_ids(0, step) for step in range(len(plan))])
         lengths = ldata.pipeline_of(self).prepared.read("input_ids", row_ids).lengths
         rising = {ldata.Task(name="all"): row_ids[np.argsort(lengths, kind="stable")]}
-        in_that_order = ldata.SequentialSampler(self.sampler.batch_size, self.sampler.drop_last)
-        return in_that_order.plan_training(rising, self.seed)
+        return ldata.SequentialSampler(self.sampler.batch_size).plan_training(rising, self.seed)

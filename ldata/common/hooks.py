@@ -6,9 +6,8 @@ its hooks through `hooks_of`, which sees only the methods that are marked with `
 
 import inspect
 from collections.abc import Callable
-from functools import cache
-from types import MethodType
-from typing import Any, TypeVar, cast
+from functools import cache, partial
+from typing import Any, TypeVar, cast, overload
 
 from ldata.common.errors import warn
 
@@ -18,8 +17,12 @@ Owner = TypeVar("Owner")
 _MARK = "is_ldata_hook"
 
 
-def hook(method: Method) -> Method:
-    """Marks a method as the override of one of ldata's hooks.
+@overload
+def hook(method: Method) -> Method: ...
+@overload
+def hook(*, new: bool) -> Callable[[Method], Method]: ...
+def hook(method: Any = None, *, new: bool = False) -> Any:
+    """Marks a method as the override of one of ldata's hooks. `@hook(new=True)` declares a hook of your own.
 
     Example:
         class Balanced(ldata.DataModule):
@@ -27,7 +30,9 @@ def hook(method: Method) -> Method:
             def row_costs(self, rows):
                 return rows["ids"].lengths
     """
-    setattr(method, _MARK, True)
+    if method is None:
+        return partial(hook, new=new)
+    setattr(_function_of(method), _MARK, "new" if new else "override")
     return method
 
 
@@ -44,7 +49,7 @@ def class_of_hook(cls: type, name: str) -> type | None:
     unmarked: list[type] = []
     for base in cls.__mro__:
         member = vars(base).get(name)
-        if getattr(member, _MARK, False) is True:
+        if _mark_of(member):
             for subclass in unmarked:
                 _warn_once(subclass.__qualname__, name)
             return base
@@ -60,12 +65,38 @@ class _Hooks:
 
     def __init__(self, owner: object) -> None:
         self._owner = owner
+        _warn_about_stray_marks(type(owner))
 
     def __getattr__(self, name: str) -> Any:
         if cls := class_of_hook(type(self._owner), name):
-            return MethodType(vars(cls)[name], self._owner)
+            return vars(cls)[name].__get__(self._owner, type(self._owner))
         # An abstract hook is not marked, since its first implementation cannot have the name by chance.
         return getattr(self._owner, name)
+
+
+def _function_of(member: Any) -> Any:
+    return member.__func__ if isinstance(member, staticmethod | classmethod) else member
+
+
+def _mark_of(member: Any) -> str | None:
+    function = _function_of(member)
+    return vars(function).get(_MARK) if inspect.isfunction(function) else None
+
+
+@cache
+def _warn_about_stray_marks(cls: Any) -> None:
+    """A misspelt hook, or one in the wrong class, would leave the shipped behaviour in place without a word."""
+    for index, base in enumerate(cls.__mro__):
+        if base.__module__.partition(".")[0] == "ldata":  # its own hooks are declared, and tested, there
+            continue
+        inherited = {name for further_base in cls.__mro__[index + 1 :] for name in vars(further_base)}
+        for name, member in vars(base).items():
+            if _mark_of(member) == "override" and name not in inherited:
+                hooks = [name for name in inherited if class_of_hook(cls, name)]
+                warn(
+                    f"{base.__qualname__}.{name} is marked as a hook, and ldata calls none of that name there. Those "
+                    f"of {cls.__name__} are: {', '.join(sorted(hooks))}."
+                )
 
 
 @cache

@@ -35,6 +35,7 @@ from ldata.sources.inputs import Row
 from ldata.sources.source import Locations, Source
 from ldata.store.input_format import InputFormat
 from ldata.store.store import Store
+from ldata.text.masking import IGNORED
 from ldata.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -265,7 +266,7 @@ class DataModule(_Base, ABC):
         batch = self.collate(rows, rows.rng)
         if not isinstance(batch, Mapping):
             raise UserError(f"The collator returned a {type(batch).__name__}. Return a dict, which gets `row_ids` too.")
-        return {**batch, "row_ids": torch.from_numpy(rows.ids)}
+        return {**batch, **_labels_without_filler_packs(batch, rows), "row_ids": torch.from_numpy(rows.ids)}
 
     def steps_per_epoch(self, split: str = "train") -> int:
         """Returns the number of batches, which is the same in every epoch and on any number of ranks."""
@@ -350,6 +351,19 @@ def pipeline_of(data: DataModule) -> Pipeline:
 def use_only_for_evaluation(data: DataModule) -> None:
     """Gives a data module a new pipeline that needs no training rows, as `ldata.evaluate` does."""
     vars(data)[_PIPELINE] = Pipeline(data, pipeline_of(data).task_options, only_evaluates=True)
+
+
+def _labels_without_filler_packs(batch: Mapping[str, Any], rows: Rows) -> dict[str, Any]:
+    """`row_ids` tells a loss which rows are filler, but not which packs. So those lose their `labels` here."""
+    labels = batch.get("labels")
+    if rows.packs is None or not isinstance(labels, torch.Tensor) or labels.shape[:1] != (len(rows.packs),):
+        return {}
+    _, is_real = rows.units()
+    if is_real.all():
+        return {}
+    labels = labels.clone()
+    labels[torch.from_numpy(~is_real)] = IGNORED
+    return {"labels": labels}
 
 
 def _check_column_map(source: Source, fields: Sequence[str]) -> None:

@@ -17,7 +17,9 @@ from .models import first_position as first_position
 from .models import fit_vocabulary as fit_vocabulary
 from .models import load_classifier as load_classifier
 from .models import load_language_model as load_language_model
+from .models import load_masked_lm as load_masked_lm
 from .models import load_model as load_model
+from .models import loading_onto as loading_onto
 from .pooling import POOLING_METHODS as POOLING_METHODS
 from .pooling import pool as pool
 from .pooling import read_pooling as read_pooling

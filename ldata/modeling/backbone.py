@@ -20,12 +20,14 @@ class Backbone:
         model: The Hugging Face model.
         unpadded: None unless `try_unpadded` has succeeded.
         tokens: What its micro-batchers have given the model in training mode.
+        compiles: Whether the objective compiles its layers.
     """
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self.unpadded: Unpadded | None = None
         self.tokens = TokenCount()
+        self.compiles = False
         self._adapter: Adapter | None = None
 
     @property

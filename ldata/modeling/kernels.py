@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.compiler.config
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.attention.varlen import varlen_attn
@@ -24,6 +25,7 @@ if "enable_gqa" in inspect.signature(varlen_attn).parameters:
     _GROUPED_QUERIES["enable_gqa"] = True
 
 _FLEX_BLOCK = 128
+_FLEX_COMPILATIONS = 64
 _BAND_ALIGNMENT = 16  # the memory-efficient kernel copies a mask whose rows are not aligned
 
 
@@ -67,7 +69,7 @@ def flash(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options
 
 def _widened(states: Tensor, width: int) -> Tensor:
     """Zeros change no score, so heads of any width can use the kernel."""
-    return states if states.shape[2] == width else pad(states, (0, width - states.shape[2]))
+    return states if states.shape[-1] == width else pad(states, (0, width - states.shape[-1]))
 
 
 @torch.compiler.disable  # it is compiled by itself
@@ -76,7 +78,9 @@ def flex(query: Tensor, key: Tensor, value: Tensor, segments: Segments, options:
     dtype = compute_dtype(query.device, value.dtype)
     states = [each.to(dtype).transpose(0, 1)[None] for each in (query, key, value)]
     attend = _compiled_flex(options.softcap, options.scale)
-    return attend(*states, segments.mask(_block_mask, options.window))[0].transpose(0, 1)
+    # It compiles for each mode of autograd and class of lengths. Past its limit, torch would keep every score.
+    with torch.compiler.config.patch(recompile_limit=_FLEX_COMPILATIONS):  # type: ignore[attr-defined]
+        return attend(*states, segments.mask(_block_mask, options.window))[0].transpose(0, 1)
 
 
 @cache
@@ -161,12 +165,16 @@ def dense(query: Tensor, key: Tensor, value: Tensor, *, mask: Tensor | None, opt
     is_causal = mask is None and options.window.right == 0 and query.shape[2] > 1
     if query.device.type != "cpu" or mask is not None or options.softcap is not None:
         key, value = with_all_heads(key, query), with_all_heads(value, query)
-    if options.softcap is None:
-        is_grouped = key.shape[1] != query.shape[1]
-        return scaled_dot_product_attention(
-            query, key, value, mask, options.dropout, is_causal, scale=options.scale, enable_gqa=is_grouped
-        )
     scale = query.shape[3] ** -0.5 if options.scale is None else options.scale
+    if options.softcap is None:
+        value_width = value.shape[3]
+        if query.device.type != "cpu":  # the memory-efficient kernel leaves other widths to the math kernel
+            query, key, value = (_widened(states, flash_width(states.shape[3])) for states in (query, key, value))
+        is_grouped = key.shape[1] != query.shape[1]
+        attended = scaled_dot_product_attention(
+            query, key, value, mask, options.dropout, is_causal, scale=scale, enable_gqa=is_grouped
+        )
+        return attended if attended.shape[3] == value_width else attended[..., :value_width]
     scores = options.softcap * torch.tanh(query @ key.transpose(2, 3) * (scale / options.softcap))
     if is_causal:
         mask = torch.ones(scores.shape[2:], dtype=torch.bool, device=scores.device).tril()

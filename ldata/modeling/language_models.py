@@ -74,10 +74,10 @@ class CausalLM(LanguageModel):
     def lengths(self, batch: Batch) -> Tensor:
         return lengths_to_last(batch["labels"] != IGNORED)
 
-    def micro_batches(self, batch: Batch, most_tokens: int | None) -> list[MicroBatch]:
+    def cut(self, batch: Batch, most_tokens: int | None) -> list[MicroBatch]:
         if _is_packed(batch) and self.backbone.unpadded:
             return self.backbone.micro_batcher(most_tokens)(*_rows_in_packs(batch))
-        return super().micro_batches(batch, most_tokens)
+        return super().cut(batch, most_tokens)
 
     def inputs(self, batch: Batch, micro_batch: MicroBatch) -> dict[str, Any]:
         inputs = super().inputs(batch, micro_batch) | {"use_cache": False}

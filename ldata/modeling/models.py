@@ -12,6 +12,7 @@ from ldata.common.errors import UserError, check_number, first_line, warn
 from ldata.modeling.rotary import keep_angles_exact
 from ldata.text.tokenizer import Tokenizer
 
+_HUB_KERNELS = "USE_HUB_KERNELS"
 _LEAST_FILLED = 0.95  # an embedding matrix is often rounded up a little
 _device: ContextVar[torch.device | None] = ContextVar("device", default=None)
 
@@ -83,8 +84,7 @@ def load_language_model(
     if config.is_encoder_decoder:
         return _load_weights(transformers.AutoModelForSeq2SeqLM, config, dtype)
     # transformers loads BERT and its like as causal models too, in which each token would see its label.
-    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if is_encoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if is_masked_lm(config) or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UserError(
             f"{option}: {name} is a {config.model_type} model, which generates no text. Choose a causal model or an "
             "encoder-decoder, such as HuggingFaceTB/SmolLM2-135M-Instruct or google/flan-t5-small."
@@ -99,11 +99,38 @@ def load_with(
     config = _load_config(name, dropout)
     on_device = _device.get() or nullcontext()
     with _loading(config.name_or_path), on_device:
-        model = load(config).float()
+        model = load(config)
+    if dtype == "float32":
+        return _for_training(model.float())
+    return _for_training(_with_weights_in(dtype, model))
+
+
+def load_for_training(
+    load: Callable[[Any], Any], name: str | os.PathLike[str], dropout: float | None, dtype: str
+) -> Any:
+    """Does the same for a function that may itself call one of the loaders here, whose result it leaves as it is."""
+    config = _load_config(name, dropout)
+    with _without_hub_kernels():
+        model = load(config)
+    if model.dtype != getattr(torch, dtype):
+        _with_weights_in(dtype, model)
+    return _for_training(model)
+
+
+def is_masked_lm(config: Any) -> bool:
+    """Returns whether the config is that of an encoder such as BERT, in which each token sees all others."""
+    from transformers import MODEL_FOR_MASKED_LM_MAPPING
+
+    if config.is_encoder_decoder or getattr(config, "is_decoder", False):
+        return False
+    return type(config) in MODEL_FOR_MASKED_LM_MAPPING
+
+
+def _with_weights_in(dtype: str, model: Any) -> Any:
     for weight in model.parameters():  # and not its buffers, since rotary frequencies need float32
         if weight.is_floating_point():
             weight.data = weight.data.to(getattr(torch, dtype))
-    return _for_training(model)
+    return model
 
 
 def load_classifier(name: str, option: str) -> Any:
@@ -158,6 +185,24 @@ def _for_training(model: Any) -> Any:
 
 
 @contextmanager
+def _without_hub_kernels() -> Iterator[None]:
+    """Keeps transformers from giving a model on a GPU kernels from the Hub.
+
+    Fetching them fails on an offline node, and those that it takes in evaluation mode may have no backward pass. The
+    variable also reaches a user's own call of `from_pretrained`, as an argument would not.
+    """
+    before = os.environ.get(_HUB_KERNELS)
+    os.environ[_HUB_KERNELS] = "0"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_HUB_KERNELS]
+        else:
+            os.environ[_HUB_KERNELS] = before
+
+
+@contextmanager
 def _loading(name: str, option: str = "model.name") -> Iterator[None]:
     """Quietens transformers, and turns its failure to load `name` into a `UserError`."""
     from transformers import logging
@@ -165,7 +210,8 @@ def _loading(name: str, option: str = "model.name") -> Iterator[None]:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # or it prints a table of the heads that are rightly left out
     try:
-        yield
+        with _without_hub_kernels():
+            yield
     except (OSError, ValueError) as error:
         raise UserError(
             f"{option}: no model loads from {name} ({first_line(error)}). "

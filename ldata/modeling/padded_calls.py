@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ldata.common.errors import UserError
+from ldata.common.errors import UserError, warn
 from ldata.modeling.backbone import Backbone
 from ldata.modeling.devices import tf32, to_device
 from ldata.modeling.micro_batches import MicroBatch, MicroBatcher, lengths_to_last
@@ -22,7 +22,7 @@ class PaddedCalls:
     """Takes the padding out before the model's body, and puts zeros in its place before the head.
 
     The lengths must be known on the host, so this is done only for the masks that are announced with `expecting`. Any
-    other call runs as it would have, and so does one with padding on the left or with further inputs.
+    other call runs as it would have, with a warning, and so does one with padding on the left or further inputs.
 
     Args:
         backbone: Its `unpadded` is set, and its `tokens` count every announced call.
@@ -32,6 +32,7 @@ class PaddedCalls:
     def __init__(self, backbone: Backbone, ids: Tensor) -> None:
         self._backbone = backbone
         self._expected: Sequence[tuple[Tensor, Tensor]] = ()
+        self._has_warned = False
         self._running: tuple[MicroBatch, torch.Size] | None = None
         body = backbone.model.base_model
         backbone.unpadded = Unpadded.install(body, ids)
@@ -54,15 +55,23 @@ class PaddedCalls:
 
     def _remove_padding(self, body: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._running = None
-        mask = next((on_host for given, on_host in self._expected if given is kwargs.get("attention_mask")), None)
-        if mask is None:
+        if not self._expected:
             return None
+        mask = next((on_host for given, on_host in self._expected if given is kwargs.get("attention_mask")), None)
         inputs = kwargs | {"input_ids": args[0]} if len(args) == 1 else kwargs
-        micro_batch = self._end_to_end(mask) if len(args) <= 1 and _has_only_tokens(inputs, mask.shape) else None
-        if body.training:
+        micro_batch = None
+        if mask is not None and len(args) <= 1 and _has_only_tokens(inputs, mask.shape):
+            micro_batch = self._end_to_end(mask)
+        if mask is not None and body.training:
             self._backbone.tokens.real += int(mask.sum())
             self._backbone.tokens.computed += micro_batch.size if micro_batch else mask.numel()
         if micro_batch is None:
+            if not self._has_warned:
+                warn(
+                    "model.unpadded: a call of the model runs with its padding. To run without, it needs input_ids and "
+                    "a mask of the batch itself, padded on the right, and no further tensor but token_type_ids."
+                )
+            self._has_warned = True
             return None
         device = inputs["input_ids"].device
         places = to_device(_places_in_rows(micro_batch, mask.shape), device)

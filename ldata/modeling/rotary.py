@@ -14,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 def keep_angles_exact(model: nn.Module) -> None:
     for module in model.modules():
-        if any(name.endswith("inv_freq") for name, _ in module.named_buffers(recurse=False)):
+        is_rotary = any(name.endswith("inv_freq") for name, _ in module.named_buffers(recurse=False))
+        if is_rotary and getattr(module.forward, "func", None) is not _with_exact_outer_products:
             module.forward = partial(_with_exact_outer_products, module.forward)
 
 

@@ -19,6 +19,7 @@ from ldata.text.tokenizer import Tokenizer
 
 Batch = Mapping[str, Any]
 """A collator's result: tensors and other values by name."""
+_IS_ALIGNED = "labels are aligned"  # a key of a batch
 
 
 @dataclass(frozen=True)
@@ -72,13 +73,13 @@ class TokenModel(ABC):
 
     def align_labels(self, batch: Batch) -> Batch:
         """Returns the batch with each label where it is predicted, and with none for filler. All below take that."""
+        aligned = {**batch, _IS_ALIGNED: True}
         if "row_ids" not in batch:
-            return batch
+            return aligned
         is_filler = (batch["row_ids"] < 0)[:, None]
-        aligned = dict(batch)
         for prefix in self.prefixes:
             labels = batch[f"{prefix}labels"]
-            if len(labels) == len(is_filler):  # packs have more rows than sequences, and their collator does this
+            if len(labels) == len(is_filler):  # packs have more rows than sequences, and the data module does this
                 aligned[f"{prefix}labels"] = labels.masked_fill(is_filler, IGNORED)
         return aligned
 
@@ -124,6 +125,12 @@ class TokenModel(ABC):
 
     def micro_batches(self, batch: Batch, most_tokens: int | None) -> list[MicroBatch]:
         """Cuts a batch that is on the host. Rows without a label are left out, yet there is always a micro-batch."""
+        if _IS_ALIGNED not in batch:
+            raise UserError("The batch's labels are not where they are predicted. Pass it through align_labels first.")
+        return self.cut(batch, most_tokens)
+
+    def cut(self, batch: Batch, most_tokens: int | None) -> list[MicroBatch]:
+        """Does the work of `micro_batches`. By default each row of the batch is one text."""
         has_label = torch.stack([(batch[f"{prefix}labels"] != IGNORED).any(dim=1) for prefix in self.prefixes])
         all_lengths = self.lengths(batch)
         lengths = all_lengths.where(has_label.any(dim=0), 0)
@@ -146,6 +153,11 @@ class TokenModel(ABC):
 
         features = self.head.features(to_device(self.inputs(batch, micro_batch), device), select)
         return list(zip(features.split([len(each) for each in ids]), ids, strict=True))
+
+    def logits(self, batch: Batch, micro_batch: MicroBatch) -> tuple[Tensor, Tensor]:
+        """Returns [labels, vocabulary] logits at the first loss's labels, and their ids, for a loss of your own."""
+        features, ids = self.features(batch, micro_batch)[0]
+        return features if self.head.projection is None else self.head.projection(features), ids
 
     def loss(self, batch: Batch, micro_batch: MicroBatch, *, compiled: bool = False) -> Tensor:
         """Returns float32 [losses]: each cross-entropy, summed over the micro-batch's labels."""

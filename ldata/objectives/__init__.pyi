@@ -1,1 +1,2 @@
 from .masked_lm import load_for_corpus as load_for_corpus
+from .optimizers import Optimizer as Optimizer

@@ -203,6 +203,7 @@ class Objective(LightningModule, ABC):
             new_modules: Likewise the names of whole modules of the model, such as a classifier.
         """
         self.__backbone = backbone
+        backbone.compiles = self.__compiles
         if self.lora:
             backbone.add_lora(self.lora, new_tokens, new_modules)
             # Now, before a trainer changes their precision.
@@ -266,7 +267,7 @@ class Objective(LightningModule, ABC):
         self.__apply_schedule()  # a checkpoint's own rate is 0 at the end of a run that is now extended
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        self.__prepare_steps()  # for a subclass that has replaced `on_fit_start`
+        self.__prepare_steps()  # unless `on_fit_start` has
         replicas = Replicas.of(self)
         torch.manual_seed(derive_key(self.__data.seed, "dropout", self.global_step, replicas.index))
         optimizer = self.trainer.optimizers[0]
@@ -340,8 +341,11 @@ class Objective(LightningModule, ABC):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         record = resume.record(self.run_settings())
         checkpoint[resume.OBJECTIVE_KEY] = record | {"rows_seen": self.__rows_seen.for_checkpoint()}
-        for name in frozen_weights(self):
-            del checkpoint["state_dict"][name]
+        # Only the model's own: a subclass may change frozen weights of its own, such as a moving average.
+        of_model = {weight.data_ptr() for weight in hooks_of(self).backbone().model.parameters()}
+        for name, weight in frozen_weights(self).items():
+            if weight.data_ptr() in of_model:
+                del checkpoint["state_dict"][name]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         trainer = trainer_of(self)
@@ -376,7 +380,7 @@ class Objective(LightningModule, ABC):
 
 
 def frozen_weights(objective: Objective) -> dict[str, Tensor]:
-    """Returns the weights that checkpoints leave out under LoRA, since `model.name` has them."""
+    """Returns the weights that are not trained under LoRA. A checkpoint may lack them, as `model.name` has them."""
     if not objective.lora:
         return {}
     weights = objective.named_parameters(remove_duplicate=False)

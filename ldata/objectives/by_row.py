@@ -91,6 +91,9 @@ class RowObjective(Objective):
     def measure(self, batch: Batch) -> Mapping[str, Tensor]:
         """Returns a value for each row under "loss", and under the name of any metric whose mean validation logs."""
 
+    def on_fit_start(self) -> None:
+        """Leaves the measuring of memory to the first step, since `measure` may log, or need what later hooks set."""
+
     def loss_terms(self, batch: Batch) -> Iterator[tuple[Tensor, bool]]:
         rows = Replicas.of(self).sum(to_device(hooks_of(self).count_rows(batch), self.device))
         parts = self.__micro_batches(batch)
@@ -167,15 +170,16 @@ def _heads_of(model: Any) -> list[str]:
     """Returns the names of the modules that a pretrained model is likely to lack, so that LoRA must not freeze them."""
     if not isinstance(model, PreTrainedModel):
         raise UserError("model.lora needs a model of transformers from load_model. Remove it.")
+    has_pooler = getattr(model.base_model, "pooler", None) is not None
     if model.base_model is model:
-        return []
+        return ["pooler"] if has_pooler else []
     vocabulary_head = model.get_output_embeddings()
     names = []
     for name, module in model.named_children():
         has_weights = next(module.parameters(), None) is not None
         if has_weights and module is not model.base_model and vocabulary_head not in module.modules():
             names.append(name)
-    if getattr(model.base_model, "pooler", None) is not None:
+    if has_pooler:
         names.append(f"{model.base_model_prefix}.pooler")
     return names
 

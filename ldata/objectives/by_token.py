@@ -10,7 +10,7 @@ import torch
 from pytorch_lightning import Trainer
 from torch import Tensor
 
-from ldata.common.errors import UserError
+from ldata.common.errors import UserError, warn
 from ldata.common.hooks import hook, hooks_of
 from ldata.common.replicas import Replicas
 from ldata.datamodule.base import DataModule, pipeline_of
@@ -19,7 +19,7 @@ from ldata.modeling.backbone import Backbone
 from ldata.modeling.devices import to_device
 from ldata.modeling.language_models import LanguageModel, language_model
 from ldata.modeling.masked_lm import MaskedLM
-from ldata.modeling.models import fit_vocabulary, load_language_model
+from ldata.modeling.models import fit_vocabulary, is_masked_lm, load_for_training, load_language_model
 from ldata.modeling.token_model import Batch, TokenModel
 from ldata.objectives.base import Objective
 from ldata.objectives.sizing import MemorySpec
@@ -59,11 +59,11 @@ class TokenObjective(Objective):
     def __init__(self, name: str | os.PathLike[str], data: DataModule, *, lr: float = 5e-5, **options: Any) -> None:
         super().__init__(data, lr=lr, **options)
         self.__data: Any = data
-        self.__compiles = options.get("compile", False)
         self.__losses = torch.zeros(0)
         self.__first_width: int | None = None
-        self.model = hooks_of(self).load_pretrained(name)
-        fit_vocabulary(self.model, data.tokenizer)
+        self.model = load_for_training(hooks_of(self).load_pretrained, name, self.dropout, weights_dtype(self.lora))
+        if (new_tokens := fit_vocabulary(self.model, data.tokenizer)) and self.lora:
+            warn(f"Under model.lora, the tokenizer's {len(new_tokens)} new tokens keep their random embeddings.")
         backbone = Backbone(self.model)
         hooks_of(self).adapt_model(backbone)
         self.__token_model = hooks_of(self).make_token_model(backbone)
@@ -71,14 +71,14 @@ class TokenObjective(Objective):
     # Hooks
 
     @hook
-    def load_pretrained(self, name: str | os.PathLike[str]) -> Any:
-        """Returns the Hugging Face model, with its head. The constructor calls it."""
-        return load_language_model(name, self.dropout, weights_dtype(self.lora))
+    def load_pretrained(self, config: Any) -> Any:
+        """Returns the Hugging Face model with its head, given the config of `name`, in which `dropout` is set."""
+        return load_language_model(config.name_or_path, self.dropout, weights_dtype(self.lora))
 
     @hook
     def make_token_model(self, backbone: Backbone) -> TokenModel:
         """Returns what runs that model: by default a `CausalLM`, a `Seq2SeqLM` or a `MaskedLM`, whichever it is."""
-        if type(backbone.model).__name__.endswith("ForMaskedLM"):
+        if is_masked_lm(backbone.model.config):
             return MaskedLM(backbone, self.__data.tokenizer)
         return language_model(backbone, self.__data.tokenizer)
 
@@ -98,6 +98,12 @@ class TokenObjective(Objective):
         return batch
 
     @hook
+    def aligned_batch(self, batch: Batch) -> Batch:
+        """Returns a collator's batch as the token model takes it: with its labels in place, and none for filler."""
+        renamed = {**hooks_of(self).model_batch(batch), "row_ids": batch["row_ids"]}
+        return self.__token_model.align_labels(renamed)
+
+    @hook
     def predict_rows(self, batch: Batch, rows: list[int]) -> list[list[dict[str, Any]]]:
         """Returns, for each of those rows of a test batch, a record for each text that is generated from it.
 
@@ -110,10 +116,10 @@ class TokenObjective(Objective):
 
     def loss_terms(self, batch: Batch) -> Iterator[tuple[Tensor, bool]]:
         model = self.__token_model
-        batch = model.align_labels(hooks_of(self).model_batch(batch))
+        batch = hooks_of(self).aligned_batch(batch)
         label_counts = Replicas.of(self).sum(to_device(model.count_labels(batch), self.device))
         micro_batches = model.micro_batches(batch, self.micro_batch_tokens)
-        compiled = self.__compiles and self.device.type == "cuda"  # a CPU's chunks stay in its cache anyway
+        compiled = model.backbone.compiles and self.device.type == "cuda"  # a CPU's chunks stay in its cache anyway
         self.__losses = torch.zeros_like(label_counts, dtype=torch.float32)
         for index, micro_batch in enumerate(micro_batches):
             losses = model.loss(batch, micro_batch, compiled=compiled) / label_counts.clamp(min=1)
@@ -127,8 +133,7 @@ class TokenObjective(Objective):
         return {f"{prefix}loss": loss for prefix, loss in losses if prefix}
 
     def evaluate(self, batch: Batch) -> Mapping[str, tuple[Tensor, Tensor]]:
-        model = self.__token_model
-        return model.evaluate(model.align_labels(hooks_of(self).model_batch(batch)), self.micro_batch_tokens)
+        return self.__token_model.evaluate(hooks_of(self).aligned_batch(batch), self.micro_batch_tokens)
 
     def metric_names(self) -> Sequence[str]:
         return self.__token_model.metric_names()
@@ -161,6 +166,8 @@ class TokenObjective(Objective):
         super().check_trainer(trainer)
         batch = self.__data.batch_at(0, world_size=Replicas.of_trainer(trainer).count)
         spec = hooks_of(self).batch_spec()
+        if not spec.required_keys:  # the token model knows only its own names
+            batch = {**hooks_of(self).model_batch(batch), "row_ids": batch["row_ids"]}
         keys = spec.required_keys or self.__token_model.required_keys(batch)
         for key in keys:
             if not isinstance(_nested(batch, key), Tensor):

@@ -64,7 +64,9 @@ def ways_to_save_memory(objective: "Objective") -> str:
     trainer = trainer_of(objective)
     if trainer is not None and trainer.precision == "32-true":
         ways.append("trainer.precision=bf16-mixed")
-    if not objective.gradient_checkpointing:
+    if hooks_of(objective).backbone().compiles:
+        ways.append("model.gradient_checkpointing=true in place of model.compile")
+    elif not objective.gradient_checkpointing:
         ways.append("model.gradient_checkpointing=true")
     if objective.lora is None:
         ways.append("model/lora=default")

@@ -67,8 +67,12 @@ def _skips_modules(model: nn.Module) -> bool:
 def _leaves_weights_out(model: nn.Module, trial_loss: Callable[[], Tensor]) -> bool:
     """Returns whether the graph of a trial loss lacks any trainable weight."""
     # No backward pass follows, so the tensors that would be saved for one are dropped.
-    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda packed: packed):
-        to_visit = [trial_loss().grad_fn]
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda packed: packed):
+            to_visit = [trial_loss().grad_fn]
+    except Exception:
+        # A user's loss may need what later hooks set up. Looking is always safe, and a real fault shows in step 0.
+        return True
     visited = set()
     while to_visit:
         node = to_visit.pop()

@@ -87,7 +87,7 @@ def build_objective(config: DictConfig, data: DataModule, device: torch.device |
     pipeline_of(data).check_inputs()  # a wrong path or tokenizer need not wait for the model
     torch.manual_seed(derive_key(config.seed, "new weights"))
     device = device or torch.device("cpu")
-    if device.type == "cuda":
+    if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)  # or every rank would open a context on the first GPU
     with loading_onto(device), hardware.memory_errors(_WEIGHTS_DO_NOT_FIT):
         objective = build(config, "model", data=data)

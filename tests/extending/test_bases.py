@@ -1,11 +1,19 @@
 """`RowObjective` and `TokenObjective` against the plain padded pass of transformers."""
 
+import copy
+import runpy
+from contextlib import nullcontext
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
+from pytorch_lightning.strategies import DDPStrategy
 from torch.nn.functional import cross_entropy
 
 import ldata
+from ldata.datamodule.lightning_internals import ddp_options
+from ldata.objectives.strategies import allow_unused_weights
 from tests import kills
 from tests.ranks import run_on_two_ranks
 from tests.support import (
@@ -90,7 +98,8 @@ def test_calls_that_cannot_be_unpadded_run_as_they_are(texts, tiny_model):
             torch.manual_seed(0)
             objective = LeftPadded(tiny_model(), data, dropout=0, unpadded=unpadded)
             objective.hides_first = hides_first
-            losses.append(sum(own_terms(objective, data.batch_at(0))).item())
+            with pytest.warns(ldata.DataWarning, match="runs with its padding") if unpadded else nullcontext():
+                losses.append(sum(own_terms(objective, data.batch_at(0))).item())
         assert losses[1] == pytest.approx(losses[0], abs=1e-5)
 
 
@@ -156,8 +165,11 @@ def test_a_row_objective_with_lora_unpadded_and_balanced_resumes_on_two_ranks(te
 
 class MaskedObjective(ldata.TokenObjective):
     @ldata.hook
-    def load_pretrained(self, name):
-        return transformers.AutoModelForMaskedLM.from_pretrained(name)
+    def load_pretrained(self, config):
+        class Renamed(transformers.BertForMaskedLM):
+            pass
+
+        return Renamed.from_pretrained(config.name_or_path, config=config, dtype="bfloat16")
 
 
 @pytest.mark.parametrize("architecture", ["chat", "bloom", "t5", "bert"])
@@ -167,7 +179,8 @@ def test_a_token_objective_has_the_loss_and_the_log_probabilities_of_its_model(
     model = tiny_model(architecture, head=True)
     if architecture == "bert":
         data = corpus_module(texts, str(model))
-        objective = MaskedObjective(model, data, micro_batch_tokens=100)
+        objective = MaskedObjective(model, data, micro_batch_tokens=100, dropout=0)
+        assert (objective.model.training, objective.model.dtype) == (True, torch.float32)
     else:
         data = instruct_module(write_rows(tmp_path / "rows.jsonl", instruct_rows(6)), str(model), max_length=256)
         objective = ldata.TokenObjective(model, data, micro_batch_tokens=200, dropout=0)
@@ -179,6 +192,71 @@ def test_a_token_objective_has_the_loss_and_the_log_probabilities_of_its_model(
     )
 
     token_model = objective.token_model()
+    with pytest.raises(ldata.UserError, match="align_labels"):
+        token_model.micro_batches(batch, None)
     aligned = token_model.align_labels(batch)
     logprobs = -cross_entropy(output.logits.detach().transpose(1, 2), aligned["labels"], reduction="none")
     torch.testing.assert_close(token_model.label_logprobs(aligned, 100), logprobs, rtol=1e-4, atol=1e-4)
+
+
+def test_the_docs_own_token_loss_is_label_smoothing(tmp_path, tiny_model):
+    page = (Path(__file__).parents[2] / "docs/subclassing.md").read_text()
+    (tmp_path / "smoothed.py").write_text(page.partition("# smoothed.py")[2].partition("```")[0])
+    model = tiny_model("chat", head=True)
+    data = instruct_module(write_rows(tmp_path / "rows.jsonl", instruct_rows(4)), str(model), max_length=256)
+    objective = runpy.run_path(str(tmp_path / "smoothed.py"))["Smoothed"](model, data, micro_batch_tokens=100)
+    batch = data.batch_at(0)
+    logits = objective.model(batch["input_ids"], batch["attention_mask"]).logits
+    expected = cross_entropy(logits[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten(), label_smoothing=0.1)
+    assert sum(own_terms(objective, batch)).item() == pytest.approx(expected.item(), abs=1e-4)
+
+
+def test_a_token_objective_takes_batches_under_other_names(texts, tiny_model):
+    class NextToken(ldata.TokenObjective):
+        @ldata.hook
+        def model_batch(self, batch):
+            inputs = batch["inputs"]
+            return inputs | {"labels": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)}
+
+    data = sides(texts, model := tiny_model("chat", head=True))
+    objective, trainer = NextToken(model, data), quiet_trainer(max_steps=1)
+    trainer.fit(objective, data)
+    assert trainer.global_step == 1
+    with_filler = data.batch_at(0, rank=1, world_size=2)
+    has_label = (objective.aligned_batch(with_filler)["labels"] >= 0).any(dim=1)
+    assert has_label.tolist() == (with_filler["row_ids"] >= 0).tolist() == [True, True, True, False]
+
+
+class Late(Classifier):
+    """It logs, and needs what hooks set up just before the first step."""
+
+    def on_train_start(self):
+        super().on_train_start()
+        self.factor = 2
+
+    def measure(self, batch):
+        losses = super().measure(batch)["loss"] * self.factor
+        self.log("train/own", losses.mean(), batch_size=1)
+        return {"loss": losses}
+
+
+def test_measure_may_log_and_use_what_later_hooks_set(texts, tiny_model):
+    data = sides(texts, tiny_model())
+    objective, trainer = Late(tiny_model(), data), quiet_trainer(max_steps=1)
+    trainer.fit(objective, data)
+    assert trainer.callback_metrics["train/own"] > 0
+
+    strategy = DDPStrategy()
+    allow_unused_weights(strategy, objective, lambda: Late(tiny_model(), data).trial_pass(1, 4)[0])
+    assert ddp_options(strategy)["find_unused_parameters"]
+
+
+def test_under_lora_a_checkpoint_keeps_a_subclasss_frozen_weights(texts, tiny_model, tmp_path):
+    data = sides(texts, tiny_model())
+    objective, trainer = Classifier(tiny_model(), data, lora=ldata.LoRA()), quiet_trainer(max_steps=1)
+    objective.average = copy.deepcopy(objective.model.classifier).requires_grad_(False)
+    trainer.fit(objective, data)
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    saved = torch.load(tmp_path / "a.ckpt", weights_only=True)["state_dict"]
+    assert {f"average.{name}" for name in objective.average.state_dict()} <= saved.keys()
+    assert not [name for name in saved if "embeddings" in name]

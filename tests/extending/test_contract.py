@@ -172,3 +172,24 @@ def test_a_subclasss_submodule_is_not_hidden_by_a_method(tmp_path, tiny_model):
     assert objective.backbone is layer
     assert "backbone.weight" in objective.state_dict()
     assert ldata.hooks_of(objective).backbone().model is objective.encoder.model
+
+
+def test_a_mark_on_what_is_no_hook_is_warned_of_unless_it_declares_one(tmp_path):
+    class Misspelt(ToyDataModule):
+        @ldata.hook
+        def row_cost(self, rows):
+            unusable()
+
+        @ldata.hook(new=True)
+        def favourite(self):
+            return 1
+
+        @staticmethod
+        @ldata.hook
+        def describe_report(report):
+            return report
+
+    with pytest.warns(ldata.DataWarning, match=r"Misspelt.row_cost is marked as a hook, .* row_costs") as given:
+        data = Misspelt(tmp_path, WORDPIECE)
+    assert len(given) == 1
+    assert (ldata.hooks_of(data).favourite(), ldata.hooks_of(data).describe_report(2)) == (1, 2)

@@ -137,7 +137,7 @@ def plug_in_site(tmp_path_factory):
 @pytest.fixture
 def pretraining(plug_in_site, tmp_path, tiny_model, monkeypatch):
     monkeypatch.syspath_prepend(plug_in_site)
-    (tmp_path / "books.txt").write_text("\n".join(row["text"] for row in corpus_rows(60, sentences=6)))
+    (tmp_path / "books.txt").write_text("\n \n".join(row["text"] for row in corpus_rows(60, sentences=6)))
     settings = [f"data.source.path={tmp_path / 'books.txt'}", f"model.name={tiny_model('llama', head=True)}"]
     yield [*settings, "data.max_length=32", "data.sampler.batch_size=5", "data.split.validation=0.2"]
     sys.modules.pop("ldata_pretrain", None)
@@ -156,7 +156,7 @@ def test_pretraining_predicts_each_token_once_and_from_its_own_row_alone(pretrai
         expected = sum(plain(row, labels=row).loss * (row.numel() - 1) for row in rows) / labels
         assert sum(own_terms(objective, batch)).item() == pytest.approx(expected.item(), abs=1e-5)
         predicted += labels
-    lines = (tmp_path / "books.txt").read_text().splitlines()
+    lines = (tmp_path / "books.txt").read_text().splitlines()[::2]
     assert predicted == sum(len(ids) for ids in data.tokenizer.pretrained(lines)["input_ids"])
     assert len(prepared.store) > len(lines)
     assert objective.backbone().tokens.computed == objective.backbone().tokens.real == predicted

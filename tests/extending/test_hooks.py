@@ -9,16 +9,21 @@ from pytorch_lightning import LightningModule
 from transformers import AutoModel
 
 import ldata
+from tests import kills
+from tests.ranks import run_on_two_ranks
 from tests.support import (
     WORDPIECE,
     ToyDataModule,
     embed_module,
     embed_module_over,
     embed_rows,
+    epoch_of,
+    final_weights,
     own_terms,
     quiet_trainer,
     shared_tokenizer,
     toy_rows,
+    write_embed_mix,
     write_rows,
 )
 
@@ -129,3 +134,41 @@ def test_the_preview_takes_a_numpy_mask(tmp_path):
     batch, rows = data.batch_at(0), ldata.pipeline_of(data).rows_at("train", 0, 0)
     batch["inputs"]["attention_mask"] = batch["inputs"]["attention_mask"].numpy()
     assert [len(view.texts[0].ids) for view in data.view_batch(batch, rows)] == rows["ids"].lengths.tolist()
+
+
+class LearnedTemperature(ldata.EmbedObjective):
+    def __init__(self, name, data, **options):
+        super().__init__(name, data, **options)
+        self.temperature = torch.nn.Parameter(torch.tensor(self.temperature))
+
+    @ldata.hook
+    def loss_per_query(self, embedded):
+        logits = embedded.queries @ embedded.candidates.T / self.temperature
+        logits = logits.masked_fill(~embedded.is_candidate, -torch.inf)
+        losses = torch.nn.functional.cross_entropy(logits, embedded.targets, reduction="none")
+        torch.testing.assert_close(logits.argmax(dim=1) == embedded.targets, embedded.scores.solved)
+        # This would be 0 / 0 for filler.
+        return losses * embedded.groups.present.sum(dim=1) / embedded.groups.present.sum(dim=1)
+
+
+def test_infonce_over_the_candidates_is_the_shipped_loss_in_every_type_of_task(tmp_path, tiny_model):
+    data = embed_module(write_embed_mix(tmp_path / "mix", rows=5), train_group_size=4)
+    own, shipped = (
+        cls(tiny_model(), data, dropout=0, temperature=0.2) for cls in (LearnedTemperature, ldata.EmbedObjective)
+    )
+    own.encoder.load_state_dict(shipped.encoder.state_dict())
+    for batch in epoch_of(data):
+        assert sum(own_terms(own, batch)).item() == pytest.approx(sum(own_terms(shipped, batch)).item(), abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_learned_temperature_resumes_on_two_ranks_with_filler(tmp_path, tiny_model, command):
+    path = write_rows(tmp_path / "rows.jsonl", embed_rows(8, prompt=None))  # batches of 7 and 1
+    settings = ["+data=embed_same_task", f"data.source.path={path}", f"model.name={tiny_model()}", "data/split=none"]
+    settings += [f"model._target_={__name__}.LearnedTemperature", "model.temperature=0.5", "data.sampler.batch_size=7"]
+    settings += [*kills.EXACT, "optimizer.schedule=constant", "optimizer.warmup=0", "model.lr=0.05"]
+    assert command(*settings, "output_dir=one", "trainer.max_steps=4")[0] == 0
+    assert command(*settings, "output_dir=two", "trainer.max_steps=1")[0] == 0
+    run_on_two_ranks("train", *settings, "output_dir=two", "trainer.max_steps=4", "resume=auto")
+    assert kills.largest_difference("one", "two") < 1e-5
+    assert abs(final_weights("one")["temperature"] - 0.5) > 1e-4

@@ -195,3 +195,15 @@ def test_a_config_with_a_window_for_each_layer_is_read():
     assert _longest_text(model.config, unpadded.layers) == math.inf
     without_windows = [Layer(8, Options(Window(UNLIMITED, 0), None, 0.0, None))] * 2
     assert _longest_text(model.config, without_windows) == 6
+
+
+def test_off_the_cpu_heads_are_widened_for_the_memory_efficient_kernel(monkeypatch):
+    def attend(query, key, value, *arguments, scale, enable_gqa):
+        asked.append((query.shape[3], key.shape[3], value.shape[3], scale))
+        return value
+
+    asked, states = [], torch.empty(1, 2, 5, 26, device="meta")
+    monkeypatch.setattr(kernels, "scaled_dot_product_attention", attend)
+    options = kernels.Options(Window(-1, -1), None, 0.0, None)
+    assert kernels.dense(states, states, states, mask=None, options=options).shape == states.shape
+    assert asked == [(32, 32, 32, 26**-0.5)]

@@ -131,7 +131,7 @@ def test_the_decoder_sees_neither_its_own_token_nor_a_hidden_one(make, architect
     module, objective = make("retromae", architecture, rows=[{"text": "Otters hold hands while they sleep at sea."}])
     batch = module.batch_at(0)
     ids, visible = batch["decoder_input_ids"], batch["decoder_attention_mask"]
-    [micro_batch] = objective.token_model().micro_batches(batch, None)
+    [micro_batch] = objective.token_model().micro_batches(objective.aligned_batch(batch), None)
     sentence, part = torch.randn(1, 16), _decoder_inputs(batch, micro_batch, objective.device)
 
     def states(ids, sentence=sentence):

@@ -1,10 +1,14 @@
 """The defaults for each device, and sums that stay in float32 whatever the model computes in."""
 
+import os
+
 import pytest
 import torch
+import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from ldata.common.errors import DataWarning
+from ldata.modeling import models
 from ldata.modeling.devices import tf32
 from ldata.modeling.grad_cache import cached_terms
 from ldata.modeling.models import load_model
@@ -81,3 +85,15 @@ def test_rotary_angles_come_from_no_matrix_product_which_tf32_could_round(tiny_m
         assert torch.equal(older(*inputs), expected)
         installed(*inputs)
     assert products.get_total_flops() == 0
+
+
+def test_models_get_no_kernels_from_the_hub(tiny_model, monkeypatch):
+    """transformers would fetch them for a model on a GPU, by default in later versions."""
+    asked = []
+    monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", lambda self, use, *_, **__: asked.append(use))
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    models.load_model(tiny_model())
+    models.load_with(lambda config: transformers.AutoModel.from_pretrained(config.name_or_path), tiny_model(), None)
+    assert len(asked) == 2
+    assert not any(asked)
+    assert "USE_HUB_KERNELS" not in os.environ

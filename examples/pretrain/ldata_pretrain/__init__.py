@@ -23,8 +23,10 @@ class PretrainDataModule(ldata.DataModule):
         return ldata.InputFormat(known_columns=self.fields, reads_text_files=True)
 
     def parse(self, row):
-        if not isinstance(row.get("text"), str) or not row["text"].strip():
-            raise ldata.BadRow("field 'text' is missing or blank. Fill it.", "no_text")
+        if not isinstance(row.get("text"), str):
+            raise ldata.BadRow("field 'text' is missing, or is no string.", "no_text")
+        if not row["text"].strip():
+            raise ldata.UnwantedRow("the text is blank.", "blank")  # which is dropped and counted
         return row["text"]
 
     def split_key(self, record):
@@ -45,19 +47,19 @@ class PretrainDataModule(ldata.DataModule):
     def plan(self, split, tasks):
         if not tasks:
             return super().plan(split, tasks)
-        row_ids = np.concatenate(list(tasks.values()))
-        lengths = ldata.pipeline_of(self).prepared.read("ids", row_ids).lengths
-        packs = ldata.pack_whole_rows(row_ids, lengths, self.max_length)
-        # The sampler shuffles and batches the packs as it would rows.
-        order = super().plan(split, {ldata.Task(name="packs"): np.arange(len(packs))})
-        return ldata.PackPlan(packs, order)
+        read = ldata.pipeline_of(self).prepared.read
+        packs, packs_of_task, count = [], {}, 0
+        for task, row_ids in tasks.items():  # each apart, so that data.tasks can weight them
+            packs.append(ldata.pack_whole_rows(row_ids, read("ids", row_ids).lengths, self.max_length))
+            packs_of_task[task] = count + np.arange(len(packs[-1]))
+            count += len(packs[-1])
+        # The sampler mixes, shuffles and batches the packs as it would rows.
+        return ldata.PackPlan(ldata.Packs.stack(packs), super().plan(split, packs_of_task))
 
     def collate(self, rows, rng):
-        ids = rows["ids"]
-        is_real = rows.is_real.repeat(ids.lengths)  # filler, which evens out the ranks, gets no labels
-        labels = ldata.Ragged.from_lengths(np.where(is_real, ids.flat(), -100), ids.lengths)
+        ids, packs = rows["ids"], rows.packs
         return {
-            "input_ids": rows.packs.lay_out(ids, self.tokenizer.pad_id, self.max_length),
-            "labels": rows.packs.lay_out(labels, -100, self.max_length),
-            "position_ids": rows.packs.position_ids(ids.lengths, self.max_length),
+            "input_ids": packs.lay_out(ids, self.tokenizer.pad_id, self.max_length),
+            "labels": packs.lay_out(ids, -100, self.max_length),
+            "position_ids": packs.position_ids(ids.lengths, self.max_length),
         }

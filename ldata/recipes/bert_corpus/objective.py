@@ -27,8 +27,8 @@ class MaskedLMObjective(TokenObjective):
         super().__init__(name, data, **options)
 
     @hook
-    def load_pretrained(self, name: str | os.PathLike[str]) -> Any:
-        return load_for_corpus(self, name, self.__data, from_scratch=self.__from_scratch)
+    def load_pretrained(self, config: Any) -> Any:
+        return load_for_corpus(self, config.name_or_path, self.__data, from_scratch=self.__from_scratch)
 
     @hook
     def make_token_model(self, backbone: Backbone) -> MaskedLM:

@@ -1,1 +1,6 @@
 """Contrastive embedder training on batches drawn from one task, with in-context examples."""
+
+import lazy_loader
+
+# The public names are listed in __init__.pyi, and imported on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -156,8 +156,10 @@ class Contrast:
 class Embedded:
     """One rank's batch as embeddings: B queries, each with a group of G passages, the positive first.
 
-    `EmbedObjective.loss_per_query` receives it. Some rows may be filler, which evens out the ranks. They are those
-    where `groups.present[:, 0]` is false, and the objective discards their losses.
+    `EmbedObjective.loss_per_query` receives it. It has none of the filler that evens out the ranks. InfoNCE is:
+
+        logits = embedded.queries @ embedded.candidates.T / temperature
+        cross_entropy(logits.masked_fill(~embedded.is_candidate, -torch.inf), embedded.targets, reduction="none")
 
     Attributes:
         queries: float32 [B, width].
@@ -190,6 +192,32 @@ class Embedded:
         It is false for an empty slot. With `mask_false_negatives` it is also false for a repeat or a known positive.
         """
         return (self.groups.present & ~_is_known(self.groups.ids, self.groups.known))[:, 1:]
+
+    @property
+    def candidates(self) -> Tensor:
+        """float32 [N, width]: the passages of all queries that share negatives, over all ranks."""
+        return self._pool.embeddings
+
+    @property
+    def targets(self) -> Tensor:
+        """int64 [B]: the index of each query's positive among `candidates`."""
+        rows, group_size = self.groups.ids.shape
+        return (torch.arange(rows, device=self.queries.device) + self._pool.first_row) * group_size
+
+    @property
+    def is_candidate(self) -> Tensor:
+        """bool [B, N]: which of `candidates` a query is scored against. Those are its positive and its negatives."""
+        pool, group_size = self._pool, self.groups.ids.shape[1]
+        offsets = torch.arange(len(pool.ids), device=self.queries.device) - self.targets[:, None]
+        counts = pool.present & ~_is_known(pool.ids.expand_as(offsets), self.groups.known)
+        if self.rivals is None:  # a task without in-batch negatives
+            counts &= (offsets >= 0) & (offsets < group_size)
+        return counts | (offsets == 0)
+
+    @property
+    def _pool(self) -> Rivals:
+        groups = self.groups
+        return self.rivals or Rivals(groups.embeddings.flatten(0, 1), groups.ids.flatten(), groups.present.flatten(), 0)
 
     @cached_property
     def scores(self) -> Scores:

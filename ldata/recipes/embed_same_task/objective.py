@@ -99,7 +99,7 @@ class EmbedObjective(Objective):
 
     @hook
     def loss_per_query(self, embedded: Embedded) -> Tensor:
-        """Returns [B]: the loss of each of this rank's queries. The objective takes the mean over all ranks' real ones.
+        """Returns [B]: the loss of each of this rank's queries. The objective takes the mean over all ranks.
 
         Any parameter of the objective that it uses is trained, whatever the micro-batches and ranks. It runs in
         float32 under any precision.
@@ -143,10 +143,11 @@ class EmbedObjective(Objective):
             check_company(pipeline_of(self.__data).plans, replicas.count)
 
     def run_settings(self) -> dict[str, Any]:
+        is_learned = isinstance(self.temperature, Tensor)  # by a subclass, for a loss of its own
         return super().run_settings() | {
             "model.sentence_pooling_method": self.encoder.pooling,
             "model.normalized": self.encoder.normalized,
-            "model.temperature": self.temperature,
+            "model.temperature": self.__contrast.temperature if is_learned else self.temperature,
             "model.negatives_cross_device": self.negatives_cross_device,
             "model.mask_false_negatives": self.mask_false_negatives,
             "model.kd_loss_type": self.__contrast.kd_loss_type,
@@ -231,6 +232,7 @@ class EmbedObjective(Objective):
     def __score(self, batch: Batch, is_present: Tensor, embeddings: Tensor) -> tuple[Tensor, Scores]:
         """Returns the sum of the real queries' losses, and the shipped loss's account of each query."""
         rows = len(batch["row_ids"])
+        real_rows = int((batch["row_ids"] >= 0).sum())  # filler comes last
         is_present = to_device(is_present, self.device)
         batch = to_device({key: value for key, value in batch.items() if key not in ("query", "passage")}, self.device)
         ids, teacher = batch["passage_ids"], batch["teacher_scores"]
@@ -249,15 +251,22 @@ class EmbedObjective(Objective):
             rivals = Rivals(
                 sharing.gather(passages), sharing.gather(ids), sharing.gather(is_present), sharing.index * rows
             )
-        embedded = Embedded(queries, groups, rivals, self.__contrast)
         with torch.autocast(self.device.type, enabled=False):  # a temperature of 0.02 magnifies rounding fifty times
+            if not real_rows:  # a user's loss never sees filler, which could give it a NaN
+                scores = self.__contrast(queries, groups, rivals)
+                return scores.loss.sum(), scores
+            groups = Groups(*(None if values is None else values[:real_rows] for values in groups))  # type: ignore[arg-type]
+            embedded = Embedded(queries[:real_rows], groups, rivals, self.__contrast)
             losses, scores = hooks_of(self).loss_per_query(embedded), embedded.scores
-        if losses.shape != (rows,):
+        if losses.shape != (real_rows,):
             raise UserError(
-                f"{type(self).__name__}.loss_per_query gave the shape {list(losses.shape)} for {rows} queries. Return "
-                "one value for each, as with reduction='none'."
+                f"{type(self).__name__}.loss_per_query gave the shape {list(losses.shape)} for {real_rows} queries. "
+                "Return one value for each, as with reduction='none'."
             )
-        return losses.where(batch["row_ids"] >= 0, 0).sum(), scores
+        if rivals is None:
+            return losses.sum(), scores
+        # Every rank must send the passages' gradients back, whether or not its own loss has used them.
+        return losses.sum() + rivals.embeddings[:0].sum(), scores
 
 
 def _check_widths(widths: Any, width: int) -> None:

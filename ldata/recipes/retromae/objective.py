@@ -33,8 +33,8 @@ class RetroMAEObjective(TokenObjective):
         self.decoder = hooks_of(self).token_model().decoder  # which makes it a submodule, to be trained and saved
 
     @hook
-    def load_pretrained(self, name: str | os.PathLike[str]) -> Any:
-        model = load_for_corpus(self, name, self.__data, from_scratch=self.__from_scratch)
+    def load_pretrained(self, config: Any) -> Any:
+        model = load_for_corpus(self, config.name_or_path, self.__data, from_scratch=self.__from_scratch)
         if model.config.model_type not in _FAMILIES:
             raise UserError(
                 f"model.name: {model.name_or_path} is a {model.config.model_type} model, and RetroMAE's decoder is "

@@ -19,6 +19,7 @@ from ldata.modeling import (
     Sampling,
     check_length,
     load_language_model,
+    loading_onto,
     to_device,
     weights_dtype,
     write_settings,
@@ -93,7 +94,7 @@ class SummarizeObjective(TokenObjective):
 
     @hook
     def model_batch(self, batch: Batch) -> Batch:
-        return _joined(batch["context"], batch["reference"]["tokens"]) | {"row_ids": batch["row_ids"]}
+        return _joined(batch["context"], batch["reference"]["tokens"])
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -230,7 +231,8 @@ class SummarizeObjective(TokenObjective):
         check_length(model, "data.query.length plus data.response.length", query.length + response.length)
 
     def __load_orig(self, name: str | os.PathLike[str]) -> CausalLM:
-        model = load_language_model(name, None, weights_dtype(self.lora), "model.orig_model")
+        with loading_onto(torch.device("cpu")):  # only a test needs it, and training can use the room
+            model = load_language_model(name, None, weights_dtype(self.lora), "model.orig_model")
         self.__check_model(model, "model.orig_model")
         if model.config.vocab_size != self.model.config.vocab_size:
             raise UserError(

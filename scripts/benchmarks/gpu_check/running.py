@@ -27,6 +27,7 @@ _WARM_UP_STEPS = 2
 _COMPILING = ("compile", "use_liger_kernel")
 _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
+    "USE_HUB_KERNELS": "0",  # transformers would fetch them for the peers' models
     "TOKENIZERS_PARALLELISM": "false",
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # or an import that asks for a GPU would spoil CUDA for the forks
     "PYTHONWARNINGS": "ignore:The tokenizer has",  # fewer tokens than the model has embeddings

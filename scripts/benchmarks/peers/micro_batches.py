@@ -15,5 +15,5 @@ def micro_batches_of(objective: Any, batch: Any) -> tuple[list[MicroBatch], int]
         _encode, parts, *_ = cached_terms.call_args.args
         return [part.micro_batch for part in parts], 0
     model = objective.token_model()
-    batch = model.align_labels(objective.model_batch(batch))
+    batch = objective.aligned_batch(batch)
     return model.micro_batches(batch, objective.micro_batch_tokens), int(model.count_labels(batch).sum())

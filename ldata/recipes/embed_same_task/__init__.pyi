@@ -1,0 +1,5 @@
+from .collator import Examples as Examples
+from .losses import Groups as Groups
+from .losses import Rivals as Rivals
+from .losses import Scores as Scores
+from .tasks import EmbedKind as EmbedKind
