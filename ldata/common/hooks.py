@@ -63,9 +63,9 @@ class _Hooks:
 
     __slots__ = ("_owner",)
 
-    def __init__(self, owner: object) -> None:
+    def __init__(self, owner: Any) -> None:
         self._owner = owner
-        _warn_about_stray_marks(type(owner))
+        _warn_about_stray_marks(owner.__class__)
 
     def __getattr__(self, name: str) -> Any:
         if cls := class_of_hook(type(self._owner), name):

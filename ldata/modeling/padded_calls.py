@@ -65,7 +65,7 @@ class PaddedCalls:
         if mask is not None and body.training:
             self._backbone.tokens.real += int(mask.sum())
             self._backbone.tokens.computed += micro_batch.size if micro_batch else mask.numel()
-        if micro_batch is None:
+        if mask is None or micro_batch is None:
             if not self._has_warned:
                 warn(
                     "model.unpadded: a call of the model runs with its padding. To run without, it needs input_ids and "

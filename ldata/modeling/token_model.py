@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ldata.common.errors import UserError
 from ldata.modeling.backbone import Backbone
 from ldata.modeling.devices import to_device
 from ldata.modeling.head import Head
