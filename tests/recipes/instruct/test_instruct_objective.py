@@ -66,7 +66,6 @@ def test_packed_rows_compute_what_they_do_alone(make, monkeypatch, architecture,
             isolation, "_by_positions", lambda _, at: {"position_ids": at, "attention_mask": at * 0 + 1}
         )
     module, objective = make(architecture, data={"collator": ldata.PackedCollator(400)}, gradient_checkpointing=True)
-    assert (objective.token_model()._isolation is isolation._by_mask) == by_mask
     batch = module.batch_at(0)
     assert len(batch["input_ids"]) < 3
     assert_same_step(objective, batch, segments(batch))
@@ -75,7 +74,9 @@ def test_packed_rows_compute_what_they_do_alone(make, monkeypatch, architecture,
     packed = objective.model(**{key: batch[key] for key in batch if key != "row_ids"}).logits[0]
     first, second = unpadded(segments(batch))[:2]
     alone = objective.model(input_ids=torch.tensor([second])).logits[0]
-    torch.testing.assert_close(packed[len(first) : len(first) + len(second)], alone, rtol=0, atol=1e-4)
+    takes_hint = torch.allclose(packed[len(first) : len(first) + len(second)], alone, rtol=0, atol=1e-4)
+    assert takes_hint or architecture == "opt"  # whose code in transformers 5.17 does not, so that it needs the mask
+    assert (objective.token_model()._isolation is isolation._by_mask) == (by_mask or not takes_hint)
 
 
 def test_a_window_is_kept_within_packed_rows_and_never_replaced_by_a_mask(make, monkeypatch):
