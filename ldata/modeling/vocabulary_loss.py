@@ -16,7 +16,7 @@ _CPU_ROWS, _GPU_ROWS = 256, 2048  # a CPU gains from staying in its cache, a GPU
 
 
 def summed_loss(features: Tensor, projection: nn.Linear | None, labels: Tensor, compiled: bool = False) -> Tensor:
-    """`cross_entropy(projection(features), labels, reduction="sum")`. For no labels it is 0, with zero gradients.
+    """Returns `cross_entropy(projection(features), labels, reduction="sum")`, which for no labels is 0.
 
     Without a projection, the features are the logits. `compiled` fuses the passes over the logits into one.
     """
@@ -27,22 +27,23 @@ def summed_loss(features: Tensor, projection: nn.Linear | None, labels: Tensor, 
 
 @torch.no_grad()
 def loss_and_hits(features: Tensor, projection: nn.Linear | None, labels: Tensor) -> Tensor:
-    """[2]: the same sum, and how many labels have the highest logit."""
+    """Returns [2]: the summed loss, and how many labels have the highest logit."""
     if projection is None:
         return torch.stack([summed_loss(features, None, labels), (features.argmax(dim=1) == labels).sum()])
     totals = labels.new_zeros(2, dtype=torch.float32)
-    for rows, scores in _log_probabilities(features, *_cast(projection.weight, projection.bias)):
-        totals[0] -= scores.gather(1, labels[rows, None]).sum()
-        totals[1] += (scores.argmax(dim=1) == labels[rows]).sum()
+    for rows, logprobs in _log_probabilities(features, *_cast(projection.weight, projection.bias)):
+        totals[0] -= logprobs.gather(1, labels[rows, None]).sum()
+        totals[1] += (logprobs.argmax(dim=1) == labels[rows]).sum()
     return totals
 
 
 @torch.no_grad()
 def label_log_probabilities(features: Tensor, projection: nn.Linear | None, labels: Tensor) -> Tensor:
+    """Returns float32 [labels]: the log-probability of each."""
     if projection is None:
         return -nn.functional.cross_entropy(features.float(), labels, reduction="none")
     chunks = _log_probabilities(features, *_cast(projection.weight, projection.bias))
-    return torch.cat([scores.gather(1, labels[rows, None])[:, 0] for rows, scores in chunks])
+    return torch.cat([logprobs.gather(1, labels[rows, None])[:, 0] for rows, logprobs in chunks])
 
 
 def buffer_bytes(projection: nn.Linear) -> int:
@@ -61,22 +62,22 @@ class _SummedLoss(torch.autograd.Function):
         ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, compiled: bool
     ) -> Tensor:
         loss = labels.new_zeros((), dtype=torch.float32)
-        of_features = torch.empty_like(features, dtype=torch.float32)
+        grad_features = torch.empty_like(features, dtype=torch.float32)
         # Under LoRA the weight is not trained, which saves a third of the work.
-        of_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        of_bias = weight.new_zeros(len(weight), dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        grad_bias = weight.new_zeros(len(weight), dtype=torch.float32) if ctx.needs_input_grad[2] else None
         weight, bias = _cast(weight, bias)
         loss_and_gradient = _compiled_loss_and_gradient() if compiled else _loss_and_gradient
         for rows in _chunks(features):
             inputs = features[rows].to(weight.dtype)
-            of_chunk, of_logits = loss_and_gradient(nn.functional.linear(inputs, weight, bias), labels[rows, None])
-            loss += of_chunk
-            of_features[rows] = of_logits @ weight
-            if of_weight is not None:
-                _add_product(of_weight, of_logits.T, inputs)
-            if of_bias is not None:
-                of_bias += of_logits.sum(dim=0, dtype=torch.float32)
-        ctx.save_for_backward(of_features, of_weight, of_bias)
+            chunk_loss, grad_logits = loss_and_gradient(nn.functional.linear(inputs, weight, bias), labels[rows, None])
+            loss += chunk_loss
+            grad_features[rows] = grad_logits @ weight
+            if grad_weight is not None:
+                _add_product(grad_weight, grad_logits.T, inputs)
+            if grad_bias is not None:
+                grad_bias += grad_logits.sum(dim=0, dtype=torch.float32)
+        ctx.save_for_backward(grad_features, grad_weight, grad_bias)
         return loss
 
     @staticmethod
@@ -87,9 +88,11 @@ class _SummedLoss(torch.autograd.Function):
 
 def _loss_and_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the summed cross-entropy for labels of shape [rows, 1], and its gradient in the logits' precision."""
-    scores = logits.log_softmax(dim=1, dtype=torch.float32)
-    own = scores.gather(1, labels)
-    return -own.sum(), scores.exp_().to(logits.dtype).scatter_(1, labels, own.expm1().to(logits.dtype))
+    logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
+    at_labels = logprobs.gather(1, labels)
+    # The gradient is the probabilities less 1 at the label, where `expm1` keeps its small values exact.
+    grad_logits = logprobs.exp_().to(logits.dtype).scatter_(1, labels, at_labels.expm1().to(logits.dtype))
+    return -at_labels.sum(), grad_logits
 
 
 @cache
@@ -108,7 +111,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def _cast(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Once, rather than by autocast for each chunk."""
+    """Casts the projection to the precision in force once, rather than leaving that to autocast in each chunk."""
     dtype = compute_dtype(weight.device, weight.dtype)
     return weight.to(dtype), None if bias is None else bias.to(dtype)
 
@@ -123,6 +126,7 @@ def _chunks(features: Tensor) -> list[slice]:
 
 
 def _log_probabilities(features: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
+    """Yields each chunk of rows with its float32 [rows, vocabulary] log-probabilities."""
     for rows in _chunks(features):
         logits = nn.functional.linear(features[rows].to(weight.dtype), weight, bias)
         yield rows, logits.log_softmax(dim=1, dtype=torch.float32)
