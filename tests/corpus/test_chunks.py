@@ -114,6 +114,7 @@ def test_a_very_long_document_is_tokenised_in_sections(tmp_path, monkeypatch, te
 
 
 @pytest.mark.parametrize("tokenizer", MASKED_FAMILIES)
+@pytest.mark.slow
 def test_truncation_is_the_tokenizers_own(tmp_path, tokenizer):
     texts = ["Otters sleep. They hold hands all night long.", "Short."]
     stored = stored_chunks(corpus_module_over(tmp_path, texts, tokenizer, max_length=9, long_texts="truncate"))

@@ -171,6 +171,7 @@ def test_redaction(text, shown):
     assert redact(text) == shown
 
 
+@pytest.mark.slow
 def test_credentials_reach_the_server_and_nothing_else(command, web, s3, tiny_model, tmp_path):
     web.put("a.jsonl", lines(summary_rows(3)))
     signed = web.url.replace("://", "://reader:SECRET1@") + "/{}a.jsonl?sig=SECRET2%2B&se=1"

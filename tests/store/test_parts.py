@@ -148,6 +148,7 @@ toy_module(sys.argv[1], Killer, num_proc=2, cache_dir=sys.argv[2]).prepare_data(
 """
 
 
+@pytest.mark.slow
 def test_no_process_outlives_a_killed_run_with_its_lock(tmp_path):
     command = [sys.executable, "-c", ORPHANING, write_rows(tmp_path / "a.jsonl", toy_rows(1)), tmp_path]
     assert subprocess.run(command, cwd=Path(__file__).parents[2]).returncode == -signal.SIGKILL

@@ -47,6 +47,7 @@ def start(work):
     return process
 
 
+@pytest.mark.slow
 def test_a_kill_before_any_rename_leaves_a_store_that_is_finished_next_time(tmp_path, small_parts):
     folder = write_embed_mix(tmp_path / "data", rows=3)
     expected = batches(embed_module(folder))
