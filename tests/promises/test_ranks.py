@@ -39,11 +39,13 @@ def assert_same_run(one, other):
 
 def test_two_ranks_equal_one_also_in_micro_batches(command, trained_recipe, settings, tmp_path):
     assert command(*settings, f"output_dir={tmp_path}/one")[0] == 0
-    assert command(*settings, f"output_dir={tmp_path}/untrained", "model.lr=0")[0] == 0
+    only_first_weights = ["model.lr=0", "trainer.max_steps=1", "trainer.limit_val_batches=0"]
+    only_first_weights += ["trainer.limit_test_batches=0"]
+    assert command(*settings, f"output_dir={tmp_path}/untrained", *only_first_weights)[0] == 0
     trained, untrained = final_weights(tmp_path / "one"), final_weights(tmp_path / "untrained")
     assert max((trained[name] - untrained[name]).abs().max() for name in trained) > 1e-2
 
-    # Two ranks without micro-batches are in test_kills.py.
+    # Some shares fit these budgets whole, and test_kills.py has two ranks without any.
     in_parts = [*trained_recipe.in_parts, "data.num_workers=1"]
     run_on_two_ranks("train", *settings, *in_parts, f"output_dir={tmp_path}/parts")
     assert_same_run(tmp_path / "one", tmp_path / "parts")
