@@ -58,6 +58,11 @@ def class_of_hook(cls: type, name: str) -> type | None:
     return None
 
 
+def is_part_of_ldata(cls: type) -> bool:
+    """Returns whether a class is ldata's own. That code changes only with a release, which keeps what was stored."""
+    return cls.__module__.partition(".")[0] == "ldata"
+
+
 class _Hooks:
     """The view that `hooks_of` returns."""
 
@@ -87,7 +92,7 @@ def _mark_of(member: Any) -> str | None:
 def _warn_about_stray_marks(cls: Any) -> None:
     """A misspelt hook, or one in the wrong class, would leave the shipped behaviour in place without a word."""
     for index, base in enumerate(cls.__mro__):
-        if base.__module__.partition(".")[0] == "ldata":  # its own hooks are declared, and tested, there
+        if is_part_of_ldata(base):  # its own hooks are declared, and tested, there
             continue
         inherited = {name for further_base in cls.__mro__[index + 1 :] for name in vars(further_base)}
         for name, member in vars(base).items():

@@ -33,7 +33,7 @@ class PaddedCalls:
         self._backbone = backbone
         self._expected: Sequence[tuple[Tensor, Tensor]] = ()
         self._has_warned = False
-        self._running: tuple[MicroBatch, torch.Size] | None = None
+        self._running: tuple[Tensor, torch.Size] | None = None  # the tokens' places in padded rows of that shape
         body = backbone.model.base_model
         backbone.unpadded = Unpadded.install(body, ids)
         body.register_forward_pre_hook(self._remove_padding, with_kwargs=True)
@@ -74,18 +74,18 @@ class PaddedCalls:
             self._has_warned = True
             return None
         device = inputs["input_ids"].device
-        places = to_device(_places_in_rows(micro_batch, mask.shape), device)
+        places = to_device(micro_batch.tokens_of(torch.arange(mask.numel())), device)
         tokens = {
             name: inputs[name].flatten()[places][None] for name in _FOR_EACH_TOKEN if inputs.get(name) is not None
         }
-        self._running = micro_batch, mask.shape
+        self._running = places, mask.shape
         return (), inputs | to_device(micro_batch.unpadded_inputs, device) | tokens | {"use_cache": False}
 
     def _restore_padding(self, body: Any, args: Any, output: Any) -> None:
         if self._running is None:
             return
-        (micro_batch, shape), self._running = self._running, None
-        places = to_device(_places_in_rows(micro_batch, shape), output.last_hidden_state.device)
+        places, shape = self._running
+        self._running = None
 
         def padded(states: Tensor) -> Tensor:
             zeros = states.new_zeros(shape.numel(), states.shape[-1])
@@ -139,7 +139,3 @@ def _has_only_tokens(inputs: dict[str, Any], shape: torch.Size) -> bool:
         elif name != "attention_mask" and not isinstance(value, bool | None):
             return False
     return True
-
-
-def _places_in_rows(micro_batch: MicroBatch, shape: torch.Size) -> Tensor:
-    return micro_batch.tokens_of(torch.arange(shape.numel()))

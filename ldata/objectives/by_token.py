@@ -100,8 +100,7 @@ class TokenObjective(Objective):
     @hook
     def aligned_batch(self, batch: Batch) -> Batch:
         """Returns a collator's batch as the token model takes it: with its labels in place, and none for filler."""
-        renamed = {**hooks_of(self).model_batch(batch), "row_ids": batch["row_ids"]}
-        return self.__token_model.align_labels(renamed)
+        return self.__token_model.align_labels(self.__renamed(batch))
 
     @hook
     def predict_rows(self, batch: Batch, rows: list[int]) -> list[list[dict[str, Any]]]:
@@ -166,9 +165,10 @@ class TokenObjective(Objective):
         super().check_trainer(trainer)
         batch = self.__data.batch_at(0, world_size=Replicas.of_trainer(trainer).count)
         spec = hooks_of(self).batch_spec()
-        if not spec.required_keys:  # the token model knows only its own names
-            batch = {**hooks_of(self).model_batch(batch), "row_ids": batch["row_ids"]}
-        keys = spec.required_keys or self.__token_model.required_keys(batch)
+        keys = spec.required_keys
+        if not keys:  # the token model knows only its own names
+            batch = self.__renamed(batch)
+            keys = self.__token_model.required_keys(batch)
         for key in keys:
             if not isinstance(_nested(batch, key), Tensor):
                 fix = f"Use data/collator={spec.collators}, or return" if spec.collators else "Return"
@@ -209,9 +209,13 @@ class TokenObjective(Objective):
             self.predictions = sorted(of_all_ranks, key=lambda record: record["row_id"])
         super().on_test_epoch_end()
 
+    def __renamed(self, batch: Batch) -> Batch:
+        """Returns the result of `model_batch`, with the `row_ids` that it may have left out."""
+        return {**hooks_of(self).model_batch(batch), "row_ids": batch["row_ids"]}
+
     def __width_of_first_batch(self) -> int:
         if self.__first_width is None:
-            batch = hooks_of(self).model_batch(self.__data.batch_at(0, world_size=Replicas.of(self).count))
+            batch = self.__renamed(self.__data.batch_at(0, world_size=Replicas.of(self).count))
             self.__first_width = batch[f"{self.__token_model.prefixes[0]}input_ids"].shape[1]
         return self.__first_width
 

@@ -14,8 +14,8 @@ import xxhash
 from ldata.common.cache_layout import derived_path, locked
 from ldata.common.errors import recorded_warnings, warn
 from ldata.common.files import digest_of, note_use, open_whole
+from ldata.common.hooks import is_part_of_ldata
 from ldata.common.resume import settings_of
-from ldata.store.user_code import is_part_of_ldata
 
 Result = TypeVar("Result")
 

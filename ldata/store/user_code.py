@@ -34,11 +34,6 @@ def user_code_digest(module: object, hooks: Iterable[str]) -> str | None:
     return digest_of(descriptions)
 
 
-def is_part_of_ldata(cls: type) -> bool:
-    """Returns whether a class is ldata's own. That code changes only with a release, which keeps what was stored."""
-    return _package(cls) == "ldata"
-
-
 class _Walk:
     """Follows the names in a data module's methods, and describes what it reaches as JSON values.
 
