@@ -15,7 +15,7 @@ from ldata.modeling.generation import Generated, generate
 from ldata.modeling.head import Head
 from ldata.modeling.isolation import Isolation, find_isolation
 from ldata.modeling.micro_batches import MicroBatch, lengths_to_last
-from ldata.modeling.token_model import Batch, Labels, TokenModel, example_ids
+from ldata.modeling.token_model import LABEL_WEIGHTS, Batch, Labels, TokenModel, example_ids
 from ldata.text.masking import IGNORED
 from ldata.text.tokenizer import Tokenizer
 
@@ -69,7 +69,10 @@ class CausalLM(LanguageModel):
         labels = batch["labels"]
         if _is_packed(batch):  # nothing in its own row predicts a first token
             labels = labels.masked_fill(batch["position_ids"] == 0, IGNORED)
-        return {**batch, "labels": pad(labels[:, 1:], (0, 1), value=IGNORED)}
+        shifted = {**batch, "labels": pad(labels[:, 1:], (0, 1), value=IGNORED)}
+        if LABEL_WEIGHTS in batch:
+            shifted[LABEL_WEIGHTS] = pad(batch[LABEL_WEIGHTS][:, 1:], (0, 1))
+        return shifted
 
     def lengths(self, batch: Batch) -> Tensor:
         return lengths_to_last(batch["labels"] != IGNORED)

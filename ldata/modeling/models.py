@@ -228,7 +228,7 @@ def fit_vocabulary(model: Any, tokenizer: Tokenizer) -> range:
     """
     rows = model.get_input_embeddings().num_embeddings
     needed = len(tokenizer.pretrained)
-    if needed > rows + len(tokenizer.markers):
+    if needed > rows + len(tokenizer.added_ids):
         raise UserError(
             f"The tokenizer has {needed} tokens, but {model.name_or_path} has embeddings for {rows}. "
             "Set data.tokenizer.name to the model's own tokenizer."

@@ -20,6 +20,7 @@ from ldata.text.tokenizer import Tokenizer
 
 Batch = Mapping[str, Any]
 """A collator's result: tensors and other values by name."""
+LABEL_WEIGHTS = "label_weights"  # a key of a batch
 _IS_ALIGNED = "labels are aligned"  # a key of a batch
 
 
@@ -38,6 +39,8 @@ class Labels:
 
 class TokenModel(ABC):
     """The base of `CausalLM`, `Seq2SeqLM` and `MaskedLM`. It takes batches under the names of transformers.
+
+    A batch may also have `label_weights`, in the shape of `labels`. Each label then counts as much as its weight.
 
     Example:
         batch = token_model.align_labels(batch)
@@ -121,7 +124,9 @@ class TokenModel(ABC):
     # What is built on that
 
     def count_labels(self, batch: Batch) -> Tensor:
-        """Returns [losses]: the number of labels of each."""
+        """Returns [losses]: the number of labels of each, or the sum of their `label_weights`."""
+        if LABEL_WEIGHTS in batch:
+            return (batch[LABEL_WEIGHTS] * (batch["labels"] != IGNORED)).sum()[None]
         return torch.stack([(batch[f"{prefix}labels"] != IGNORED).sum() for prefix in self.prefixes])
 
     def micro_batches(self, batch: Batch, most_tokens: int | None) -> list[MicroBatch]:
@@ -163,14 +168,18 @@ class TokenModel(ABC):
     def loss(self, batch: Batch, micro_batch: MicroBatch, *, compiled: bool = False) -> Tensor:
         """Returns float32 [losses]: each cross-entropy, summed over the micro-batch's labels."""
         pairs = self.features(batch, micro_batch)
-        return torch.stack([summed_loss(features, self.head.projection, ids, compiled) for features, ids in pairs])
+        weights = self._label_weights(batch, micro_batch)
+        projection = self.head.projection
+        return torch.stack([summed_loss(features, projection, ids, compiled, weights) for features, ids in pairs])
 
     def evaluate(self, batch: Batch, most_tokens: int | None) -> dict[str, tuple[Tensor, Tensor]]:
         """Returns the (sum, count) of each metric over the batch."""
         sums = torch.zeros(len(self.prefixes), 2, dtype=torch.float32, device=self.model.device)
         for micro_batch in self.micro_batches(batch, most_tokens):
             pairs = self.features(batch, micro_batch)
-            sums += torch.stack([loss_and_hits(features, self.head.projection, ids) for features, ids in pairs])
+            weights = self._label_weights(batch, micro_batch)
+            projection = self.head.projection
+            sums += torch.stack([loss_and_hits(features, projection, ids, weights) for features, ids in pairs])
         metrics = {}
         for prefix, (loss, hits), count in zip(self.prefixes, sums, self.count_labels(batch), strict=True):
             metrics[f"{prefix}loss"] = loss, count
@@ -183,12 +192,9 @@ class TokenModel(ABC):
         labels = batch[f"{self.prefixes[0]}labels"]
         device = self.model.device
         logprobs = torch.zeros(labels.numel(), dtype=torch.float32, device=device)
-        # Passed off as labels, their own indices say where each of a micro-batch's labels has come from.
-        indices = torch.arange(labels.numel()).view_as(labels).masked_fill(labels == IGNORED, IGNORED)
-        numbered = {**batch, f"{self.prefixes[0]}labels": indices}
         for micro_batch in self.micro_batches(batch, most_tokens):
             features, ids = self.features(batch, micro_batch)[0]
-            origins = to_device(self.labels(numbered, micro_batch)[0].ids, device)
+            origins = to_device(self._label_origins(batch, micro_batch), device)
             logprobs[origins] = label_log_probabilities(features, self.head.projection, ids)
         return logprobs.view_as(labels)
 
@@ -204,6 +210,19 @@ class TokenModel(ABC):
     def loss_buffer_bytes(self) -> int:
         """Returns what the loss holds for a moment, whatever the micro-batch's size."""
         return 0 if self.head.projection is None else buffer_bytes(self.head.projection)
+
+    def _label_origins(self, batch: Batch, micro_batch: MicroBatch) -> Tensor:
+        """Returns [labels]: where each of a micro-batch's labels of the first loss is in the flattened batch."""
+        key = f"{self.prefixes[0]}labels"
+        labels = batch[key]
+        # Passed off as labels, their own indices say where they have come from.
+        indices = torch.arange(labels.numel()).view_as(labels).masked_fill(labels == IGNORED, IGNORED)
+        return self.labels({**batch, key: indices}, micro_batch)[0].ids
+
+    def _label_weights(self, batch: Batch, micro_batch: MicroBatch) -> Tensor | None:
+        if LABEL_WEIGHTS not in batch:
+            return None
+        return to_device(batch[LABEL_WEIGHTS].flatten()[self._label_origins(batch, micro_batch)], self.model.device)
 
 
 def example_ids(tokenizer: Tokenizer) -> Tensor:

@@ -15,25 +15,39 @@ from ldata.modeling.devices import compute_dtype
 _CPU_ROWS, _GPU_ROWS = 256, 2048  # a CPU gains from staying in its cache, a GPU from fewer launches
 
 
-def summed_loss(features: Tensor, projection: nn.Linear | None, labels: Tensor, compiled: bool = False) -> Tensor:
+def summed_loss(
+    features: Tensor,
+    projection: nn.Linear | None,
+    labels: Tensor,
+    compiled: bool = False,
+    label_weights: Tensor | None = None,
+) -> Tensor:
     """Returns `cross_entropy(projection(features), labels, reduction="sum")`, which for no labels is 0.
 
     Without a projection, the features are the logits. `compiled` fuses the passes over the logits into one.
+    `label_weights` has a factor for the loss of each label.
     """
-    if projection is None:
+    if projection is not None:
+        return _SummedLoss.apply(features, projection.weight, projection.bias, labels, compiled, label_weights)
+    if label_weights is None:
         return nn.functional.cross_entropy(features.float(), labels, reduction="sum")
-    return _SummedLoss.apply(features, projection.weight, projection.bias, labels, compiled)
+    return (nn.functional.cross_entropy(features.float(), labels, reduction="none") * label_weights).sum()
 
 
 @torch.no_grad()
-def loss_and_hits(features: Tensor, projection: nn.Linear | None, labels: Tensor) -> Tensor:
-    """Returns [2]: the summed loss, and how many labels have the highest logit."""
+def loss_and_hits(
+    features: Tensor, projection: nn.Linear | None, labels: Tensor, label_weights: Tensor | None = None
+) -> Tensor:
+    """Returns [2]: the summed loss, and how many labels have the highest logit. Each counts as much as its weight."""
+    if label_weights is None:
+        label_weights = torch.ones_like(labels, dtype=torch.float32)
     if projection is None:
-        return torch.stack([summed_loss(features, None, labels), (features.argmax(dim=1) == labels).sum()])
+        hits = (features.argmax(dim=1) == labels) * label_weights
+        return torch.stack([summed_loss(features, None, labels, label_weights=label_weights), hits.sum()])
     totals = labels.new_zeros(2, dtype=torch.float32)
     for rows, logprobs in _log_probabilities(features, *_cast(projection.weight, projection.bias)):
-        totals[0] -= logprobs.gather(1, labels[rows, None]).sum()
-        totals[1] += (logprobs.argmax(dim=1) == labels[rows]).sum()
+        totals[0] -= (logprobs.gather(1, labels[rows, None])[:, 0] * label_weights[rows]).sum()
+        totals[1] += ((logprobs.argmax(dim=1) == labels[rows]) * label_weights[rows]).sum()
     return totals
 
 
@@ -59,7 +73,13 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, compiled: bool
+        ctx: Any,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        labels: Tensor,
+        compiled: bool,
+        label_weights: Tensor | None,
     ) -> Tensor:
         loss = labels.new_zeros((), dtype=torch.float32)
         grad_features = torch.empty_like(features, dtype=torch.float32)
@@ -70,7 +90,10 @@ class _SummedLoss(torch.autograd.Function):
         loss_and_gradient = _compiled_loss_and_gradient() if compiled else _loss_and_gradient
         for rows in _chunks(features):
             inputs = features[rows].to(weight.dtype)
-            chunk_loss, grad_logits = loss_and_gradient(nn.functional.linear(inputs, weight, bias), labels[rows, None])
+            factors = None if label_weights is None else label_weights[rows, None]
+            chunk_loss, grad_logits = loss_and_gradient(
+                nn.functional.linear(inputs, weight, bias), labels[rows, None], factors
+            )
             loss += chunk_loss
             grad_features[rows] = grad_logits @ weight
             if grad_weight is not None:
@@ -83,16 +106,18 @@ class _SummedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         gradients = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
-        return *(gradient.mul_(scale) if is_needed else None for gradient, is_needed in gradients), None, None
+        return *(gradient.mul_(scale) if is_needed else None for gradient, is_needed in gradients), None, None, None
 
 
-def _loss_and_gradient(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the summed cross-entropy for labels of shape [rows, 1], and its gradient in the logits' precision."""
+def _loss_and_gradient(logits: Tensor, labels: Tensor, factors: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Returns the summed cross-entropy, and its gradient in the logits' precision. Labels and factors are [rows, 1]."""
     logprobs = logits.log_softmax(dim=1, dtype=torch.float32)
     at_labels = logprobs.gather(1, labels)
     # The gradient is the probabilities less 1 at the label, where `expm1` keeps its small values exact.
     grad_logits = logprobs.exp_().to(logits.dtype).scatter_(1, labels, at_labels.expm1().to(logits.dtype))
-    return -at_labels.sum(), grad_logits
+    if factors is None:
+        return -at_labels.sum(), grad_logits
+    return -(at_labels * factors).sum(), grad_logits.mul_(factors)
 
 
 @cache

@@ -117,11 +117,12 @@ class TokenObjective(Objective):
         model = self.__token_model
         batch = hooks_of(self).aligned_batch(batch)
         label_counts = Replicas.of(self).sum(to_device(model.count_labels(batch), self.device))
+        divisors = label_counts.where(label_counts > 0, 1)  # weights may well add up to less than 1
         micro_batches = model.micro_batches(batch, self.micro_batch_tokens)
         compiled = model.backbone.compiles and self.device.type == "cuda"  # a CPU's chunks stay in its cache anyway
         self.__losses = torch.zeros_like(label_counts, dtype=torch.float32)
         for index, micro_batch in enumerate(micro_batches):
-            losses = model.loss(batch, micro_batch, compiled=compiled) / label_counts.clamp(min=1)
+            losses = model.loss(batch, micro_batch, compiled=compiled) / divisors
             self.__losses += losses.detach()
             yield losses.sum(), index == len(micro_batches) - 1
 

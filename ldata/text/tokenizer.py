@@ -15,6 +15,7 @@ import tokenizers
 from ldata.common.errors import UserError, first_line, warn
 from ldata.common.files import digest_of
 from ldata.common.ragged import Array, Ragged, packed_ints
+from ldata.text.chat_templates import borrow_chat_template
 from ldata.text.distinct_words import DistinctWords, SpreadTokens, reads_words_alone
 from ldata.text.placed import Encodings, Placed
 
@@ -55,6 +56,8 @@ class Tokenizer:
         self.name = name
         self.markers = tuple(markers)
         self.cache_dir = Path(cache_dir).expanduser() if cache_dir else cache_dir
+        self.added_tokens: tuple[str, ...] = ()
+        self.chat_template_from: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickling loses the settings of the first, and the second is large.
@@ -65,7 +68,23 @@ class Tokenizer:
 
     def with_markers(self, markers: Sequence[str]) -> "Tokenizer":
         """Returns a new tokenizer that has those special tokens as well."""
-        return Tokenizer(self.name, [*self.markers, *markers], cache_dir=self.cache_dir)
+        return self.extended(markers=markers)
+
+    def extended(
+        self, *, markers: Sequence[str] = (), tokens: Sequence[str] = (), chat_template_from: str | None = None
+    ) -> "Tokenizer":
+        """Returns a new tokenizer with further special tokens, further ordinary tokens, or another chat template.
+
+        `chat_template_from` is a file, or a model, whose tokenizer also gives the tokens that its template spells.
+        """
+        changed = copy.copy(self)
+        for name in list(vars(changed)):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                del vars(changed)[name]
+        changed.markers = (*self.markers, *markers)
+        changed.added_tokens = (*self.added_tokens, *tokens)
+        changed.chat_template_from = chat_template_from or self.chat_template_from
+        return changed
 
     def with_chat_template(self, template: str | None) -> "PreTrainedTokenizerFast":
         """Returns the Hugging Face tokenizer to export, with that chat template or with none."""
@@ -98,6 +117,10 @@ class Tokenizer:
             raise UserError(f"data.tokenizer.name: {self} is not a fast tokenizer. Use one with a tokenizer.json.")
         loaded.backend_tokenizer.no_truncation()
         loaded.backend_tokenizer.no_padding()
+        self.__own_size = len(loaded)
+        if self.chat_template_from:
+            borrow_chat_template(loaded, self.chat_template_from, self.cache_dir)
+        loaded.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in self.added_tokens])
         markers = [tokenizers.AddedToken(marker, special=True, normalized=False) for marker in self.markers]
         loaded.add_tokens(markers, special_tokens=True)
         if loaded.pad_token is None:
@@ -105,6 +128,12 @@ class Tokenizer:
                 raise UserError(f"data.tokenizer.name: {self} has no pad, unknown or end token. Give it one.")
             loaded.pad_token = loaded.unk_token or loaded.eos_token
         return loaded
+
+    @property
+    def added_ids(self) -> range:
+        """The ids of the markers and other tokens that were added to those which `name` has."""
+        size = len(self.pretrained)
+        return range(self.__own_size, size)
 
     @cached_property
     def pad_id(self) -> int:
@@ -154,10 +183,14 @@ class Tokenizer:
     @cached_property
     def frame(self) -> tuple[Array, Array]:
         """The ids that the tokenizer puts before and after a text, such as `[CLS]` and `[SEP]`."""
-        encoding = self.pretrained.backend_tokenizer.encode("a")
-        text_positions = np.flatnonzero(np.array(encoding.special_tokens_mask) == 0)
-        ids = np.array(encoding.ids, self.dtype)
-        return ids[: text_positions[0]], ids[text_positions[-1] + 1 :]
+        return self._around_text(self.pretrained.backend_tokenizer.encode("a"))
+
+    @cached_property
+    def target_frame(self) -> tuple[Array, Array]:
+        """The `frame` of an encoder-decoder's target, in which mBART, for one, has the code of another language."""
+        # On a copy, since such tokenizers change their own frame for each call.
+        encoding = copy.deepcopy(self.pretrained)(text_target="a").encodings[0]
+        return self._around_text(encoding)
 
     @cached_property
     def digest(self) -> str:
@@ -231,6 +264,11 @@ class Tokenizer:
     def encode_with_places(self, texts: Sequence[str]) -> Placed:
         """Returns the ids of `encode`, with the characters and the word that each token belongs to."""
         return self._by_words(texts) or Encodings(*self.encode_with_offsets(texts))
+
+    def _around_text(self, encoding: tokenizers.Encoding) -> tuple[Array, Array]:
+        text_positions = np.flatnonzero(np.array(encoding.special_tokens_mask) == 0)
+        ids = np.array(encoding.ids, self.dtype)
+        return ids[: text_positions[0]], ids[text_positions[-1] + 1 :]
 
     def _by_words(self, texts: Sequence[str]) -> SpreadTokens | None:
         """Encodes each distinct word once. Returns None where that would save no time, or could give other ids."""
