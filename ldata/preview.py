@@ -25,7 +25,7 @@ _FORMAT_BY_SUFFIX = {".html": "html", ".json": "json"}
 def main(config: DictConfig) -> None:
     """Builds the preview that a composed config asks for, and writes it to `output` or to standard output."""
     # They import torch, which --help and a mistyped key need not wait for.
-    from ldata.runner.checkpoints import check_data_of_run
+    from ldata.runner.checkpoints import check_data_of_run, follow_checkpoint, kept_checkpoints
     from ldata.runner.report.preview import build_preview
 
     output = None if config.output is None else Path(str(config.output)).expanduser()
@@ -35,10 +35,13 @@ def main(config: DictConfig) -> None:
     check_int("step", config.step, 0, optional=True)
     check_int("rows", config.rows, optional=True)
     data = build(config, "data")
+    run = None if config.output_dir is None else Path(str(config.output_dir)).expanduser()
+    if run and (checkpoints := kept_checkpoints(run)):
+        follow_checkpoint(checkpoints[0], data, "output_dir")
     with warnings.catch_warnings(action="ignore", category=DataWarning):  # the preview holds them
         preview = build_preview(data, split=config.split, step=config.step, rows=config.rows)
-    if config.output_dir is not None:
-        check_data_of_run(Path(str(config.output_dir)).expanduser(), data)
+    if run:
+        check_data_of_run(run, data)
 
     if output is None and output_format == "html" and sys.stdout.isatty():
         output = Path("preview.html")

@@ -7,3 +7,8 @@ micro_batch_tokens: auto  # the most tokens whose activations a rank holds at on
 gradient_checkpointing: false
 compile: false
 optimizer: ${optimizer}
+
+temperature: null  # with none of these four, generation is greedy
+top_p: null
+top_k: null
+min_p: null

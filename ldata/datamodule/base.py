@@ -158,6 +158,15 @@ class DataModule(_Base, ABC):
         return {}
 
     @hook
+    def encoding_versions(self) -> Sequence[int]:
+        """Returns the versions of `parse` and `encode` that may be used, the preferred one first.
+
+        A correction that changes what is stored makes a new version. The earlier ones serve checkpoints that were
+        trained on them, and stores whose source is gone. `pipeline_of(self).encoding_version` is the one in use.
+        """
+        return (1,)
+
+    @hook
     def recipe_settings(self) -> RecipeSettings:
         """Returns a recipe's own options, apart from `encoding_settings` so that overriding that cannot drop them.
 
@@ -336,6 +345,7 @@ class DataModule(_Base, ABC):
         """Refuses a checkpoint that was trained on other batches. Evaluating it on other data is fine."""
         if self.trainer is None or self.trainer.state.fn == "fit":
             pipeline = pipeline_of(self)
+            pipeline.follow_checkpoint(state_dict)
             resume.check_same(state_dict, pipeline.fingerprint())
             pipeline.has_checked_state = True
 

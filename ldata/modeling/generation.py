@@ -8,34 +8,41 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ldata.common.errors import UserError, check_number
+from ldata.common.errors import check_int, check_number
 from ldata.common.ragged import Array
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Says how the next token is chosen. With neither option, or with either at 0, it is the likeliest one.
+    """Says how the next token is chosen. With no option, or with `temperature` or `top_p` at 0, it is the likeliest.
+
+    The options act in the order of transformers: `temperature`, `top_k`, `top_p`, `min_p`.
 
     Args:
         temperature: The logits are divided by this.
         top_p: Only the likeliest tokens whose probabilities add up to this are drawn from.
+        top_k: Only so many of the likeliest tokens are drawn from.
+        min_p: Only tokens with at least this share of the likeliest one's probability are drawn from.
     """
 
     temperature: float | None = None
     top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
 
     def __post_init__(self) -> None:
         if self.temperature is not None:
             check_number("model.temperature", self.temperature)
         if self.top_p is not None:
             check_number("model.top_p", self.top_p, 0, 1)
-        if self.temperature not in (None, 1) and self.top_p not in (None, 1):
-            raise UserError("model.temperature and model.top_p are both set. Remove one.")
+        check_int("model.top_k", self.top_k, optional=True)
+        if self.min_p is not None:
+            check_number("model.min_p", self.min_p, 0, 1)
 
     @property
     def is_greedy(self) -> bool:
         """Whether the likeliest token is always chosen."""
-        if self.temperature is None and self.top_p is None:
+        if self == Sampling():
             return True
         return self.temperature == 0 or self.top_p == 0
 
@@ -50,10 +57,15 @@ class Sampling:
         """
         temperature = max(self.temperature or 1, 1e-30)
         weights = ((logprobs - logprobs.amax(dim=1, keepdim=True)) / temperature).softmax(dim=1)
+        if self.top_k is not None and self.top_k < weights.shape[1]:
+            weights = weights * (weights >= weights.topk(self.top_k, dim=1).values[:, -1:])
+            weights /= weights.sum(dim=1, keepdim=True)
         if self.top_p not in (None, 1):
             falling, order = weights.sort(dim=1, descending=True, stable=True)
             is_in_nucleus = falling.cumsum(dim=1) - falling < self.top_p
             weights = weights.scatter(1, order, falling * is_in_nucleus)
+        if self.min_p:
+            weights = weights * (weights >= self.min_p * weights.amax(dim=1, keepdim=True))
         cumulative = weights.cumsum(dim=1)
         # The thresholds run from just above 0 up to the total, so that no token without weight can be met.
         thresholds = (1 - draws[:, None]).to(cumulative) * cumulative[:, -1:]

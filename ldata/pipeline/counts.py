@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ldata.common.errors import some, warn
-from ldata.common.ragged import spans
+from ldata.common.ragged import Array, spans
 from ldata.common.split_names import SPLITS
 from ldata.pipeline.prepared import Prepared
 from ldata.sampling.plan import BasePlan
@@ -16,7 +16,7 @@ from ldata.sources.columns import plain_column_name
 from ldata.store.store import Store, StoredInput
 from ldata.text.tokenizer import Tokenizer
 
-# Unknown tokens are counted in this many stretches of this many rows, and a larger share of them gives a warning.
+# Tokens are looked at in this many stretches of this many rows, and a larger share of unknown ones gives a warning.
 _STRETCHES = 8
 _STRETCH_ROWS = 25
 _MOST_UNKNOWN = 0.1
@@ -155,16 +155,11 @@ def _warn_about_dropped_rows(store: Store) -> None:
 
 
 def warn_about_unknown_tokens(store: Store, tokenizer: Tokenizer) -> None:
-    """Warns if many tokens in the column `input_ids` are the tokenizer's unknown token.
-
-    It looks at a few stretches of rows only, since each place that is read maps megabytes around it.
-    """
+    """Warns if many tokens in the column `input_ids` are the tokenizer's unknown token. It looks at some rows only."""
     loaded = tokenizer.pretrained
     if loaded.unk_token_id in (None, loaded.eos_token_id):
         return
-    starts = np.arange(0, len(store), math.ceil(len(store) / _STRETCHES))
-    lengths = np.minimum(np.diff(starts, append=len(store)), _STRETCH_ROWS)
-    ids = store.read("input_ids", spans(starts, lengths)).flat()
+    ids = store.read("input_ids", _some_rows(store)).flat()
     unknown = int((ids == loaded.unk_token_id).sum())
     ordinary = int(tokenizer.is_ordinary[ids].sum())
     share = unknown / max(unknown + ordinary, 1)
@@ -173,6 +168,32 @@ def warn_about_unknown_tokens(store: Store, tokenizer: Tokenizer) -> None:
             f"About {share:.0%} of the tokens are unknown to the tokenizer, and teach nothing. "
             "Set model.name to a model for the language of the text."
         )
+
+
+def warn_about_spelled_tokens(store: Store, tokenizer: Tokenizer, column: str, advice: str) -> None:
+    """Warns if a column of ids spells a special token letter by letter. It looks at some rows only.
+
+    Args:
+        advice: A sentence that says what to do if the token was meant.
+    """
+    spellings = [token.content for token in tokenizer.pretrained.added_tokens_decoder.values() if token.special]
+    row_ids = _some_rows(store)
+    texts = [tokenizer.decode(ids[tokenizer.is_ordinary[ids]].tolist()) for ids in store.read(column, row_ids)]
+    spelling_rows = [index for index, text in enumerate(texts) if tokenizer.protect(text) != text]
+    if not spelling_rows:
+        return
+    spelled = [spelling for spelling in spellings if any(spelling in texts[index] for index in spelling_rows)]
+    warn(
+        f"{len(spelling_rows)} of {len(row_ids)} sampled rows spell {some(spelled)}, which is read as plain letters "
+        f"and not as the special token (first: {store.place(int(row_ids[spelling_rows[0]]))}). {advice}"
+    )
+
+
+def _some_rows(store: Store) -> Array:
+    """Returns the ids of a few stretches of rows, since each place that is read maps megabytes around it."""
+    starts = np.arange(0, len(store), math.ceil(len(store) / _STRETCHES))
+    lengths = np.minimum(np.diff(starts, append=len(store)), _STRETCH_ROWS)
+    return spans(starts, lengths)
 
 
 def _dropped_by_reason(store: Store) -> Counter[str]:

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from ldata.common import resume
-from ldata.common.errors import UserError, some
+from ldata.common.errors import UserError, some, warn
 from ldata.common.hooks import hooks_of
 from ldata.common.replicas import Replicas
 from ldata.common.split_names import HELD_OUT_SPLITS, SPLITS
@@ -28,6 +28,7 @@ from ldata.store.store import Store
 from ldata.store.user_code import user_code_digest
 
 _ENCODING_HOOKS = ("unpack", "parse", "split_key", "encode")
+_VERSION = "data.encoding_version"
 
 
 class Pipeline:
@@ -49,6 +50,7 @@ class Pipeline:
         self.task_options = task_options
         self.only_evaluates = only_evaluates
         self.has_checked_state = False
+        self._encoding_version: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(vars(self))
@@ -85,6 +87,61 @@ class Pipeline:
     def validates(self) -> bool:
         """Whether there is anything to validate on."""
         return self.evaluation.has_own_sets or self.steps("validation") > 0
+
+    # The version of the recipe's encoding
+
+    @property
+    def encoding_version(self) -> int:
+        """The one of the recipe's `encoding_versions` that is in use.
+
+        It is the first, unless only the data of another is prepared and the source is gone, or a checkpoint needs it.
+        """
+        if self._encoding_version is None:
+            return self._choose_encoding_version()
+        return self._encoding_version
+
+    def follow_checkpoint(self, saved: Mapping[str, Any]) -> None:
+        """Goes over to the version of the encoding that a checkpoint was trained with, given its record of the data."""
+        version = saved["settings"].get(_VERSION, 1)
+        if version == self.encoding_version:
+            return
+        if version not in hooks_of(self.recipe).encoding_versions():
+            raise UserError(
+                f"The checkpoint was made with {_VERSION}={version}. Set that, and leave out the options that it did "
+                f"not have. {resume.START_AFRESH}"
+            )
+        if version < self.encoding_version:
+            warn(
+                f"The checkpoint was made with {_VERSION}={version}, so the run goes on with that, and without the "
+                "corrections made since. To get those, pass init_from=CHECKPOINT instead of resume."
+            )
+        self._use_encoding_version(version)
+
+    def _choose_encoding_version(self) -> int:
+        preferred, *earlier = hooks_of(self.recipe).encoding_versions()
+        self._encoding_version = preferred
+        if not earlier or self._is_prepared_in_place_of_source():
+            return preferred
+        for version in earlier:
+            self._use_encoding_version(version)
+            if self._is_prepared_in_place_of_source():
+                warn(
+                    f"The data was prepared with {_VERSION}={version}, and is used as it is, without the corrections "
+                    "made since. To get those, prepare it again from its source."
+                )
+                return version
+        self._use_encoding_version(preferred)
+        return preferred
+
+    def _is_prepared_in_place_of_source(self) -> bool:
+        listing = self._source_index.listing_in_place_of_source()
+        return bool(listing and reopen_store(self.recipe.cache_dir, self._encoding, listing, self.recipe) is not None)
+
+    def _use_encoding_version(self, version: int) -> None:
+        self._encoding_version = version
+        for name in list(vars(self)):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                del vars(self)[name]
 
     # From the source to the store
 
@@ -149,7 +206,10 @@ class Pipeline:
     @cached_property
     def _encoding(self) -> dict[str, Any]:
         """All but the inputs that decides what is stored. Its digest is the store's key, so no name here may change."""
+        # Stores and checkpoints of the first version do not name it.
+        version = {_VERSION: self.encoding_version} if self.encoding_version > 1 else {}
         return {
+            **version,
             "recipe": input_format_of(self.recipe).name,
             "code of parse, split_key and encode": user_code_digest(self.recipe, _ENCODING_HOOKS),
             "data.tokenizer": self.recipe.tokenizer.digest,

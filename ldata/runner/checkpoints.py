@@ -138,6 +138,14 @@ def _newest_whole(checkpoints: list[Path]) -> Path:
     return whole
 
 
+def follow_checkpoint(path: Path, data: DataModule, option: str = "resume") -> None:
+    """Makes the data take the version of its encoding from a checkpoint, before any other version is prepared."""
+    if not path.exists():  # `check_resume` says why
+        return
+    if saved := _read(option, path).get(type(data).__qualname__):
+        pipeline_of(data).follow_checkpoint(saved)
+
+
 def check_resume(path: Path, data: DataModule, objective: Objective) -> None:
     """Raises a `UserError` if the checkpoint was made with other data or settings.
 

@@ -19,7 +19,7 @@ from ldata.objectives.sizing import ways_to_save_memory
 from ldata.runner import cluster, hardware, outputs
 from ldata.runner.assembly import assemble, build_objective, check_intervals, choose_output_dir, start, start_from
 from ldata.runner.best import BestCheckpoint
-from ldata.runner.checkpoints import check_resume, find_resume, load_weights
+from ldata.runner.checkpoints import check_resume, find_resume, follow_checkpoint, load_weights
 from ldata.runner.config import build
 from ldata.runner.report.summary import print_summary
 from ldata.runner.saving import check_finite
@@ -77,6 +77,8 @@ def _train(config: DictConfig) -> None:
     is_verified = cluster.was_started_by_first_rank()
     checkpoint = ranks.from_rank(0, lambda: find_resume(config.resume, output_dir, is_verified=is_verified))
     outputs.check_nothing_is_overwritten(output_dir, checkpoint)
+    if checkpoint:
+        follow_checkpoint(checkpoint, data)
     # The model comes before the data, as preparing can take hours, and be for a length that the model refuses.
     objective = build_objective(config, data, trainer.strategy.root_device)
     _set_up(data, "fit")

@@ -14,7 +14,7 @@ import xxhash
 from ldata.common.errors import UserError, first_line
 from ldata.common.files import digest_of
 from ldata.sources import inputs
-from ldata.sources.inputs import Advance, Input, NumberedRows, Part
+from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row
 from ldata.sources.streams import check_expansion
 
 if TYPE_CHECKING:
@@ -31,6 +31,10 @@ class _ArrowRows(Input):
 
     @property
     def is_compressed(self) -> bool:
+        return True
+
+    @property
+    def pads_objects(self) -> bool:
         return True
 
     @abstractmethod
@@ -197,6 +201,19 @@ def _as_rows(batch: Any) -> list[dict[str, Any]]:
         with suppress(OverflowError, KeyError):
             columns[name] = column.to_pylist(maps_as_pydicts="strict")
     return [{name: values[index] for name, values in columns.items()} for index in range(batch.num_rows)]
+
+
+def without_null_padding(row: Row) -> Row:
+    """Returns the row without the null keys of its nested objects. Its own columns all stay."""
+    return {name: _without_nulls(value) for name, value in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and not isinstance(value[0], int | float | str):
+        return [_without_nulls(item) for item in value]
+    return value
 
 
 def _has_dictionary(schema: pa.Schema) -> bool:

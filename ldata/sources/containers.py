@@ -6,9 +6,9 @@ A stray is a file that lies among the data and is passed over, such as a README 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, Literal
 
 from ldata.common.errors import UserError
 from ldata.sources import hf_datasets
@@ -47,6 +47,8 @@ _JSON_START_OR_BLANK = re.compile(rb'\s*(\{\s*["}]|\[\s*[\[{"\]]|\Z)')
 _WRAPPED_ARRAY = re.compile(rf'"({"|".join(WRAPPERS)})"\s*:\s*\['.encode())
 _SQUAD_KEYS = (re.compile(rb'"paragraphs"\s*:\s*\[\s*\{'), re.compile(rb'"qas"\s*:\s*\['))
 
+ReadsText = bool | Literal["if_no_records"]
+
 # Files that are opened together, under their kind and the path that names them.
 _Groups = dict[tuple[str, PurePosixPath], list[File]]
 
@@ -61,16 +63,19 @@ class Opener:
         stated: The one format to read, if the user chose one.
         known: The column names that the recipe reads, as `plain_column_name` gives them.
         reads_text: Whether the recipe can use rows that are only a text. To others, text files are strays.
+            With "if_no_records", they are strays only beside other data.
     """
 
     storage: Storage
     reading: Reading
     stated: str | None
     known: frozenset[str]
-    reads_text: bool
+    reads_text: ReadsText
 
     def open(self, files: Sequence[File]) -> tuple[list[Input], list[str]]:
         """Returns the inputs among the files, and the origins of the strays. What a name rules out is not fetched."""
+        if self.reads_text == "if_no_records":
+            return self._open_records_or_else_text(files)
         saved = _saved_datasets(files)
         groups, strays = self._group_by_name(files, saved)
         self.storage.fetch([file for group in groups.values() for file in group])
@@ -103,6 +108,18 @@ class Opener:
                 reading=self.reading,
                 dataset=dataset,
             )
+
+    def _open_records_or_else_text(self, files: Sequence[File]) -> tuple[list[Input], list[str]]:
+        as_text = replace(self, reads_text=True)
+        if self.stated == "text":
+            return as_text.open(files)
+        for file in files:
+            if file.is_named and not self.stated and SUFFIXES.get(_suffix(file)) == "text":
+                self.storage.fetch([file])
+                if not _JSON_START_OR_BLANK.match(self._head(file)):
+                    return as_text.open(files)
+        inputs, strays = replace(self, reads_text=False).open(files)
+        return (inputs, strays) if inputs else as_text.open(files)
 
     def _group_by_name(self, files: Sequence[File], saved: Mapping[PurePosixPath, File]) -> tuple[_Groups, set[str]]:
         """Returns the groups of files to open, and the origins of the strays, as far as names tell."""

@@ -50,6 +50,10 @@ class DerivedInput(Input):
     def row_origins(self) -> Sequence[str]:
         return self.inner.row_origins
 
+    @property
+    def pads_objects(self) -> bool:
+        return self.inner.pads_objects
+
     @abstractmethod
     def mapped_rows(self, part: Part, advance: Advance, columns: ColumnMap) -> NumberedRows:
         """Yields the derived rows, each after its number in `inner`. `columns` is for the rows that it reads."""

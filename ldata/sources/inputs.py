@@ -108,6 +108,11 @@ class Input(ABC):
         return ()
 
     @property
+    def pads_objects(self) -> bool:
+        """Whether each nested object has the keys of all others in its column, with null for those that it lacks."""
+        return False
+
+    @property
     def text_file(self) -> TextFile:
         """Its first file, to be read as UTF-8 whatever its compression and encoding."""
         return TextFile(self.files[0], self.origin, self.reading)

@@ -14,7 +14,7 @@ from ldata.common.hooks import hook, hooks_of
 from ldata.common.split_names import SPLITS
 from ldata.sources import hf_datasets
 from ldata.sources.columns import ColumnMap, plain_column_name
-from ldata.sources.containers import FORMATS, SUFFIXES, Opener
+from ldata.sources.containers import FORMATS, SUFFIXES, Opener, ReadsText
 from ldata.sources.derived import SplitOfInput
 from ldata.sources.inputs import Input, Row, RowsInput
 from ldata.sources.names import split_named, task_and_split
@@ -97,7 +97,7 @@ class Source(Reading):
         self,
         *,
         known: Collection[str] = (),
-        text_files: bool = False,
+        text_files: ReadsText = False,
         adapt: Callable[[list[Input]], list[Input]] = list,
         cache_dir: Location | None = None,
         option: str = "data.source.path",
@@ -106,7 +106,7 @@ class Source(Reading):
 
         Args:
             known: The column names that the recipe reads.
-            text_files: Whether the recipe can use rows that are only a text.
+            text_files: Whether the recipe can use rows that are only a text: true, false, or "if_no_records".
             adapt: Replaces the inputs whose rows the recipe cannot read one by one.
             cache_dir: The cache that holds downloads.
             option: The setting that gave the path, for messages.

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from ldata.common.hooks import class_of_hook, hooks_of
 from ldata.sources.columns import ColumnMap
+from ldata.sources.containers import ReadsText
 from ldata.sources.inputs import Input, Row
 from ldata.sources.source import Source
 from ldata.text.tokenizer import Tokenizer
@@ -21,7 +22,10 @@ class InputFormat:
     Attributes:
         name: The recipe's name in the cache. Recipes with the same name and settings share their prepared data.
         known_columns: The names that `parse` looks for. They are found whatever a column's letter case and spacing.
-        reads_text_files: Whether text files are data. Their rows are `{"text": ...}`.
+        reads_text_files: Whether text files are data. Their rows are `{"text": ...}`. With "if_no_records", they are
+            passed over where there is other data.
+        drops_null_padding: Whether nested objects from Parquet, Arrow and `datasets` lose the keys that are null.
+            Arrow gives each object the keys of all others in its column.
         adapt: Replaces the inputs whose rows cannot be read one by one, such as tables that must be joined.
         adapt_settings: JSON values for the options that `adapt` depends on.
         describe_row: Says for the summary what a sound row is taken to be, such as "documents in text".
@@ -32,7 +36,8 @@ class InputFormat:
 
     name: str = "DataModule"
     known_columns: Collection[str] = ()
-    reads_text_files: bool = False
+    reads_text_files: ReadsText = False
+    drops_null_padding: bool = False
     adapt: Callable[[list[Input]], list[Input]] = list
     adapt_settings: Mapping[str, Any] = field(default_factory=dict)
     describe_row: Callable[[Row], str] | None = None

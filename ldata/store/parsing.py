@@ -5,8 +5,9 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from ldata.common.errors import BadRow, UnwantedRow, UserError, warn
-from ldata.sources.inputs import Input, Row
-from ldata.store.input_format import Recipe, column_map_of
+from ldata.sources.arrow import without_null_padding
+from ldata.sources.inputs import Input, Row, converted
+from ldata.store.input_format import Recipe, column_map_of, input_format_of
 
 ROWS_SEARCHED = 20_000  # after a bad row, for more of them
 
@@ -62,6 +63,8 @@ def parse_rows(item: Input, rows: Iterable[tuple[int, Row | BadRow]], recipe: Re
             return UnwantedRow("it holds no rows.", "nothing_to_unpack")
         return inner_rows
 
+    if item.pads_objects and input_format_of(recipe).drops_null_padding:
+        rows = converted(iter(rows), without_null_padding)
     for number, row in rows:
         unpacked = row if isinstance(row, BadRow) else attempt(unpack, row, number)
         if isinstance(unpacked, BadRow):

@@ -96,8 +96,13 @@ class SourceIndex:
             return None
         for message in record.warnings:
             warn(message)
-        inputs: list[Input] = [IndexedInput(**entry) for entry in record.inputs]
-        return Listing(inputs, record.skipped, record.splits_are_stated, is_recalled=True)
+        return _recalled_listing(record)
+
+    def listing_in_place_of_source(self) -> Listing | None:
+        """Returns the recorded listing if there is one, and the source is gone or may not be read. It never warns."""
+        if self._record is not None and (self._source.prepared_only or self._is_gone()):
+            return _recalled_listing(self._record)
+        return None
 
     @contextlib.contextmanager
     def scanning(self) -> Iterator[None]:
@@ -204,6 +209,11 @@ class SourceIndex:
                 sources = dict.fromkeys(" and ".join(places) for places in recorded_places)
                 message += f" Prepared so far: {some(list(sources))}."
             raise UserError(message)
+
+
+def _recalled_listing(record: _Record) -> Listing:
+    inputs: list[Input] = [IndexedInput(**entry) for entry in record.inputs]
+    return Listing(inputs, record.skipped, record.splits_are_stated, is_recalled=True)
 
 
 def _stated_options(source: Source) -> dict[str, Any]:

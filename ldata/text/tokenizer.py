@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 
 # Put before a special token that is meant as one. Unicode keeps U+FDD0 out of text for just such internal use.
 _MEANT = "\ufdd0\ufdef7f3a9c51\ufdd0"
-_QUOTED = "\ufdd1\ufdef7f3a9c51\ufdd1"  # and this before one that is not
+_QUOTED = "\ufdd1\ufdef7f3a9c51\ufdd1"  # and this into one that is not
+_QUOTES = re.compile(f"{_QUOTED}|{re.escape(json.dumps(_QUOTED)[1:-1])}")  # also as a template's JSON escapes it
 
 
 class _PlainBackend(NamedTuple):
@@ -209,11 +210,17 @@ class Tokenizer:
             is_quoted, spelling = match.groups()
             return spelling if is_quoted else _MEANT + spelling
 
-        return self._special_token_pattern.sub(marked, template)
+        return _QUOTES.sub("", self._special_token_pattern.sub(marked, template))
 
     def protect(self, text: str) -> str:
         """Returns a text that is to go into a template, changed so that `mark` gives it back as it was."""
-        return self._special_token_pattern.sub(lambda match: _QUOTED + match[0], text)
+
+        def quoted(match: re.Match[str]) -> str:
+            # Inside the spelling, so that a template that splits a text at `</think>` does not take it for the token.
+            middle = len(match[0]) // 2
+            return match[0][:middle] + _QUOTED + match[0][middle:]
+
+        return self._special_token_pattern.sub(quoted, text)
 
     def up_to_special_token(self, marked: str) -> str | None:
         """Returns a marked text up to and including its first special token, or None if it has none."""
@@ -312,7 +319,9 @@ class Tokenizer:
         """Matches a special token's spelling as group 2, and any `_QUOTED` before it as group 1."""
         longest_first = sorted((token.content for token in self._specials.values()), key=len, reverse=True)
         any_spelling = "|".join(map(re.escape, longest_first)) or "(?!)"  # the latter never matches
-        return re.compile(f"({_QUOTED})?({any_spelling})")
+        first_characters = re.escape(_QUOTED[0] + "".join({spelling[0] for spelling in longest_first}))
+        # The look-ahead spares trying hundreds of spellings at every character.
+        return re.compile(f"(?=[{first_characters}])({_QUOTED})?({any_spelling})")
 
     @cached_property
     def _plain(self) -> _PlainBackend:

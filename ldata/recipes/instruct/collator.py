@@ -1,6 +1,7 @@
 """The collators of `+data=instruct`, which pad rows, pack them whole, or cut them from one stream of tokens."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NotRequired, TypedDict
 
@@ -21,6 +22,7 @@ class InstructContext:
 
     max_length: int
     encoder_decoder: bool
+    is_weighted: bool  # whether any row has a label with a weight other than 1
 
 
 class InstructBatch(TypedDict):
@@ -34,6 +36,7 @@ class InstructBatch(TypedDict):
 
     Attributes:
         labels: For an encoder-decoder, and in a test batch, the answer alone, with a length of its own.
+        label_weights: In the shape of `labels`, and float32. Every batch has it if any label's weight is not 1.
         attention_mask: Absent from whole-row packs, where it would let rows attend to one another.
         use_cache: False in whole-row packs, for the same reason.
         row_ids: One for each row, or for each segment of each pack in turn.
@@ -43,6 +46,7 @@ class InstructBatch(TypedDict):
 
     input_ids: Tensor
     labels: Tensor
+    label_weights: NotRequired[Tensor]
     attention_mask: NotRequired[Tensor]
     position_ids: NotRequired[Tensor]
     use_cache: NotRequired[bool]
@@ -65,6 +69,19 @@ def ids_and_labels(rows: Rows) -> tuple[Ragged, Ragged]:
     return Ragged.from_lengths(ids, lengths), Ragged.from_lengths(labels, lengths)
 
 
+def _with_label_weights(batch: InstructBatch, rows: Rows, lay_out: Callable[[Ragged], Tensor]) -> InstructBatch:
+    """Adds `label_weights` if the data has any. `lay_out` gives a whole number for each token the labels' shape."""
+    if not _context(rows).is_weighted:
+        return batch
+    lengths = rows["input_ids"].lengths
+    stored = rows["_weights"]
+    weights = np.ones(lengths.sum(), np.float32)
+    weights[(stored.lengths > 0).repeat(lengths)] = stored.flat()
+    token_numbers = lay_out(Ragged.from_lengths(np.arange(len(weights)), lengths))
+    batch["label_weights"] = torch.from_numpy(weights)[token_numbers] * (batch["labels"] != IGNORED)
+    return batch
+
+
 @dataclass(frozen=True)
 class PaddedCollator:
     """Makes a sequence of each row, padded on the right.
@@ -82,14 +99,19 @@ class PaddedCollator:
         """Returns `input_ids`, `attention_mask` and `labels`, with a sequence for each row."""
         context = _context(rows)
         ids, labels = ids_and_labels(rows)
+        input_lengths = None
         if context.encoder_decoder:  # a stored row is the input followed by the target
             input_lengths = ids.lengths - rows["_labels"]
             ids = ids.head(input_lengths)
-            labels = labels.skip(input_lengths)
         pad_options: Any = {"multiple_of": self.pad_to_multiple_of, "limit": context.max_length}
-        inputs = pad(ids, rows.tokenizer.pad_id, **pad_options)
-        padded_labels = pad(labels, IGNORED, **pad_options)["input_ids"]
-        return InstructBatch(**inputs, labels=padded_labels)
+
+        def like_labels(values: Ragged, padding: int = 0) -> Tensor:
+            return pad(values if input_lengths is None else values.skip(input_lengths), padding, **pad_options)[
+                "input_ids"
+            ]
+
+        batch = InstructBatch(**pad(ids, rows.tokenizer.pad_id, **pad_options), labels=like_labels(labels, IGNORED))
+        return _with_label_weights(batch, rows, like_labels)
 
 
 @dataclass(frozen=True)
@@ -128,12 +150,13 @@ class PackedCollator(PackCollator):
         """Returns `input_ids`, `labels` and `position_ids`, each [packs, chunk size], and `use_cache`."""
         packs, size = _packs_and_size(rows, self.chunk_size)
         ids, labels = ids_and_labels(rows)
-        return InstructBatch(
+        batch = InstructBatch(
             input_ids=packs.lay_out(ids, rows.tokenizer.pad_id, size),
             labels=packs.lay_out(labels, IGNORED, size),
             position_ids=packs.position_ids(ids.lengths, size),
             use_cache=False,
         )
+        return _with_label_weights(batch, rows, lambda values: packs.lay_out(values, 0, size))
 
 
 @dataclass(frozen=True)
@@ -153,12 +176,13 @@ class StreamCollator(PackCollator):
         first_rows = np.cumsum(packs.rows.lengths) - packs.rows.lengths
         is_continued = np.zeros(len(rows), bool)
         is_continued[first_rows] = packs.continues
-        return InstructBatch(
+        batch = InstructBatch(
             input_ids=packs.lay_out(ids, rows.tokenizer.pad_id, size),
             labels=packs.lay_out(labels, IGNORED, size),
             attention_mask=(torch.arange(size) < torch.from_numpy(packs.tokens)[:, None]).long(),
             is_continued=torch.from_numpy(is_continued),
         )
+        return _with_label_weights(batch, rows, lambda values: packs.lay_out(values, 0, size))
 
 
 def _packs_and_size(rows: Rows, chunk_size: int | None) -> tuple[Packs, int]:

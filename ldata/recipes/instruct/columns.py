@@ -10,13 +10,19 @@ _references   for a row that is generated from, the original answers as JSON; el
 _example      a hash that is equal for such rows with the same id and prompt, or 0
 _prompt       the uncut ids of the prompt; empty where `input_ids` starts with them
 _places       the prompt's length, then the start and stop in it of the input and of the request
+
+From version 2 of the encoding on, it also holds:
+
+_weights      the weight of each token; empty where all labels have the weight 1
+_notes        the bits of `Note`, in a record's first row
+_removed      there too, the characters that the template has removed from the record's answers
 """
 
 import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +31,8 @@ from tokenizers import Encoding
 
 from ldata import Ragged, Tokenizer
 from ldata.common import Array
-from ldata.recipes.instruct.chat import Span
+from ldata.recipes.instruct.chat.jinja import Span
+from ldata.recipes.instruct.notes import Note, Notes
 from ldata.recipes.instruct.template import Answer, Rendered
 from ldata.store import DROP_REASONS, RECORD_INDEX
 
@@ -43,13 +50,14 @@ class Limits:
 
 @dataclass(frozen=True)
 class InstructRecord:
-    """A conversation rendered once for each of its references, or a document rendered without an answer.
+    """The renderings of a conversation for each of its references, or a document rendered without an answer.
 
     Attributes:
         key: Records with equal keys land in the same split.
         references: The original answers to the last user turn.
         id: The source row's id. Test rows with the same id and prompt are one example with several references.
         tokens: The ids and the label flags of a row that came tokenised. Such a record has no renderings.
+        weight: A factor for the weight of each of its labels.
     """
 
     key: str
@@ -57,6 +65,7 @@ class InstructRecord:
     references: Sequence[str] = ()
     id: str | None = None
     tokens: tuple[Array, Array] | None = None
+    weight: float = 1.0
 
 
 class Prompt(NamedTuple):
@@ -107,28 +116,54 @@ class Prompt(NamedTuple):
 
 
 class _Row(NamedTuple):
-    """A row to store. `lost` counts the tokens that cutting took, and `prompt` is given if it can be generated from."""
+    """A row to store.
+
+    Attributes:
+        weights: For each token, how much it counts as a label. It is 0 for one that is none.
+        lost: The tokens that cutting took.
+        prompt: Given if the row can be generated from.
+    """
 
     ids: Array
-    trained: Array
+    weights: Array
     lost: int
     prompt: Prompt | None = None
 
+    @property
+    def is_weighted(self) -> bool:
+        return bool(((self.weights != 0) & (self.weights != 1)).any())
+
 
 def encode_records(
-    records: Sequence[InstructRecord], tokenizer: Tokenizer, limits: Limits, *, encoder_decoder: bool
+    records: Sequence[InstructRecord], tokenizer: Tokenizer, limits: Limits, *, encoder_decoder: bool, version: int
 ) -> dict[str, Any]:
     """Returns the store's columns for the records, each of which may give any number of rows."""
     renderings = [rendered for record in records for rendered in record.renderings]
-    encode = _seq2seq_rows if encoder_decoder else _causal_rows
-    rows_of_renderings = encode(renderings, tokenizer, limits)
+    if encoder_decoder:
+        target_frame = tokenizer.frame if version == 1 else tokenizer.target_frame
+        rows_of_renderings = _seq2seq_rows(renderings, tokenizer, limits, target_frame, keeps_codes=version > 1)
+    else:
+        rows_of_renderings = _causal_rows(renderings, tokenizer, limits)
 
-    rows = []
+    rows: list[_Row] = []
     record_indices = []
     references = []
     example_hashes = []
+    notes = []
+    weights = []
     for index, record in enumerate(records):
-        for row in _rows_of_record(record, rows_of_renderings, limits):
+        if record.tokens:
+            record_rows = _tokenized_rows(*record.tokens, limits, divides_documents=version > 1)
+        else:
+            record_rows = _rows_with_labels(list(islice(rows_of_renderings, len(record.renderings))))
+        if not record_rows:
+            continue
+        if record.weight != 1:
+            record_rows = [row._replace(weights=row.weights * record.weight) for row in record_rows]
+        row_weights = [row.weights if row.is_weighted else row.weights[:0] for row in record_rows]
+        weights += row_weights
+        notes += [_notes_of(record, is_weighted=any(map(len, row_weights))), *[Notes()] * (len(record_rows) - 1)]
+        for row in record_rows:
             rows.append(row)
             record_indices.append(index)
             if row.prompt is None:
@@ -138,18 +173,25 @@ def encode_records(
                 references.append(json.dumps(record.references, ensure_ascii=False))
                 example_hashes.append(_example_hash(record.id, row.prompt))
 
-    return {
+    columns = {
         RECORD_INDEX: record_indices,
         DROP_REASONS: {index: _reason_if_dropped(record) for index, record in enumerate(records)},
         "input_ids": Ragged.from_arrays([row.ids for row in rows], tokenizer.dtype),
-        "trained": Ragged.from_arrays([row.trained for row in rows], bool),
+        "trained": Ragged.from_arrays([row.weights > 0 for row in rows], bool),
         "_length": np.array([len(row.ids) for row in rows], np.int32),
-        "_labels": np.array([np.count_nonzero(row.trained) for row in rows], np.int32),
+        "_labels": np.array([np.count_nonzero(row.weights) for row in rows], np.int32),
         "_lost": np.array([row.lost for row in rows], np.int64),
         "_references": np.array(references, object),
         "_example": np.array(example_hashes, np.uint64),
         "_prompt": Ragged.from_arrays([_uncut_prompt(row) for row in rows], tokenizer.dtype),
         "_places": Ragged.from_lists([_prompt_places(row.prompt) for row in rows], np.int32),
+    }
+    if version == 1:
+        return columns
+    return columns | {
+        "_weights": Ragged.from_arrays(weights, np.float32),
+        "_notes": np.array([note.flags for note in notes], np.uint16),
+        "_removed": np.array([note.removed for note in notes], np.int32),
     }
 
 
@@ -160,21 +202,37 @@ def stored_prompt(ids: Array, uncut: Array, places: Array) -> Prompt:
     return Prompt(prompt_ids, (input_start, input_stop), (request_start, request_stop))
 
 
-def _rows_of_record(record: InstructRecord, rows_of_renderings: Iterator[list[_Row]], limits: Limits) -> list[_Row]:
-    """Returns a record's rows. It takes an item from `rows_of_renderings` for each of the record's renderings."""
-    if record.tokens:
-        return _tokenized_rows(*record.tokens, limits)
-    rows = []
-    for number, rendering_rows in enumerate(islice(rows_of_renderings, len(record.renderings))):
-        if number == 0:
-            rows.extend(rendering_rows)
-        else:  # a further reference to the same prompt, which is generated from only once
-            rows.extend(row._replace(prompt=None) for row in rendering_rows)
+def _rows_with_labels(rows_of_renderings: list[list[_Row]]) -> list[_Row]:
+    """Returns those rows of a record that have a label. Only one has a prompt, since that is generated from once."""
+    rows: list[_Row] = []
+    has_prompt = False
+    for row in chain.from_iterable(rows_of_renderings):
+        if has_prompt:
+            row = row._replace(prompt=None)
+        if row.weights.any():
+            rows.append(row)
+        elif rows and row.prompt is not None:
+            # The last sequence of a chat is cut off before its answer. The one before it takes its place in the test.
+            rows[-1] = rows[-1]._replace(prompt=row.prompt, lost=max(rows[-1].lost, row.lost))
+        elif rows:
+            rows[-1] = rows[-1]._replace(lost=max(rows[-1].lost, row.lost))
+        has_prompt = has_prompt or row.prompt is not None
     return rows
+
+
+def _notes_of(record: InstructRecord, *, is_weighted: bool) -> Notes:
+    notes = sum((rendered.notes for rendered in record.renderings), Notes())
+    if len(record.renderings) > max(len(record.references), 1):
+        notes += Notes(Note.DIVIDED)
+    if is_weighted:
+        notes += Notes(Note.WEIGHTED)
+    return notes
 
 
 def _reason_if_dropped(record: InstructRecord) -> str:
     """Returns the reason under which the record is counted if it gives no row."""
+    if record.tokens and _is_document(record.tokens[1]):
+        return "short_document"
     is_document = bool(record.renderings) and not record.renderings[0].answers
     if not is_document:
         return "no_label"
@@ -188,9 +246,9 @@ def _example_hash(record_id: str | None, prompt: Prompt) -> int:
 
 
 def _uncut_prompt(row: _Row) -> Array:
-    if row.prompt is not None and row.lost:
-        return row.prompt.ids
-    return row.ids[:0]
+    if row.prompt is None or np.array_equal(row.prompt.ids, row.ids[: len(row.prompt.ids)]):
+        return row.ids[:0]
+    return row.prompt.ids
 
 
 def _prompt_places(prompt: Prompt | None) -> list[int]:
@@ -203,25 +261,34 @@ def _prompt_places(prompt: Prompt | None) -> list[int]:
 
 
 def _causal_rows(renderings: Sequence[Rendered], tokenizer: Tokenizer, limits: Limits) -> Iterator[list[_Row]]:
-    """Yields the rows of each rendering: at most one for a conversation, and one for each chunk of a document."""
+    """Yields the rows of each rendering: one for a conversation, and one for each chunk of a document."""
     texts, encodings = tokenizer.encode_with_offsets([rendered.text for rendered in renderings])
     for rendered, text_ids, encoding in zip(renderings, texts, encodings, strict=True):
         opening = _opening_ids(rendered, tokenizer)
         ids = np.concatenate([opening, text_ids])
         if rendered.answers:
-            yield _conversation_rows(rendered, ids, encoding, len(opening), limits.max_length)
+            yield [_conversation_row(rendered, ids, encoding, tokenizer, limits.max_length)]
         elif len(text_ids) > 1:
             yield _document_rows(ids, limits)
         else:  # a blank document, which is its EOS alone
             yield []
 
 
-def _conversation_rows(rendered: Rendered, ids: Array, encoding: Encoding, shift: int, max_length: int) -> list[_Row]:
-    """Returns the conversation as one row, or no row if no label is left. `shift` ids come before `encoding`'s."""
+def _conversation_row(
+    rendered: Rendered, ids: Array, encoding: Encoding, tokenizer: Tokenizer, max_length: int
+) -> _Row:
+    """Returns the conversation as a row, which may be left without a label. `ids` may have BOS before `encoding`'s."""
+    shift = len(ids) - len(encoding)
     answer_spans = [_tokens_overlapping(encoding, answer.span, shift) for answer in rendered.answers]
-    trained = np.zeros(len(ids), bool)
-    for answer, (start, stop) in zip(rendered.answers, answer_spans, strict=True):
-        trained[max(start, 1) : stop] = answer.is_trained  # nothing predicts the first token
+    weights = np.zeros(len(ids), np.float32)
+    if rendered.prompt_weight:
+        start, stop = _tokens_overlapping(encoding, (rendered.new_from, rendered.answers[-1].span[1]), shift)
+        weights[start:stop] = rendered.prompt_weight
+    for answer, whole in zip(rendered.answers, answer_spans, strict=True):
+        parts = [whole] if len(answer.spans) == 1 else [_tokens_overlapping(encoding, s, shift) for s in answer.spans]
+        for start, stop in parts:
+            weights[start:stop] = answer.weight
+    weights[0] = 0  # nothing predicts the first token
     input_span = _tokens_inside(encoding, rendered.input, shift)
 
     def prompt_of_answer(index: int) -> Prompt:
@@ -237,20 +304,34 @@ def _conversation_rows(rendered: Rendered, ids: Array, encoding: Encoding, shift
         excess = answer_stop - max_length
         positions = prompt_of_answer(0).positions_to_cut(excess, max_length, min_length=max_length // 2)
         kept_ids = np.delete(ids, positions)[:max_length]
-        trained = np.delete(trained, positions)[:max_length]
-    if not trained[1:].any():
-        return []
-    prompt = prompt_of_answer(-1) if rendered.answers[-1].is_trained else None
-    return [_Row(kept_ids, trained, len(ids) - len(kept_ids), prompt)]
+        weights = np.delete(weights, positions)[:max_length]
+
+    prompt = prompt_of_answer(-1) if rendered.is_test_example else None
+    if prompt and rendered.prompt is not None and not _starts_with_tokens(rendered, encoding, len(prompt.ids) - shift):
+        prompt = prompt._replace(ids=np.concatenate([ids[:shift], tokenizer.encode([rendered.prompt])[0]]))
+    return _Row(kept_ids, weights, len(ids) - len(kept_ids), prompt)
 
 
-def _tokenized_rows(ids: Array, trained: Array, limits: Limits) -> list[_Row]:
-    """Returns a row that came tokenised, cut at its end, or no row if no label is left."""
+def _starts_with_tokens(rendered: Rendered, encoding: Encoding, count: int) -> bool:
+    """Returns whether the text's first so many tokens are its `prompt`, of which no part shares a token with more."""
+    assert rendered.prompt is not None
+    next_token: Any = encoding.token_to_chars(count)
+    return next_token[0] == len(rendered.prompt) and rendered.text.startswith(rendered.prompt)
+
+
+def _tokenized_rows(ids: Array, trained: Array, limits: Limits, *, divides_documents: bool) -> list[_Row]:
+    """Returns the rows of one that came tokenised. One with a prompt is cut, as a later part would lack the prompt."""
+    if divides_documents and _is_document(trained):
+        return _document_rows(ids, limits)
     kept_ids = ids[: limits.max_length]
-    trained = trained[: limits.max_length] & _all_but_first(len(kept_ids))
-    if not trained.any():
+    weights = _all_but_first(len(kept_ids)) * trained[: limits.max_length]
+    if not weights.any():
         return []
-    return [_Row(kept_ids, trained, len(ids) - len(kept_ids))]
+    return [_Row(kept_ids, weights, len(ids) - len(kept_ids))]
+
+
+def _is_document(trained: Array) -> bool:
+    return len(trained) > 1 and bool(trained[1:].all())
 
 
 def _document_rows(ids: Array, limits: Limits) -> list[_Row]:
@@ -267,15 +348,26 @@ def _document_rows(ids: Array, limits: Limits) -> list[_Row]:
 
 
 def _all_but_first(length: int) -> Array:
-    """Returns flags for the tokens of a row that can be predicted."""
-    return np.arange(length) > 0
+    """Returns a weight of 1 for each token of a row that can be predicted."""
+    return (np.arange(length) > 0).astype(np.float32)
 
 
 # Rows for an encoder-decoder
 
 
-def _seq2seq_rows(renderings: Sequence[Rendered], tokenizer: Tokenizer, limits: Limits) -> Iterator[list[_Row]]:
-    """Yields the rows of each rendering: one for each trained answer, with all that comes before it as the input."""
+def _seq2seq_rows(
+    renderings: Sequence[Rendered],
+    tokenizer: Tokenizer,
+    limits: Limits,
+    target_frame: tuple[Array, Array],
+    *,
+    keeps_codes: bool,
+) -> Iterator[list[_Row]]:
+    """Yields the rows of each rendering: one for each trained answer, with all that comes before it as the input.
+
+    Args:
+        keeps_codes: Whether a target that is cut keeps a language code at its end. mBART's decoder starts from that.
+    """
     source_texts = []
     target_texts = []
     for rendered in renderings:
@@ -284,8 +376,11 @@ def _seq2seq_rows(renderings: Sequence[Rendered], tokenizer: Tokenizer, limits: 
             source_texts.append(rendered.text[:start])
             target_texts.append(rendered.text[start:stop])
 
-    opening, closing = tokenizer.frame
-    target_closing = closing if len(closing) else np.array([tokenizer.pretrained.eos_token_id], closing.dtype)
+    _, closing = tokenizer.frame
+    target_opening, target_closing = target_frame
+    kept_at_end = len(target_closing) if keeps_codes and len(target_closing) > 1 else 0
+    if not len(target_closing):
+        target_closing = np.array([tokenizer.pretrained.eos_token_id], closing.dtype)
     sources, encodings = tokenizer.encode_with_offsets(source_texts)
     encoded_answers = zip(sources, encodings, tokenizer.encode(target_texts), strict=True)
     for rendered in renderings:
@@ -300,18 +395,19 @@ def _seq2seq_rows(renderings: Sequence[Rendered], tokenizer: Tokenizer, limits: 
                 input=_tokens_inside(encoding, rendered.input, shift) if is_last else _EMPTY_SPAN,
                 request=_tokens_inside(encoding, answer.request, shift),
             )
-            target_ids = np.concatenate([opening, answer_ids, target_closing])
+            target_ids = np.concatenate([target_opening, answer_ids, target_closing])
+            cut_off = slice(limits.max_length - kept_at_end, len(target_ids) - kept_at_end)
 
             input_ids = prompt.cut(limits.max_length, kept_at_start=shift)
-            ids = np.concatenate([input_ids, target_ids[: limits.max_length]])
-            trained = np.arange(len(ids)) >= len(input_ids)
+            ids = np.concatenate([input_ids, np.delete(target_ids, cut_off)])
+            weights = np.where(np.arange(len(ids)) >= len(input_ids), np.float32(answer.weight), np.float32(0))
             lost = len(prompt.ids) + len(target_ids) - len(ids)
-            rows.append(_Row(ids, trained, lost, prompt if is_last else None))
+            rows.append(_Row(ids, weights, lost, prompt if is_last and rendered.is_test_example else None))
         yield rows
 
 
 def _trained_answers(rendered: Rendered) -> list[Answer]:
-    return [answer for answer in rendered.answers if answer.is_trained]
+    return [answer for answer in rendered.answers if answer.weight]
 
 
 # From characters to tokens

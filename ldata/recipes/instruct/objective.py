@@ -10,22 +10,24 @@ from typing import Any
 
 from torch import Tensor
 
-from ldata import BatchSpec, TokenObjective, UserError, hook, hooks_of
-from ldata.common import check_choice
-from ldata.modeling import Batch, check_length, write_settings
+from ldata import BatchSpec, Randomness, TokenObjective, UserError, hook, hooks_of
+from ldata.common import check_choice, derive_key, scramble
+from ldata.modeling import Batch, Sampling, check_length, write_settings
 from ldata.recipes.instruct.collator import PackedCollator, StreamCollator
-from ldata.recipes.instruct.datamodule import InstructDataModule
+from ldata.recipes.instruct.datamodule import InstructDataModule, InstructFormat
 from ldata.text import NOT_IN_SCROLLS_MEAN, SCROLLS_DATASETS, SCROLLS_SCORES, average_scores, score_example
 
 
 class InstructObjective(TokenObjective):
-    """The mean cross-entropy over all answer tokens of a step; at test time, greedy generation and its scores.
+    """The mean cross-entropy over all answer tokens of a step; at test time, generation and its scores.
 
     Args:
         name: A Hub id or folder.
         data: The data module.
         metric: What counts as a task's `scrolls_score`: "rouge", "f1", "exact_match", or a SCROLLS dataset's name.
             "auto" goes by the task's name if that is such a dataset, and else takes ROUGE.
+        temperature, top_p, top_k, min_p: With any of them, a test samples its answers rather than taking the likeliest
+            tokens. A row's draws depend only on the seed and the row.
         **options: See `Objective`.
     """
 
@@ -35,16 +37,21 @@ class InstructObjective(TokenObjective):
         data: InstructDataModule,
         *,
         metric: str = "auto",
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        min_p: float | None = None,
         lr: float = 2e-5,
         **options: Any,
     ) -> None:
         check_choice("model.metric", metric, ("auto", *SCROLLS_SCORES, *SCROLLS_DATASETS))
         if not isinstance(data, InstructDataModule):
             raise UserError("InstructObjective needs the data module of +data=instruct.")
+        self.__sampling = Sampling(temperature, top_p, top_k, min_p)
+        self.__data = data
         super().__init__(name, data, lr=lr, **options)
         self.metric = metric
-        self.__tokenizer = data.tokenizer
-        self.__format = form = hooks_of(data).instruct_format()
+        form = self.__format()
         is_encoder_decoder = bool(self.model.config.is_encoder_decoder)
         if is_encoder_decoder != form.encoder_decoder:
             raise UserError(
@@ -63,7 +70,7 @@ class InstructObjective(TokenObjective):
 
     @hook
     def batch_spec(self) -> BatchSpec:
-        return BatchSpec(max_length=self.__format.limits.max_length, collators="padded, packed or stream")
+        return BatchSpec(max_length=self.__format().limits.max_length, collators="padded, packed or stream")
 
     @hook
     def count_rows(self, batch: Batch) -> Tensor:
@@ -73,14 +80,18 @@ class InstructObjective(TokenObjective):
 
     @hook
     def predict_rows(self, batch: Batch, rows: list[int]) -> list[list[dict[str, Any]]]:
-        stop_ids = self.__format.renderer.stop_ids
+        form = self.__format()
+        stop_ids = form.renderer.stop_ids
         prompts, mask = batch["input_ids"][rows], batch["attention_mask"][rows]
-        generated = hooks_of(self).token_model().generate(prompts, mask, self.__format.max_new_tokens, stop_ids)
+        rng = Randomness(scramble(derive_key(self.__data.seed, "samples"), batch["row_ids"][rows].cpu().numpy()))
+        draws = rng.uniform("answer", form.max_new_tokens)
+        model = hooks_of(self).token_model()
+        generated = model.generate(prompts, mask, form.max_new_tokens, stop_ids, sampling=self.__sampling, draws=draws)
         predictions = []
         for row, tokens, is_token in zip(rows, generated.tokens, generated.is_token, strict=True):
             ids = tokens[is_token].tolist()
             stopped = ids[-1] in stop_ids
-            text = self.__tokenizer.decode(ids[:-1] if stopped else ids, skip_special_tokens=True)
+            text = self.__data.tokenizer.decode(ids[:-1] if stopped else ids, skip_special_tokens=True)
             record = {"prediction": text.strip(), "references": batch["references"][row], "stopped": stopped}
             predictions.append([record])
         return predictions
@@ -106,15 +117,18 @@ class InstructObjective(TokenObjective):
         return overall | {"scrolls_score": round(fmean(counted or scores.values()), 4)} | of_tasks
 
     def export(self, folder: str | os.PathLike[str]) -> None:
-        renderer = self.__format.renderer
+        form = self.__format()
+        renderer = form.renderer
         hooks_of(self).token_model().add_stop_tokens(renderer.stop_ids)
         hooks_of(self).backbone().save(Path(folder))
-        chat_template = None
-        if renderer.uses_chat:
-            chat_template = renderer.template.chat_template or self.__tokenizer.pretrained.chat_template
-        self.__tokenizer.with_chat_template(chat_template).save_pretrained(folder)
-        settings = {"template": asdict(renderer.template), "max_length": self.__format.limits.max_length}
-        write_settings(Path(folder), "instruct", settings)
+        chat_template: Any = renderer.chat.for_export() if renderer.uses_chat else None
+        self.__data.tokenizer.with_chat_template(chat_template).save_pretrained(folder)
+        template = asdict(renderer.template) | {"end_of_turn_tokens": renderer.labelling.end_of_turn_tokens}
+        write_settings(Path(folder), "instruct", {"template": template, "max_length": form.limits.max_length})
+
+    def __format(self) -> InstructFormat:
+        """It is asked for each time, since resuming a checkpoint may change the version of the encoding."""
+        return hooks_of(self.__data).instruct_format()
 
     def __kind_of_score(self, task: str) -> str:
         if self.metric == "auto":

@@ -1,12 +1,11 @@
 """Tells the shapes of instruction data apart by their columns, and reads each as a `Conversation`."""
 
-import json
-import reprlib
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ldata import BadRow, UnwantedRow
+from ldata.recipes.instruct.turns import Turn, json_objects, read_turn
 from ldata.sources import Row, fields, mapped_fields, plain_column_name, unknown_shape
 
 # The columns that can play each part, in order of preference.
@@ -14,48 +13,11 @@ _CHATS = ("messages", "conversations")
 _ANSWERS = ("output", "outputs", "completion", "answer", "response", "summary", "targets", "answers")
 _QUESTIONS = ("instruction", "question", "dialogue", "prompt", "inputs")  # the first that a row has
 _CONTEXTS = ("question", "input", "context", "dialogue", "text")  # all that a row has, beside its instruction
-FIELDS = (*_CHATS, *_QUESTIONS, *_ANSWERS, "input", "context", "system", "history", "tools", "text", "id", "label")
+_OTHERS = ("input", "context", "system", "history", "tools", "text", "id", "label", "loss_weight")
+FIELDS = (*_CHATS, *_QUESTIONS, *_ANSWERS, *_OTHERS)
 KNOWN_COLUMNS = (*FIELDS, "system_prompt", "instances", "input_ids")
 
-_ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "human": "user",
-    "assistant": "assistant",
-    "gpt": "assistant",
-    "function_call": "assistant",
-    "tool": "tool",
-    "observation": "tool",
-    "function": "tool",
-}
-_PASSED_ON = ("name", "tool_call_id", "reasoning_content")  # the keys of a turn that become its `extras`
-
-
-@dataclass(frozen=True)
-class Turn:
-    """One message of a conversation.
-
-    Attributes:
-        role: "system", "user", "assistant" or "tool".
-        calls: Tool calls, in the form that chat templates take.
-        extras: Further keys that a chat template may read.
-        is_trained: Whether an assistant turn gets labels.
-    """
-
-    role: str
-    content: str
-    calls: Sequence[dict[str, Any]] = ()
-    extras: Mapping[str, Any] = field(default_factory=dict)
-    is_trained: bool = True
-
-    @property
-    def as_text(self) -> str:
-        """The content, followed by the tool calls as JSON, one on each line."""
-        lines = [self.content] if self.content else []
-        for call in self.calls:
-            lines.append(json.dumps(call["function"], ensure_ascii=False))
-        return "\n".join(lines)
+ReadTurn = Callable[[Mapping[str, Any], str], Turn]  # from an entry of a list of turns, and its place for errors
 
 
 @dataclass(frozen=True)
@@ -116,20 +78,20 @@ def is_tokenized(row: Row) -> bool:
     return "input_ids" in row and all(fields.is_absent(row.get(name)) for name in (*_CHATS, *_ANSWERS, "text"))
 
 
-def describe(row: Row, columns: Sequence[str]) -> str:
+def describe(row: Row, columns: Sequence[str], read: ReadTurn) -> str:
     """Returns how a row is read, such as "instructions in instruction, input, output"."""
     if is_tokenized(row):
         return "tokenised rows"
-    parsed = parse_row(row, columns)
+    parsed = parse_row(row, columns, read)
     if isinstance(parsed, str):
         return "documents in text"
     present = [name for name, value in row.items() if value is not None]
     preferred = [_first(candidates, present) for candidates in (_CHATS, _QUESTIONS, _ANSWERS)]
-    readable = (*columns, *preferred, *_CONTEXTS, "system", "system_prompt", "history", "tools")
+    readable = (*columns, *preferred, *_CONTEXTS, "system", "system_prompt", "history", "tools", "loss_weight")
     return f"{parsed.shape}s in {', '.join(name for name in present if name in readable)}"
 
 
-def parse_row(row: Row, columns: Sequence[str]) -> Conversation | str:
+def parse_row(row: Row, columns: Sequence[str], read: ReadTurn = read_turn) -> Conversation | str:
     """Returns the row as a conversation, or the text of a plain document.
 
     `columns` are those that a format string names directly. Raises BadRow if the row has no known shape or a faulty
@@ -141,10 +103,10 @@ def parse_row(row: Row, columns: Sequence[str]) -> Conversation | str:
 
     chat_column = _first(_CHATS, filled)
     if chat_column:
-        return _chat(row, system_turns, _turns(row, chat_column), chat_column)
+        return _chat(row, system_turns, _turns(row, chat_column, read), chat_column)
     if _holds_turns(row.get("prompt")) and "instruction" not in filled:
-        prompt_turns = [replace(turn, is_trained=False) for turn in _turns(row, "prompt")]
-        return _chat(row, system_turns, prompt_turns + _turns(row, "completion"), "completion")
+        prompt_turns = [replace(turn, is_prompt=True) for turn in _turns(row, "prompt", read)]
+        return _chat(row, system_turns, prompt_turns + _turns(row, "completion", read), "completion")
 
     # Failing a filled column, an empty one is taken, so that the error can name it.
     answer_column = _first(_ANSWERS, filled) or _first(_ANSWERS, row)
@@ -303,79 +265,12 @@ def _chat(row: Row, system_turns: list[Turn], turns: list[Turn], column: str) ->
     return Conversation("chat", turns, references=[answers[-1].as_text], tools=_tools(row), template_options=options)
 
 
-def _turns(row: Row, column: str) -> list[Turn]:
+def _turns(row: Row, column: str, read: ReadTurn) -> list[Turn]:
     entries = fields.structured(row.get(column))
     if not isinstance(entries, list | tuple) or not _are_dicts(entries):
         raise fields.wrong_type(column, entries, 'a list of turns such as {"role": "user", "content": "..."}')
-    return [_turn(entry, f"turn {number} of field {column!r}") for number, entry in enumerate(entries, 1)]
-
-
-def _turn(entry: dict[str, Any], place: str) -> Turn:
-    """Returns the turn of an entry with `role` and `content`, or ShareGPT's `from` and `value`. Errors name `place`."""
-    entry = {key: value for key, value in entry.items() if value is not None}
-    raw_role = entry.get("role", entry.get("from"))
-    if not isinstance(raw_role, str) or raw_role.lower() not in _ROLES:
-        raise BadRow(f"{place} has the role {raw_role!r}. Change it to one of: {', '.join(_ROLES)}.", "unknown_role")
-
-    content = _content(entry.get("content", entry.get("value", "")), place)
-    raw_calls = entry.get("tool_calls") or entry.get("function_call") or []
-    if raw_role.lower() == "function_call":  # such a turn's content is its call
-        raw_calls = content
-        content = ""
-    turn = Turn(
-        role=_ROLES[raw_role.lower()],
-        content=content,
-        calls=[_tool_call(call, place) for call in _json_objects(raw_calls, f"the tool call in {place}")],
-        extras={key: entry[key] for key in _PASSED_ON if key in entry},
-        is_trained=entry.get("weight", 1) != 0,
-    )
-    if turn.role == "assistant" and not turn.as_text.strip():
-        raise BadRow(f"{place} is blank. Give the assistant an answer, or remove the row.", "empty_answer")
-    return turn
-
-
-def _content(value: Any, place: str) -> str:
-    """Returns a turn's text, which may come as a list of parts such as `{"type": "text", "text": ...}`."""
-    if isinstance(value, list) and all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in value):
-        return "".join(part["text"] for part in value)
-    text = fields.as_text(value)
-    if text is None:
-        raise BadRow(f"{place} holds {reprlib.repr(value)}. Make its content a string.", "invalid_content")
-    return text
-
-
-# Tools
+    return [read(entry, f"turn {number} of field {column!r}") for number, entry in enumerate(entries, 1)]
 
 
 def _tools(row: Row) -> list[dict[str, Any]]:
-    return _json_objects(row.get("tools"), "field 'tools'")
-
-
-def _tool_call(call: dict[str, Any], place: str) -> dict[str, Any]:
-    """Returns a call in the form that chat templates take, with its arguments as an object."""
-    function = call.get("function") or call
-    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadRow(f"a tool call in {place} has no name. Give it a name and arguments.", "invalid_tool_call")
-    objects = _json_objects(function.get("arguments") or function.get("parameters"), f"the arguments in {place}")
-    arguments = objects[0] if objects else {}
-    standard_call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-    if call.get("id"):
-        return {"id": call["id"], **standard_call}
-    return standard_call
-
-
-def _json_objects(value: Any, subject: str) -> list[dict[str, Any]]:
-    """Returns a list of objects, given one object, a list of them, or either as JSON text. Errors name `subject`."""
-    if fields.is_absent(value):
-        return []
-    value = fields.structured(value)
-    parsed = value or []
-    if isinstance(value, str):
-        try:
-            parsed = json.loads(value)
-        except ValueError:
-            parsed = None  # refused below
-    items: list[Any] = parsed if isinstance(parsed, list) else [parsed]
-    if not _are_dicts(items):
-        raise BadRow(f"{subject} holds {reprlib.repr(value)}. Make it a JSON object or a list of them.", "invalid_json")
-    return items
+    return json_objects(row.get("tools"), "field 'tools'")

@@ -1,17 +1,20 @@
-"""Renders a conversation as one string, and notes where its answers are and what may be cut."""
+"""Renders a conversation as text, and notes where its answers are and what may be cut."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ldata import BadRow, Tokenizer, UserError
-from ldata.common import check_flag
-from ldata.recipes.instruct.chat import ChatTemplate, Span, tools_as_text
-from ldata.recipes.instruct.records import Conversation, Turn
+from ldata import BadRow, Tokenizer, UnwantedRow, UserError
+from ldata.recipes.instruct import version_1
+from ldata.recipes.instruct.chat.jinja import Span
+from ldata.recipes.instruct.chat.sequences import Labelled
+from ldata.recipes.instruct.chat.template import ChatTemplate, MarkedSequence
+from ldata.recipes.instruct.notes import Note, Notes
+from ldata.recipes.instruct.options import TURN_FIELDS, Labelling, Template
+from ldata.recipes.instruct.records import Conversation
+from ldata.recipes.instruct.turns import Turn, tools_as_text, without_undeclared_nulls
 from ldata.text import FormatString, format_fields, typed_newlines
 
-_NAMED = ("auto", "alpaca", "chat")
-_TURN_FIELDS = {"instruction", "input", "system"}
 _PREAMBLE = (
     "Below is an instruction that describes a task{}. Write a response that appropriately completes the request."
 )
@@ -22,102 +25,121 @@ _WORTH_CUTTING = 32  # characters; a shorter text might also be found in the tem
 
 
 @dataclass(frozen=True)
-class Template:
-    """The options of `InstructDataModule` that shape text."""
-
-    template: str
-    chat_template: str | None
-    system_prompt: str | None
-    special_tokens_in_text: bool
-
-    def __post_init__(self) -> None:
-        check_flag("data.special_tokens_in_text", self.special_tokens_in_text)
-        for name in ("chat_template", "system_prompt"):
-            if not isinstance(getattr(self, name), str | None):
-                raise UserError(f"data.{name} is no string. Quote it, as 'data.{name}=\"...\"'.")
-        if self.chat_template is not None and "{" not in self.chat_template:
-            raise UserError(f"data.chat_template is {self.chat_template!r}. Set it to the Jinja text itself.")
-        if self.chat_template is not None and self.template not in ("auto", "chat"):
-            raise UserError(f"data.chat_template is not used under data.template={self.template!r}. Remove one.")
-        if self.template not in _NAMED and not self.fields:
-            raise UserError(
-                f"data.template is {self.template!r}. Set it to {', '.join(_NAMED)}, or to a format string with plain "
-                "field names, quoted as 'data.template=\"Q: {instruction}\\nA: \"'."
-            )
-
-    @cached_property
-    def fields(self) -> list[str]:
-        """The fields that `template` names, if it is a format string."""
-        return format_fields(self.template)
-
-    @property
-    def columns(self) -> list[str]:
-        """The columns that a format string reads from the raw row, if it names any beyond those of a turn."""
-        return self.fields if set(self.fields) - _TURN_FIELDS else []
-
-
-@dataclass(frozen=True)
 class Answer:
     """Where one assistant turn is in a rendered text, in characters.
 
     Attributes:
-        span: The answer, with the token that ends it.
+        spans: The answer, with the token that ends it. There is one, unless generation tags leave a gap.
         request: What the user said before it; empty where that is too short to be worth cutting.
+        weight: How much each of its labels counts. At 0 it has none.
     """
 
-    span: Span
+    spans: Sequence[Span]
     request: Span
-    is_trained: bool
+    weight: float
+
+    @property
+    def span(self) -> Span:
+        """From the start of the first of `spans` to the end of the last."""
+        return self.spans[0][0], self.spans[-1][1]
 
 
 @dataclass(frozen=True)
 class Rendered:
-    """A conversation or a document as one string, ready to be tokenised.
+    """A document, a conversation or some of its answers as one string, ready to be tokenised.
 
     Attributes:
         text: The string, with its special tokens marked as by `Tokenizer.mark`.
-        answers: One for each assistant turn. A document has none.
+        answers: The assistant turns that have been located in it. A document has none.
         input: The context of the last request; empty where there is none, or it is too short to be worth cutting.
         opens_itself: Whether the text needs no BOS from the tokenizer.
+        is_test_example: Whether its last answer is the conversation's last, and is to be generated in a test.
+        prompt: What inference gives the model for that answer. None stands for the text before it.
+        prompt_weight: How much the tokens outside the answers count, from the character `new_from` on.
     """
 
     text: str
     answers: Sequence[Answer]
     input: Span
     opens_itself: bool
+    is_test_example: bool = False
+    prompt: str | None = None
+    prompt_weight: float = 0.0
+    new_from: int = 0
+    notes: Notes = Notes()  # noqa: RUF009 (it is frozen)
 
 
 class Renderer:
-    """Turns conversations into text, with a chat template, in Alpaca's form, or with the user's format string."""
+    """Turns conversations into text, with a chat template, in Alpaca's form, or with the user's format string.
 
-    def __init__(self, template: Template, tokenizer: Tokenizer) -> None:
+    Args:
+        version: That of the encoding.
+    """
+
+    def __init__(self, template: Template, labelling: Labelling, tokenizer: Tokenizer, version: int) -> None:
         self.template = template
+        self.labelling = labelling
         self._tokenizer = tokenizer
-        self._chat = ChatTemplate(tokenizer, template.chat_template, self._protect)
+        self.chat = ChatTemplate(
+            tokenizer,
+            template.chat_template,
+            self._protect,
+            variables=labelling.chat_template_kwargs,
+            end_tokens=labelling.end_of_turn_tokens,
+            today=labelling.today,
+        )
+        self._first_chat = None
+        if version == 1:
+            self._first_chat = version_1.ChatTemplate(tokenizer, template.chat_template, self._protect)
 
-    def render(self, conversation: Conversation, *, end_of_turn: bool) -> Rendered:
-        """Returns the conversation as one text, with the places of its answers.
+    def render(self, conversation: Conversation, *, end_of_turn: bool, max_length: int | None) -> list[Rendered]:
+        """Returns the conversation as one text, or as several if the chat template changes answers once more follow.
 
-        `end_of_turn` closes each answer with EOS, where the template has no token of its own for that.
+        Args:
+            end_of_turn: Closes each answer with EOS, where the template has no token of its own for that.
+            max_length: Answers that would start beyond so many tokens need not be located.
         """
         turns = list(conversation.turns)
         if self.template.system_prompt and turns[0].role != "system":
             turns.insert(0, Turn("system", self.template.system_prompt))
             if conversation.shape == "completion":  # with a system turn, its prompt is no longer the whole text
                 conversation = replace(conversation, shape="instruction")
+        weights = self._weights_of_answers(turns)
+        if not self._first_chat:
+            turns = without_undeclared_nulls(turns, conversation.tools)
+            if not any(weights):
+                raise UnwantedRow("none of its answers is to be trained.", "zero_weight")
 
         form = self._form(conversation)
         if form == "chat":
-            text, spans = self._chat.render(conversation, _with_input(turns, conversation.input))
+            sequences = self._chat_sequences(conversation, _with_input(turns, conversation.input), weights, max_length)
         else:
-            ending = self.eos if end_of_turn else ""
-            text, spans = self._render_blocks(form, conversation, turns, ending)
+            text, spans = self._render_blocks(form, conversation, turns, self.eos if end_of_turn else "")
+            sequences = [replace(_one_sequence(text, spans), notes=_left_out_of_blocks(turns, weights))]
 
-        answers = self._answers(text, spans, conversation, turns)
+        requests = _requests(turns, conversation)
         context = conversation.input or conversation.columns.get("input", "")
-        last_answer_start, _ = spans[-1]
-        input_span = self._find_cuttable(text, context, 0, last_answer_start)
-        return Rendered(text, answers, input_span, opens_itself=form == "chat" or self._starts_with_bos(text))
+        renderings = []
+        for sequence in sequences:
+            answers = self._answers(sequence, requests, weights)
+            ends_conversation = sequence.answers[-1].number == len(weights) - 1
+            input_stop = answers[-1].span[0] if ends_conversation else 0
+            notes = sum((answer.notes for answer in sequence.answers if weights[answer.number]), sequence.notes)
+            rendered = Rendered(
+                sequence.text,
+                answers,
+                self._find_cuttable(sequence.text, context, 0, input_stop),
+                opens_itself=form == "chat" or self._starts_with_bos(sequence.text),
+                is_test_example=ends_conversation and weights[-1] > 0,
+                prompt=sequence.prompt,
+                prompt_weight=self.labelling.prompt_weight,
+                new_from=sequence.new_from,
+                notes=notes,
+            )
+            renderings.append(rendered)
+        if any(turn.has_unused_weight for turn in turns):
+            renderings[0] = replace(renderings[0], notes=renderings[0].notes + Notes(Note.WEIGHT_IGNORED))
+        return renderings
 
     def document(self, text: str) -> Rendered:
         """Returns a plain document, closed with EOS. Of a blank one, only that token is left."""
@@ -150,8 +172,39 @@ class Renderer:
         """The tokens with which a trained model ends an answer."""
         endings = [self.eos]
         if self.uses_chat:
-            endings.append(self._chat.end_of_turn)
+            endings += [self._first_chat.end_of_turn] if self._first_chat else self.chat.end_tokens()
         return sorted({int(ids[-1]) for ids in self._tokenizer.encode(endings)})
+
+    def check(self) -> None:
+        """Refuses options for a chat template that would have no effect."""
+        if self.uses_chat and not self._first_chat:
+            self.chat.check()
+            return
+        for name in ("chat_template_kwargs", "end_of_turn_tokens"):
+            if getattr(self.labelling, name):
+                raise UserError(
+                    f"data.{name} is for a chat template, and none is in use. Remove it, or set data.chat_template "
+                    "with data.template=auto."
+                )
+
+    def _weights_of_answers(self, turns: Sequence[Turn]) -> list[float]:
+        """Returns the weight of each assistant turn. One that is only context counts as much as the prompt."""
+        answers = [turn for turn in turns if turn.role == "assistant"]
+        weights = []
+        for number, turn in enumerate(answers, 1):
+            is_context = turn.is_prompt or (self.labelling.train_on == "last_answer" and number < len(answers))
+            weights.append(turn.weight * self.labelling.prompt_weight if is_context else turn.weight)
+        return weights
+
+    def _chat_sequences(
+        self, conversation: Conversation, turns: list[Turn], weights: Sequence[float], max_length: int | None
+    ) -> list[MarkedSequence]:
+        if self._first_chat:
+            return [_one_sequence(*self._first_chat.render(conversation, turns))]
+        trains_prompt = self.labelling.prompt_weight > 0
+        # An answer without labels must be located only to keep the prompt's weight off it.
+        numbers = [number for number, weight in enumerate(weights) if weight or trains_prompt]
+        return self.chat.sequences(conversation, turns, numbers, max_length=max_length, trains_prompt=trains_prompt)
 
     def _form(self, conversation: Conversation) -> str:
         """Returns how to render the conversation: "chat", "alpaca", or a format string."""
@@ -215,7 +268,7 @@ class Renderer:
         if form == "alpaca":
             form = _ALPACA_WITH_INPUT if values["input"] else _ALPACA
         names = set(format_fields(form))
-        if missing := sorted(names - _TURN_FIELDS - conversation.columns.keys()):
+        if missing := sorted(names - TURN_FIELDS - conversation.columns.keys()):
             raise BadRow(f"data.template names {missing[0]!r}, which a conversation does not have.", "missing_column")
 
         # What the format has no place for goes beside the instruction, rather than being lost.
@@ -229,20 +282,15 @@ class Renderer:
         marked_values = {name: self.as_marked(values[name]) for name in names}
         return prefix + FormatString(typed_newlines(form), self._tokenizer.mark).fill(marked_values)
 
-    def _answers(self, text: str, spans: list[Span], conversation: Conversation, turns: list[Turn]) -> list[Answer]:
-        """Returns an `Answer` for each assistant turn, given the spans of those turns in `text`."""
-        answers: list[Answer] = []
+    def _answers(self, sequence: MarkedSequence, requests: Sequence[str], weights: Sequence[float]) -> list[Answer]:
+        """Returns a sequence's answers, given the request and the weight of each answer of the conversation."""
+        answers = []
         previous_stop = 0
-        request = ""
-        for turn in turns:
-            if turn.role == "assistant":
-                start, stop = spans[len(answers)]
-                request_span = self._find_cuttable(text, request, previous_stop, start)
-                answers.append(Answer((start, stop), request_span, turn.is_trained))
-                previous_stop = stop
-                request = ""
-            elif turn.role != "system":
-                request = _cuttable_part(turn, conversation)
+        for answer in sequence.answers:
+            start, stop = answer.spans[0][0], answer.spans[-1][1]
+            request_span = self._find_cuttable(sequence.text, requests[answer.number], previous_stop, start)
+            answers.append(Answer(answer.spans, request_span, weights[answer.number]))
+            previous_stop = stop
         return answers
 
     def _find_cuttable(self, text: str, piece: str, start: int, stop: int) -> Span:
@@ -261,6 +309,30 @@ class Renderer:
 
     def _protect(self, text: str) -> str:
         return text if self.template.special_tokens_in_text else self._tokenizer.protect(text)
+
+
+def _one_sequence(text: str, spans: Sequence[Span]) -> MarkedSequence:
+    return MarkedSequence(text, [Labelled(number, [span]) for number, span in enumerate(spans)])
+
+
+def _left_out_of_blocks(turns: Sequence[Turn], weights: Sequence[float]) -> Notes:
+    """Neither Alpaca's form nor a format string has a place for reasoning."""
+    answers = [turn for turn in turns if turn.role == "assistant"]
+    count = sum(len(turn.reasoning.strip()) for turn, weight in zip(answers, weights, strict=True) if weight)
+    return Notes(Note.REASONING_REMOVED, count) if count else Notes()
+
+
+def _requests(turns: Sequence[Turn], conversation: Conversation) -> list[str]:
+    """Returns, for each assistant turn, what may be cut of the turn before it."""
+    requests = []
+    request = ""
+    for turn in turns:
+        if turn.role == "assistant":
+            requests.append(request)
+            request = ""
+        elif turn.role != "system":
+            request = _cuttable_part(turn, conversation)
+    return requests
 
 
 def _with_input(turns: list[Turn], context: str) -> list[Turn]:

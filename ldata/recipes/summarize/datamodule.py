@@ -9,6 +9,7 @@ import numpy as np
 
 from ldata import (
     BadRow,
+    BasePlan,
     DataModule,
     EvaluationSpec,
     InputFormat,
@@ -26,6 +27,7 @@ from ldata import (
 )
 from ldata.common import SPLITS, Array, check_choice, check_flag, check_int, digest_of, warn
 from ldata.datamodule import Collator, RowView
+from ldata.pipeline import warn_about_spelled_tokens
 from ldata.recipes.summarize.collator import BatchShape, FixedLengthCollator, SummarizeBatch
 from ldata.recipes.summarize.columns import SummaryEncoder
 from ldata.recipes.summarize.news import STYLES
@@ -145,6 +147,11 @@ class SummarizeDataModule(DataModule):
         if split != "train":
             self.__warn_about_leaks(split, tasks)
         return super().plan(split, tasks)
+
+    @hook
+    def check_plans(self, prepared: Prepared, plans: Mapping[str, BasePlan]) -> None:
+        advice = "If the token is meant, remove it from the rows: data.response.truncate_token ends each reference."
+        warn_about_spelled_tokens(prepared.store, self.tokenizer, "reference", advice)
 
     @hook
     def checkpoint_settings(self, settings: dict[str, Any]) -> dict[str, Any]:

@@ -64,6 +64,8 @@ class SummarizeObjective(TokenObjective):
         if not isinstance(data, SummarizeDataModule):
             raise UserError("SummarizeObjective needs the data module of +data=summarize.")
         sampling = Sampling(temperature, top_p)
+        if temperature not in (None, 1) and top_p not in (None, 1):
+            raise UserError("model.temperature and model.top_p are both set. Remove one.")
         check_int("model.responses_per_query", responses_per_query)
         check_int("model.responses_per_query_per_batch", responses_per_query_per_batch)
         if responses_per_query > 1 and sampling.is_greedy:

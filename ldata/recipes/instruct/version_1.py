@@ -1,25 +1,23 @@
-"""Renders a conversation with a chat template, and finds the answers in the result.
+"""How version 1 of the encoding read turns and labelled chats. It must not change, and new runs do not use it.
 
-The template needs no generation tags. What it can render, and where it puts an answer, is learnt by giving it a probe:
-a string that no template holds, and that is then looked for in the output.
+It prepares the rows that a checkpoint of that version was trained on. A chat is always one sequence, in which each
+answer is labelled up to the first special token after it.
 """
 
-import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby
 from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
 from ldata import BadRow, Tokenizer, UserError
 from ldata.common import first_line
-from ldata.recipes.instruct.records import Conversation, Turn
-
-Span = tuple[int, int]  # start and stop, in characters or in tokens
-Message = dict[str, Any]
+from ldata.recipes.instruct import turns as current
+from ldata.recipes.instruct.chat.jinja import Message, Span
+from ldata.recipes.instruct.records import Conversation
+from ldata.recipes.instruct.turns import Turn, results_as_user_turns, tools_as_text, with_call_ids
 
 _PROBE = "\ufdd2probe"
 _ASK = {"role": "user", "content": "a"}
@@ -27,14 +25,20 @@ _REPLY = {"role": "assistant", "content": "b"}
 _PROBE_REPLY = {"role": "assistant", "content": _PROBE}
 
 
-def tools_as_text(turns: Sequence[Turn], tools: Sequence[Mapping[str, Any]]) -> list[Turn]:
-    """Returns the turns with the tools listed as JSON at the end of the system turn, which is added if need be."""
-    if not tools:
-        return list(turns)
-    listing = f"Tools:\n{json.dumps(tools, ensure_ascii=False)}"
-    if turns[0].role == "system":
-        return [Turn("system", f"{turns[0].content}\n\n{listing}"), *turns[1:]]
-    return [Turn("system", listing), *turns]
+def read_turn(entry: Mapping[str, Any], place: str) -> Turn:
+    """Reads only parts with a `text`, only three further keys, and of all weights only `weight: 0`."""
+    entry = {key: value for key, value in entry.items() if value is not None}
+    content = entry.get("content", entry.get("value", ""))
+    if isinstance(content, list):
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise BadRow(f"{place} has parts without a text. Make its content a string.", "invalid_content")
+        content = "".join(part["text"] for part in content)
+    known = {key: entry[key] for key in ("role", "from", "tool_calls", "function_call") if key in entry}
+    return replace(
+        current.read_turn(known | {"content": content}, place),
+        extras={key: entry[key] for key in ("name", "tool_call_id", "reasoning_content") if key in entry},
+        weight=0.0 if entry.get("weight") == 0 else 1.0,
+    )
 
 
 class ChatTemplate:
@@ -101,8 +105,8 @@ class ChatTemplate:
         if turns[0].role == "system" and turns[1].role == "user" and not self._renders_system_turn:
             turns[:2] = [Turn("user", f"{turns[0].content}\n\n{turns[1].content}")]
         if self._renders_tool_results:
-            return _with_call_ids(turns)
-        return _results_as_user_turns(turns)
+            return with_call_ids(turns)
+        return results_as_user_turns(turns)
 
     def _message(self, turn: Turn) -> Message:
         if turn.calls and self._renders_tool_calls:
@@ -183,39 +187,6 @@ class ChatTemplate:
             return _PROBE[1:] in self._apply(messages, **options)  # JSON may escape the probe's first character
         except (TemplateError, TypeError):
             return False
-
-
-def _results_as_user_turns(turns: Sequence[Turn]) -> list[Turn]:
-    """Returns the turns with each run of tool results as one user turn. Many templates want roles to alternate."""
-    changed: list[Turn] = []
-    for is_result, run in groupby(turns, lambda turn: turn.role == "tool"):
-        if is_result:
-            changed.append(Turn("user", "\n".join(turn.content for turn in run)))
-        else:
-            changed.extend(run)
-    return changed
-
-
-def _with_call_ids(turns: Sequence[Turn]) -> list[Turn]:
-    """Returns the turns with an id on each tool call and on its result. Those that have one keep it.
-
-    Some templates need such ids, of nine characters. Results are taken to answer calls in order.
-    """
-    changed = []
-    call_count = 0
-    unanswered_ids: list[str] = []
-    for turn in turns:
-        if turn.calls:
-            calls = []
-            for call in turn.calls:
-                call_count += 1
-                calls.append({"id": f"call{call_count:05d}"} | call)
-            turn = replace(turn, calls=calls)
-            unanswered_ids = [call["id"] for call in calls]
-        elif turn.role == "tool" and unanswered_ids:
-            turn = replace(turn, extras={"tool_call_id": unanswered_ids.pop(0), **turn.extras})
-        changed.append(turn)
-    return changed
 
 
 def _tool_call_message(name: str) -> Message:
