@@ -7,6 +7,8 @@ special tokens are guessed from its text, so read one before believing a fault.
 """
 
 import argparse
+import contextlib
+import io
 import os
 import sys
 import tempfile
@@ -14,7 +16,6 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-os.environ["TQDM_DISABLE"] = "1"
 
 import ldata
 from tests import chat_templates as census
@@ -38,7 +39,8 @@ def main() -> int:
         labelled_count = 0
         for name, messages in census.CHATS.items():
             row = census.row_of(messages)
-            module, texts = census.labelled(wrapped, row)
+            with contextlib.redirect_stderr(io.StringIO()):  # a progress bar for each chat
+                module, texts = census.labelled(wrapped, row)
             labelled_count += texts is not None
             if arguments.show:
                 print(name, *[f"  {text[-700:]!r}" for text in texts or ()], sep="\n")

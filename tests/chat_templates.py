@@ -22,8 +22,8 @@ TRL_TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"  # impor
 DATE = "2031-05-06"
 # Vocabularies do not come with the templates. These are the spellings that real ones have as special tokens.
 _SPECIAL_TOKEN = re.compile(
-    r"""<\|[\w:./▁-]+\|?>|<\w+\|>|<｜[^<>\s｜]+｜>|<(?:start|end)_of_\w+>|</?(?:assistant|user)>|\[/?[A-Z_]{4,}\]
-    |<SPECIAL_\d+>|<seed:[be]os>|\[e~\[|\]~!b\[|\]~b\]""",
+    r"""<\|[\w:./▁|-]+>|<\w+\|>|<｜[^<>\s｜]+｜>|<(?:start|end)_of_\w+>|</?(?:assistant|user)>|\[/?[A-Z_]{4,}\]
+    |<SPECIAL_\d+>|<seed:[be]os>|\[e~\[|\]~!b\[|\]~b\]|<sep>|\[\|\w+\|\]""",
     re.VERBOSE,
 )
 
@@ -77,8 +77,19 @@ TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Lo
 CHATS = {
     "one answer": [user("In1"), assistant("Out1")],
     "three answers": [user("In1"), assistant("Out1"), user("In2"), assistant("Out2"), user("In3"), assistant("Out3")],
-    "system turn": [{"role": "system", "content": "In0"}, user("In1"), assistant("Out1"), user("In2"), assistant("Out2")],
-    "reasoning": [user("In1"), assistant("Out2", **thinking("Out1")), user("In2"), assistant("Out4", **thinking("Out3"))],
+    "system turn": [
+        {"role": "system", "content": "In0"},
+        user("In1"),
+        assistant("Out1"),
+        user("In2"),
+        assistant("Out2"),
+    ],
+    "reasoning": [
+        user("In1"),
+        assistant("Out2", **thinking("Out1")),
+        user("In2"),
+        assistant("Out4", **thinking("Out3")),
+    ],
     "reasoning in the content": [
         *[user("In1"), assistant("<think>\nOut1\n</think>\n\nOut2")],
         *[user("In2"), assistant("<think>\nOut3\n</think>\n\nOut4")],
@@ -184,12 +195,13 @@ def faults_of(tokenizer, row, module, texts):
             faults.append("the prompt is trained")
         is_counted = any(name.endswith("_removed") for name in said)
         rendered = as_transformers_renders(tokenizer, row, place + 1, tokenize=False) or ""
+        shows_all = all(word in rendered for word in _words(messages[place], "Out"))
         for word in _words(messages[place], "Out"):
-            if word not in labels and (word in rendered or not is_counted):
+            if word not in labels and (shows_all or not is_counted):
                 faults.append(f"{word} is not trained")
         if not labels.rstrip().endswith(tuple(stops)):
             faults.append("no stop")
-        elif sum(labels.count(stop) for stop in stops) > 1:
+        elif sum(labels.count(stop) for stop in stops) > 1 and "stops_early" not in said:
             faults.append("a stop within the answer")
     return sorted(set(faults))
 

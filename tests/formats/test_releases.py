@@ -65,6 +65,11 @@ def case(release, name, tmp_path, monkeypatch):
     sys.modules.pop("user_recipes", None)
 
 
+def as_released(case):
+    """Returns the overrides for the encoding that a release had, where the recipe has a later one by now."""
+    return ["data.encoding_version=1"] if case["recipe"] == "instruct" else []
+
+
 def stored_files():
     """Returns the inode of each file in the stores. A file that is written again gets another one."""
     paths = Path("cache/stores").rglob("*")
@@ -105,7 +110,7 @@ def test_the_first_release_is_among_those_that_are_checked():
 @for_cases(is_trained)
 def test_a_store_opens_from_another_folder_and_gives_the_same_batches(case):
     before = stored_files()
-    data = pins.data_module(case)
+    data = pins.data_module(case, *as_released(case))
     assert set(case["attributes"]) <= set(vars(data)), "a subclass's key covers only what is in vars(self)"
     assert_same_batches(data, case)
     assert stored_files() == before, "the data was prepared again"
@@ -122,15 +127,22 @@ def test_a_store_opens_without_its_source(release, case):
 @for_cases()
 def test_preparing_again_gives_the_same_key_and_batches(case):
     """For a large store, this also computes the splits and packs that `derived/` would otherwise supply."""
-    assert_same_batches(pins.data_module(case, "data.cache_dir=empty"), case)
+    assert_same_batches(pins.data_module(case, "data.cache_dir=empty", *as_released(case)), case)
     [store] = Path("empty/stores").iterdir()
     assert Path("cache/stores", store.name).is_dir()
+
+
+@for_cases(lambda name, case: is_trained(name, case) and as_released(case))
+def test_a_later_encoding_gives_the_same_batches_where_they_were_right_and_leaves_the_store_alone(case):
+    before = stored_files()
+    assert_same_batches(pins.data_module(case), case)
+    assert stored_files().items() > before.items()
 
 
 @for_cases(lambda name, case: not is_trained(name, case))
 def test_a_large_store_uses_the_results_in_derived(case):
     before = stored_files()
-    data = pins.data_module(case)
+    data = pins.data_module(case, *as_released(case))
     assert_same_batches(data, case)
     data.report()
     assert stored_files() == before, "something was tokenised or computed again"

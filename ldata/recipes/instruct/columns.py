@@ -211,11 +211,11 @@ def _rows_with_labels(rows_of_renderings: list[list[_Row]]) -> list[_Row]:
             row = row._replace(prompt=None)
         if row.weights.any():
             rows.append(row)
-        elif rows and row.prompt is not None:
-            # The last sequence of a chat is cut off before its answer. The one before it takes its place in the test.
-            rows[-1] = rows[-1]._replace(prompt=row.prompt, lost=max(rows[-1].lost, row.lost))
         elif rows:
-            rows[-1] = rows[-1]._replace(lost=max(rows[-1].lost, row.lost))
+            # This sequence of a chat is cut off before its answer. The one before it counts that, and takes its prompt.
+            before = rows[-1]
+            lost = max(before.lost, len(row.ids) + row.lost - len(before.ids))
+            rows[-1] = before._replace(lost=lost, prompt=row.prompt or before.prompt)
         has_prompt = has_prompt or row.prompt is not None
     return rows
 
@@ -309,7 +309,7 @@ def _conversation_row(
     prompt = prompt_of_answer(-1) if rendered.is_test_example else None
     if prompt and rendered.prompt is not None and not _starts_with_tokens(rendered, encoding, len(prompt.ids) - shift):
         prompt = prompt._replace(ids=np.concatenate([ids[:shift], tokenizer.encode([rendered.prompt])[0]]))
-    return _Row(kept_ids, weights, len(ids) - len(kept_ids), prompt)
+    return _Row(kept_ids, weights, len(ids) + rendered.skipped_tokens - len(kept_ids), prompt)
 
 
 def _starts_with_tokens(rendered: Rendered, encoding: Encoding, count: int) -> bool:

@@ -22,6 +22,7 @@ class Note(IntFlag):
     WEIGHT_IGNORED = 32
     DIVIDED = 64  # the chat takes several sequences
     WEIGHTED = 128  # some label has a weight other than 1
+    STOPS_EARLY = 256
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,10 @@ _WARNINGS = {
         "an answer does not go on from the generation prompt, as when that turns off the reasoning that the answer "
         "has. It is trained as the template shows it, without the end of that prompt. Set the template's switch, such "
         "as data.chat_template_kwargs.enable_thinking, to what the rows do."
+    ),
+    Note.STOPS_EARLY: (
+        "the token that ends a turn also stands within an answer, where generation would stop. Name the token with "
+        "which the model ends a whole answer in data.end_of_turn_tokens."
     ),
     Note.WEIGHT_IGNORED: (
         "a turn that is no answer asks to be trained, or a turn has train_detail. That is not done: whole answers are "

@@ -56,6 +56,7 @@ class Rendered:
         is_test_example: Whether its last answer is the conversation's last, and is to be generated in a test.
         prompt: What inference gives the model for that answer. None stands for the text before it.
         prompt_weight: How much the tokens outside the answers count, from the character `new_from` on.
+        skipped_tokens: Those of the conversation that the text leaves out, as they would be cut off anyway.
     """
 
     text: str
@@ -66,6 +67,7 @@ class Rendered:
     prompt: str | None = None
     prompt_weight: float = 0.0
     new_from: int = 0
+    skipped_tokens: int = 0
     notes: Notes = Notes()  # noqa: RUF009 (it is frozen)
 
 
@@ -134,6 +136,7 @@ class Renderer:
                 prompt=sequence.prompt,
                 prompt_weight=self.labelling.prompt_weight,
                 new_from=sequence.new_from,
+                skipped_tokens=sequence.skipped_tokens,
                 notes=notes,
             )
             renderings.append(rendered)

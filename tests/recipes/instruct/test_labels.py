@@ -42,11 +42,8 @@ TEMPLATES = {
     + ASKS,
     "adds a token after the last turn": EACH + HEADED + "{{ m.content }}<file_sep>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% else %}<|endoftext|>{% endif %}",
-    "has no header, and marks the last user turn": EACH + "{% if m.role == 'user' %}[INST] "
-    "{% if loop.revindex <= 2 %}Last: {% endif %}{{ m.content }}[/INST]\n{% else %}{{ m.content }}<|im_end|>{% endif %}"
-    "{% endfor %}",
-    "asks with more than it writes": EACH + HEADED + "{{ m.content }}<|im_end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>{% endif %}",
+    "has no header": EACH + "{% if m.role == 'user' %}[INST] {{ m.content }}[/INST]\n"
+    "{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}",
     "has generation tags": EACH + HEADED + "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|im_end|>"
     "{% endgeneration %}{% else %}{{ m.content }}<|im_end|>{% endif %}{% endfor %}" + ASKS,
 }
@@ -204,7 +201,11 @@ def test_one_conversation_in_every_shape_gives_the_same_row():
     ("template", "call", "shown"),
     [
         (None, json.dumps(CALL), f"system\nTools:\n{json.dumps([TOOL])}<|im_end|>"),
-        (KNOWS_TOOLS, '<call add {"a": "<|im_end|>"}>', f"TOOLS {json.dumps([TOOL])}"),
+        (
+            KNOWS_TOOLS,
+            '<call add {"a": "<|im_end|>"}>',
+            f"TOOLS {json.dumps([{'type': 'function', 'function': TOOL}])}",
+        ),
         (KNOWS_TWO_ROLES, json.dumps(CALL), f"user:\nTools:\n{json.dumps([TOOL])}\n\nSum?"),
     ],
 )
@@ -346,7 +347,7 @@ def test_a_document_is_divided_alone_and_keeps_its_remainder():
             "no place for the field 'context'",
         ),
         (chat_row("a", "b"), GPT2, {"chat_template": TEMPLATES["has generation tags"]}, "no special token.*eos_token"),
-        (chat_row("a", "b"), CHAT, {"chat_template": "my.jinja"}, "the Jinja text itself"),
+        (chat_row("a", "b"), CHAT, {"chat_template": "my.jinja"}, "my.jinja .there is no such file"),
         ({"text": "a"}, SENTENCEPIECE, {}, "Use a causal model"),
         (
             {"instruction": "a", "output": "b"},

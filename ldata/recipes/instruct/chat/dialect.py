@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from ldata.common import digest_of
 from ldata.recipes.instruct.chat.jinja import Jinja, Message, RefusedChat
 from ldata.recipes.instruct.turns import REASONING_KEYS, Turn, results_as_user_turns, tools_as_text, with_call_ids
 
@@ -17,6 +19,8 @@ FOLLOW_UP = "probe7f3amore"
 ARGUMENT = "probe7f3aargument"
 _FUNCTION = "probe7f3afunction"
 _PARAMETER = "probe7f3aparameter"
+
+WITHHELD = "ldata_withheld"  # the key of a message for content that the template cannot be given
 
 ASK = Turn("user", QUESTION)
 _CALL = {"id": "call00001", "type": "function", "function": {"name": _FUNCTION, "arguments": {_PARAMETER: ARGUMENT}}}
@@ -64,7 +68,7 @@ class Dialect:
         if any(turn.calls or turn.role == "tool" for turn in turns):
             turns = self._with_renderable_results(turns)
         messages = [self._message(turn) for turn in turns]
-        return self._protect(messages), self._protect([_as_function(tool) for tool in tools]) or None
+        return self._protect(messages), self._protect([_as_function(tool) for tool in tools]) or self._no_tools
 
     def probe(self, turns: Sequence[Turn], *, as_prompt: bool = False) -> str:
         """Returns the text of a made-up chat, which is empty if the template refuses it."""
@@ -83,6 +87,8 @@ class Dialect:
         turns = with_call_ids(turns)
         if not self._renders_results:
             return results_as_user_turns(turns)
+        if self._needs_short_ids:
+            turns = _with_short_ids(turns)
         return _with_result_names(turns) if self._needs_result_names else turns
 
     def _message(self, turn: Turn) -> Message:
@@ -101,7 +107,8 @@ class Dialect:
 
     def _plain_message(self, turn: Turn) -> Message:
         content = [{"type": "text", "text": turn.content}] if self._wants_parts else turn.content
-        reasoning = dict.fromkeys(REASONING_KEYS, turn.reasoning) if turn.reasoning else {}
+        has_reasoning = turn.reasoning or (turn.role == "assistant" and self._needs_reasoning_key)
+        reasoning = dict.fromkeys(REASONING_KEYS, turn.reasoning) if has_reasoning else {}
         return {"role": turn.role, "content": content, **reasoning, **turn.extras}
 
     def _call_message(self, turn: Turn, form: _CallForm) -> Message:
@@ -110,10 +117,28 @@ class Dialect:
             calls = [_with_arguments_as_text(call) for call in calls]
         message = self._plain_message(turn) | {"tool_calls": calls}
         if form.content_is_none:
-            message["content"] = None
+            message |= {"content": None, WITHHELD: turn.content}
         return message
 
     # What the template can render
+
+    @cached_property
+    def _no_tools(self) -> list[Any] | None:
+        """What stands for no tools. A template for tools may go through them without asking whether there are any."""
+        chat = [{"role": "user", "content": QUESTION}]
+        for tools in (None, list[Any]()):
+            with suppress(RefusedChat):
+                self.jinja.prompt(chat, tools)
+                return tools
+        return None
+
+    @cached_property
+    def _needs_reasoning_key(self) -> bool:
+        """Whether the template refuses an answer without reasoning, unless that is given as blank."""
+        question, answer = self._plain_message(ASK), self._plain_message(Turn("user", ANSWER)) | {"role": "assistant"}
+        if self._attempt([question, answer]):
+            return False
+        return bool(self._attempt([question, answer | dict.fromkeys(REASONING_KEYS, "")]))
 
     @cached_property
     def _wants_parts(self) -> bool:
@@ -171,14 +196,22 @@ class Dialect:
     def _needs_result_names(self) -> bool:
         return not self._shows_result(replace(RESULT, extras={"tool_call_id": _CALL["id"]}))
 
-    def _shows_result(self, result: Turn) -> bool:
-        chat = [self._message(turn) for turn in (ASK, CALL, result)]
+    @cached_property
+    def _needs_short_ids(self) -> bool:
+        """Whether the template refuses ids such as OpenAI's, as some of Mistral's do."""
+        long_id = "call_0123456789abcdefghijklmn"
+        result = replace(RESULT, extras={**RESULT.extras, "tool_call_id": long_id})
+        return not self._shows_result(result, replace(CALL, calls=[_CALL | {"id": long_id}]))
+
+    def _shows_result(self, result: Turn, call: Turn = CALL) -> bool:
+        chat = [self._message(turn) for turn in (ASK, call, result)]
         return FOLLOW_UP in self._attempt(chat, TOOLS, as_prompt=True)
 
     def _after_question(self, *messages: Message) -> str:
         return self._attempt([self._plain_message(ASK), *messages], TOOLS).rpartition(QUESTION)[2]
 
     def _attempt(self, messages: list[Message], tools: list[Any] | None = None, *, as_prompt: bool = False) -> str:
+        tools = tools or self._no_tools
         try:
             return self.jinja.prompt(messages, tools) if as_prompt else self.jinja.render(messages, tools)
         except RefusedChat:
@@ -203,6 +236,21 @@ def _without_null_fields(schema: Any) -> Any:
 def _with_arguments_as_text(call: Mapping[str, Any]) -> dict[str, Any]:
     arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
     return {**call, "function": {**call["function"], "arguments": arguments}}
+
+
+def _with_short_ids(turns: Sequence[Turn]) -> list[Turn]:
+    """Returns the turns with each id of a call that has not nine characters replaced by a hash that has."""
+
+    def short(call_id: Any) -> str:
+        return call_id if isinstance(call_id, str) and len(call_id) == 9 else digest_of(str(call_id))[:9]
+
+    changed = []
+    for turn in turns:
+        turn = replace(turn, calls=[call | {"id": short(call["id"])} for call in turn.calls])
+        if "tool_call_id" in turn.extras:
+            turn = replace(turn, extras={**turn.extras, "tool_call_id": short(turn.extras["tool_call_id"])})
+        changed.append(turn)
+    return changed
 
 
 def _with_result_names(turns: Sequence[Turn]) -> list[Turn]:

@@ -148,11 +148,13 @@ class Endings:
         return self._after([ASK, _REPLY, Turn("user", FOLLOW_UP)], ANSWER, as_prompt=True).partition(FOLLOW_UP)[0]
 
     def _without_generation_prompt(self, text: str) -> str:
-        """Some templates add it whether it is asked for or not. It follows the token that closes the question."""
-        after_question = self._after([ASK], QUESTION, as_prompt=True)
+        """Some templates add it, or its start, whether it is asked for or not. It follows the question's closing."""
+        after_question = self._after([ASK], QUESTION)
         first_tokens = self._jinja.special_tokens_in(after_question)[:1]
-        generation_prompt = after_question.partition(first_tokens[0])[2].strip() if first_tokens else ""
-        return text.rstrip().removesuffix(generation_prompt)
+        always_added = after_question.partition(first_tokens[0])[2].strip() if first_tokens else ""
+        if always_added in self._after_earlier_answer:  # so it closes turns
+            return text
+        return text.rstrip().removesuffix(always_added)
 
     def _after(self, turns: Sequence[Turn], word: str, *, as_prompt: bool = False) -> str:
         """Returns what follows the last `word` in a probe, which is nothing if the probe does not show it."""

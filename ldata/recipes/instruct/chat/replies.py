@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ldata.recipes.instruct.chat.dialect import ANSWER, ASK, FOLLOW_UP, QUESTION, REASONING, Dialect
+from ldata.recipes.instruct.chat.dialect import ANSWER, ASK, FOLLOW_UP, QUESTION, REASONING, WITHHELD, Dialect
 from ldata.recipes.instruct.chat.endings import Endings
 from ldata.recipes.instruct.chat.jinja import Message, Span
 from ldata.recipes.instruct.notes import Note, Notes
@@ -24,6 +24,7 @@ from ldata.recipes.instruct.turns import REASONING_KEYS, Turn
 
 _CLOSING_TAG = re.compile(r"(</[\w:]+>)\s*")
 _TAG_OR_LINE_END = re.compile(r"</?[\w:]+>|\n")
+_REASONING_TAG = re.compile(r"<([\w:]*(?:think|thought|reason)[\w:]*)>")
 _LONGEST_PIECE = 64  # characters
 
 
@@ -84,7 +85,18 @@ class Replies:
         notes = _what_is_removed(answer, text[start:stop])
         if start < len(prompt):
             notes += Notes(Note.PREFILL_LEFT_OUT)
+        if text.count(ending, start, stop) - content.count(ending) > 1:
+            notes += Notes(Note.STOPS_EARLY)
         return Reply(prompt, text, labels, stop, ending, notes)
+
+    def without_end_token(self, message: Message) -> Message:
+        """Returns a message without the end token that a templated file may give it. The template adds its own."""
+        content = message.get("content")
+        if message["role"] == "assistant" and isinstance(content, str):
+            for token in self._end_tokens:
+                if content.rstrip().endswith(token):
+                    return {**message, "content": content.rstrip().removesuffix(token)}
+        return message
 
     def _prompt(self, messages: Sequence[Message], tools: Sequence[Any] | None, rendered: str) -> str:
         if len(messages) > 1:
@@ -100,15 +112,28 @@ class Replies:
 
         Mistral, for one, shows the system turn only while the user's turn is the last.
         """
-        if rendered.startswith(prompt.removesuffix(self._after_request)):
+        if rendered.startswith(prompt.removesuffix(self._prefill_left_out_of_history)):
             return rendered
         *earlier, request, answer = messages
+        if "tool_calls" in answer:
+            # DeepSeek-V3 opens only the first call of a chat as the model does.
+            question, _ = self._dialect.messages_and_tools([ASK], [])
+            as_first = self._jinja.render([*question, answer], tools).rpartition(QUESTION)[2]
+            shown_prompt = self._after_request.removesuffix(self._prefill_left_out_of_history)
+            call = as_first.removeprefix(shown_prompt)
+            if as_first.startswith(shown_prompt) and not rendered.endswith(call):
+                return prompt.removesuffix(self._prefill_left_out_of_history) + call
         context = [*earlier, with_content(request, after=FOLLOW_UP)]
         _, is_in_prompt, end_of_prompt = self._jinja.prompt(context, tools).rpartition(FOLLOW_UP)
         _, is_in_rendering, end_of_rendering = self._jinja.render([*context, answer], tools).rpartition(FOLLOW_UP)
-        if is_in_prompt and is_in_rendering and prompt.endswith(end_of_prompt):
-            return prompt.removesuffix(end_of_prompt) + end_of_rendering
-        return rendered
+        if not (is_in_prompt and is_in_rendering and prompt.endswith(end_of_prompt)):
+            return rendered
+        # Some also close a tool's result otherwise when it is the last turn.
+        if self._header and self._header in end_of_prompt and self._header in end_of_rendering:
+            count = end_of_prompt.count(self._header)
+            end_of_prompt = end_of_prompt.split(self._header, count)[-1]
+            end_of_rendering = end_of_rendering.split(self._header, count)[-1]
+        return prompt.removesuffix(end_of_prompt) + end_of_rendering
 
     def _joined(self, prompt: str, rendered: str, answer: Message) -> tuple[str, int]:
         """Returns the prompt followed by what the model must write, and the place where that starts."""
@@ -154,6 +179,21 @@ class Replies:
         return self._after_request[self._shared_length(self._after_request, rendered) :]
 
     @cached_property
+    def _header(self) -> str:
+        """The generation prompt as history shows it, from the first special token after the one that ends a request."""
+        shown = self._after_request.removesuffix(self._prefill_left_out_of_history)
+        tokens = self._jinja.special_tokens_in(shown)
+        if len(tokens) < 2:
+            return ""
+        after_closing = shown.partition(tokens[0])[2]
+        return after_closing[after_closing.index(tokens[1]) :]
+
+    @cached_property
+    def _end_tokens(self) -> list[str]:
+        eos = self._jinja.tokenizer.pretrained.eos_token
+        return [*self._endings.tokens, *([eos] if eos else [])]
+
+    @cached_property
     def _open_block(self) -> _Block | None:
         """The tags of the reasoning, if the generation prompt ends with the opening one."""
         pieces = self._jinja.pieces(self._after_request.rstrip())
@@ -165,11 +205,8 @@ class Replies:
             closing = self._jinja.pieces(after.partition(ANSWER)[0].strip())
             return _Block(pieces[-1], closing[0]) if closing else None
         # The template shows no reasoning, so the tag is taken to be closed as in XML.
-        tag = re.fullmatch(r"<([\w:]+)>", pieces[-1])
-        plain = self._probe_after_question([Turn("assistant", ANSWER)])
-        if tag and (self._prefill_left_out_of_history or f"</{tag[1]}>" in plain.partition(ANSWER)[0]):
-            return _Block(tag[0], f"</{tag[1]}>")
-        return None
+        tag = _REASONING_TAG.fullmatch(pieces[-1])
+        return _Block(tag[0], f"</{tag[1]}>") if tag else None
 
     def _probe_after_question(self, turns: list[Turn], *, as_prompt: bool = False) -> str:
         return self._dialect.probe([ASK, *turns], as_prompt=as_prompt).rpartition(QUESTION)[2]
@@ -237,7 +274,7 @@ def _what_is_removed(answer: Message, written: str) -> Notes:
     notes = Notes()
     if count := _missing_characters(_reasoning_of(answer), written):
         notes += Notes(Note.REASONING_REMOVED, count)
-    content = _content_of(answer)
+    content = _content_of(answer) or answer.get(WITHHELD, "")
     if count := _missing_characters(content, written):
         is_reasoning = bool(_cut_off_reasoning(content, written))
         notes += Notes(Note.REASONING_REMOVED if is_reasoning else Note.TEXT_REMOVED, count)

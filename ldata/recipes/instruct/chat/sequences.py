@@ -9,6 +9,7 @@ Qwen3 drops the reasoning of earlier answers, so a chat with two answers takes t
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from ldata.recipes.instruct.chat.dialect import FOLLOW_UP, Dialect
@@ -19,6 +20,7 @@ from ldata.recipes.instruct.notes import Note, Notes
 
 # Each answer takes a rendering of all before it. Beyond so many answers, they are labelled in stretches of so many.
 _STRETCH = 8
+_FAR_BEYOND = 32  # answers that are cut off; with as many, the chat is never rendered whole
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,14 @@ class Labelled:
 
 @dataclass(frozen=True)
 class ChatSequence:
-    """Some answers of a chat in one text, which is that of the `last` of them."""
+    """Some answers of a chat in one text, which is that of the `last` of them.
+
+    `skipped_tokens` counts what the text leaves out of the middle of a chat that is far too long.
+    """
 
     last: Reply
     answers: list[Labelled]
+    skipped_tokens: int = 0
 
 
 class Chat:
@@ -64,17 +70,18 @@ class Chat:
 
         Answers that would start beyond `max_length` tokens are left out, except for the last.
         """
-        last = self._alone(numbers[-1])
-        earlier = list(numbers[:-1])
-        if max_length and len(earlier) > _STRETCH:
-            earlier = earlier[: self._count_within(earlier, max_length)]
-        return self._merged([*self._label(earlier), last])
+        *earlier, last = numbers
+        count = self._count_within(last, max_length) if max_length and last > _STRETCH else last
+        within = [number for number in earlier if number < count]
+        if not max_length or last - count < _FAR_BEYOND:
+            return self._merged([*self._label(within), self._alone(last)])
+        return [*self._merged(self._label(within)), self._end_of_chat(last, max_length)]
 
     def start_of_request(self, number: int) -> int:
         """Returns the place in an answer's prompt where the turn after the previous answer begins."""
         if number == 0:
             return 0
-        context = self._messages[: self._places[number]]
+        context = self._context(number)
         first = self._places[number - 1] + 1
         if first < len(context):
             context[first] = with_content(context[first], before=FOLLOW_UP)
@@ -98,10 +105,13 @@ class Chat:
 
     def _alone(self, number: int, *, skipping_to: int = 0) -> ChatSequence:
         """Returns the sequence of one answer. `skipping_to` leaves out the exchanges before that answer."""
-        opening = self._messages[: self._places[0]]
-        messages = opening + self._messages[self._places[skipping_to] : self._places[number] + 1]
-        reply = self._replies.of(messages, self._tools)
+        answer = self._messages[self._places[number]]
+        reply = self._replies.of([*self._context(number, skipping_to), answer], self._tools)
         return ChatSequence(reply, [Labelled(number, reply.labels, reply.notes)])
+
+    def _context(self, number: int, skipping_to: int = 0) -> list[Message]:
+        """Returns the messages before an answer, without those from the first answer up to that of `skipping_to`."""
+        return self._messages[: self._places[0]] + self._messages[self._places[skipping_to] : self._places[number]]
 
     def _merged(self, sequences: Sequence[ChatSequence]) -> list[ChatSequence]:
         merged: list[ChatSequence] = []
@@ -154,25 +164,45 @@ class Chat:
             return None
         return ChatSequence(whole.last, answers + whole.answers)
 
-    def _count_within(self, numbers: Sequence[int], max_length: int) -> int:
-        """Returns how many of those answers may keep a label in a row of `max_length` tokens."""
+    def _count_within(self, count: int, max_length: int) -> int:
+        """Returns how many of the first `count` answers may keep a label in a row of `max_length` tokens."""
 
-        def is_beyond(index: int) -> bool:
-            try:
-                prompt = self._jinja.prompt(self._messages[: self._places[numbers[index]]], self._tools)
-            except RefusedChat:
-                return False
-            tokenizer = self._jinja.tokenizer
-            return len(tokenizer.encode([tokenizer.mark(prompt)])[0]) >= max_length
+        def is_beyond(number: int) -> bool:
+            return self._prompt_length(number) >= max_length
 
         # A prompt gets shorter where a user's turn makes the template drop earlier reasoning. So the last such turn
         # that fits is found first, and then the last answer after it.
-        after_user = [index for index, number in enumerate(numbers) if self._follows_user(number)]
+        after_user = [number for number in range(count) if self._follows_user(number)]
         fitting = _first_where(is_beyond, after_user)
         start = after_user[fitting - 1] if fitting else 0
-        stop = after_user[fitting] if fitting < len(after_user) else len(numbers)
+        stop = after_user[fitting] if fitting < len(after_user) else count
         # One more, since its request may be cut to make room.
         return start + _first_where(is_beyond, range(start, stop)) + 1
+
+    def _end_of_chat(self, number: int, max_length: int) -> ChatSequence:
+        """Returns the last answer after only so many exchanges as a test prompt can hold.
+
+        Some templates, such as Gemma 4's, take a time that grows with the square of the turns. So the tokens of the
+        other exchanges are counted in stretches.
+        """
+        opening = self._prompt_length(0)
+
+        def fills_prompt(count: int) -> bool:
+            return self._prompt_length(number - 1, number - 1 - count) - opening >= max_length
+
+        first = max(number - 1 - _first_where(fills_prompt, range(number)), 0)
+        edges = [*range(0, first, 2 * _STRETCH), first]
+        skipped = sum(self._prompt_length(stop, start) - opening for start, stop in pairwise(edges))
+        return replace(self._alone(number, skipping_to=first), skipped_tokens=max(skipped, 0))
+
+    def _prompt_length(self, number: int, skipping_to: int = 0) -> int:
+        """Returns the tokens in the prompt of an answer, or 0 if the template refuses it."""
+        try:
+            prompt = self._jinja.prompt(self._context(number, skipping_to), self._tools)
+        except RefusedChat:
+            return 0
+        tokenizer = self._jinja.tokenizer
+        return len(tokenizer.encode([tokenizer.mark(prompt)])[0])
 
     def _follows_user(self, number: int) -> bool:
         return self._messages[self._places[number] - 1]["role"] == "user"

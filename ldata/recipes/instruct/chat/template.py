@@ -31,6 +31,7 @@ class MarkedSequence:
     Attributes:
         prompt: What inference gives the model for the last of the answers. None stands for the text before it.
         new_from: Where the text begins that no earlier sequence of the chat has had.
+        skipped_tokens: Those of the chat that the text leaves out, as they would be cut off anyway.
         notes: What has happened to answers that are in no sequence.
     """
 
@@ -38,6 +39,7 @@ class MarkedSequence:
     answers: list[Labelled]
     prompt: str | None = None
     new_from: int = 0
+    skipped_tokens: int = 0
     notes: Notes = Notes()  # noqa: RUF009 (it is frozen)
 
 
@@ -98,14 +100,16 @@ class ChatTemplate:
         name = _FOR_TOOLS if has_tools and _FOR_TOOLS in self._sources else "default"
         probed = self._probes_of(name, {**self._variables, **conversation.template_options})
         messages, tools = probed.dialect.messages_and_tools(turns, conversation.tools)
-        if name == _FOR_TOOLS:  # such a template goes through the tools without asking whether there are any
-            tools = tools or []
-        chat = Chat(messages, tools, *probed)
         try:
+            chat = Chat([probed.replies.without_end_token(message) for message in messages], tools, *probed)
             sequences = chat.sequences(numbers, max_length)
             marked = []
             for sequence in sequences:
-                new_from = chat.start_of_request(sequence.answers[0].number) if trains_prompt else 0
+                new_from = 0
+                if sequence.skipped_tokens:
+                    new_from = len(sequence.last.text)
+                elif trains_prompt:
+                    new_from = chat.start_of_request(sequence.answers[0].number)
                 marked.append(self._marked(sequence, new_from))
         except RefusedChat as refusal:
             raise BadRow(
@@ -205,4 +209,5 @@ class ChatTemplate:
             replace(answer, spans=[(moved[start], moved[stop]) for start, stop in answer.spans])
             for answer in sequence.answers
         ]
-        return MarkedSequence("".join(pieces), answers, self._tokenizer.mark(sequence.last.prompt), moved[new_from])
+        prompt = self._tokenizer.mark(sequence.last.prompt)
+        return MarkedSequence("".join(pieces), answers, prompt, moved[new_from], sequence.skipped_tokens)
