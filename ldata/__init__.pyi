@@ -5,6 +5,7 @@ from .common.errors import UnwantedRow as UnwantedRow
 from .common.errors import UserError as UserError
 from .common.hooks import hook as hook
 from .common.hooks import hooks_of as hooks_of
+from .common.pretrained import Pretrained as Pretrained
 from .common.ragged import Ragged as Ragged
 from .common.randomness import Randomness as Randomness
 from .common.replicas import Replicas as Replicas

@@ -49,9 +49,9 @@ def tiny_model(tmp_path_factory):
     return make
 
 
-def _tokenizer(name, cache_dir=None):
+def _tokenizer(name, **options):
     """Setting one up is half the time of a small run, so runs share those of the tiny models."""
-    return shared_tokenizer(name) if name in _UNCHANGING and not cache_dir else Tokenizer(name, cache_dir=cache_dir)
+    return shared_tokenizer(name) if name in _UNCHANGING and not any(options.values()) else Tokenizer(name, **options)
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ tokenizer:
   _target_: ldata.Tokenizer
   name: ${model.name}
   cache_dir: null  # null: the Hugging Face cache
+  # It also takes revision, trust_remote_code and from_pretrained. The first two follow the model's, if it has that name.
 seed: ${seed}
 cache_dir: null  # null: $LDATA_CACHE, else ~/.cache/ldata
 num_workers: null  # null: 1 on a GPU, else 0

@@ -14,11 +14,11 @@ from .micro_batches import MicroBatcher as MicroBatcher
 from .models import check_length as check_length
 from .models import evaluating as evaluating
 from .models import first_position as first_position
-from .models import fit_vocabulary as fit_vocabulary
 from .models import load_classifier as load_classifier
 from .models import load_language_model as load_language_model
 from .models import load_masked_lm as load_masked_lm
 from .models import load_model as load_model
+from .models import load_weights as load_weights
 from .models import loading_onto as loading_onto
 from .pooling import POOLING_METHODS as POOLING_METHODS
 from .pooling import pool as pool
@@ -32,3 +32,4 @@ from .segments import LengthGroups as LengthGroups
 from .token_model import Batch as Batch
 from .token_model import Labels as Labels
 from .token_model import TokenModel as TokenModel
+from .token_rows import fit_vocabulary as fit_vocabulary

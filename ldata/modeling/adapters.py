@@ -1,26 +1,43 @@
 """Adds LoRA layers to a model with peft, and exports the result."""
 
 import copy
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from warnings import catch_warnings, filterwarnings
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ldata.common.errors import UserError, check_choice, check_int, check_number, first_line
+from ldata.common.pretrained import Pretrained
+from ldata.common.resume import MAY_CHANGE
+from ldata.modeling.adapter_exports import merged_copy, tied_names, write_adapter
+from ldata.modeling.saved_adapters import KEY_PREFIX, SavedAdapter, is_named, without_wrappers
+from ldata.modeling.saving import is_saving_no_weights, save_model
+from ldata.modeling.token_rows import appended_ids, ids_of_tokens, untrained_ids, vocabulary_layers
+from ldata.modeling.wide_head import widened_head
+from ldata.text.tokenizer import Tokenizer
 
 ADAPTER_FOLDER = "adapter"
+_TOKEN_CHOICES = ("auto", "none", "appended")
+_ROWS = "token_adapter.trainable_tokens_delta"  # peft's name for the trained rows of a layer
 
 
 @dataclass(frozen=True)
 class LoRA:
-    """Trains low-rank updates of linear layers, and keeps all other weights of the model as they are.
+    """Trains low-rank updates of linear layers and the rows of a few tokens, and keeps all other weights as they are.
 
     Args:
         target_modules: The last parts of the layers' names, or "all-linear".
         frozen_dtype: "bfloat16" halves the memory of the weights that are not trained.
+        tokens: Whose rows in the embeddings and the head are trained. "auto" takes the tokens that are new, and those
+            that the run needs and the base model has never trained. A list takes the new ones and those that it
+            spells. "appended" takes only the input embeddings by which the matrix has grown, and "none" takes none.
+        base: If the model's name is that of an adapter, the base model in place of the one that the adapter names.
     """
 
     rank: int = 8
@@ -28,12 +45,21 @@ class LoRA:
     dropout: float = 0.0
     target_modules: Sequence[str] | str = "all-linear"
     frozen_dtype: str = "float32"
+    # A resumed run compares what these two lead to: the ids of the rows, and the frozen weights.
+    tokens: Sequence[str | int] | str = field(default="auto", metadata=MAY_CHANGE)
+    base: str | None = field(default=None, metadata=MAY_CHANGE)
 
     def __post_init__(self) -> None:
         check_int("model.lora.rank", self.rank)
         check_number("model.lora.alpha", self.alpha)
         check_number("model.lora.dropout", self.dropout, 0, 1)
         check_choice("model.lora.frozen_dtype", self.frozen_dtype, ("float32", "bfloat16"))
+        is_list = isinstance(self.tokens, list | tuple) and all(type(token) in (str, int) for token in self.tokens)
+        if not is_list and self.tokens not in _TOKEN_CHOICES:
+            raise UserError(
+                f"model.lora.tokens is {self.tokens!r}. Set it to a list of tokens or ids, or to one of: "
+                f"{', '.join(_TOKEN_CHOICES)}."
+            )
 
 
 def weights_dtype(lora: LoRA | None) -> str:
@@ -41,58 +67,300 @@ def weights_dtype(lora: LoRA | None) -> str:
     return lora.frozen_dtype if lora else "float32"
 
 
+@dataclass(frozen=True)
+class WantedTokens:
+    """The tokens whose rows an objective may have to train.
+
+    Attributes:
+        new: Ids that mean nothing to the base model, whatever their rows look like.
+        needed: Ids that the run relies on, whose rows are trained if the base model has not.
+    """
+
+    tokenizer: Tokenizer
+    new: Collection[int] = ()
+    needed: Collection[int] = ()
+
+    def choose(self, model: Any, setting: Sequence[str | int] | str) -> list[int]:
+        """Returns the ids whose rows are trained under that value of `LoRA.tokens`."""
+        if setting == "none":
+            return []
+        if setting == "appended":
+            return list(self.new)
+        if setting == "auto":
+            further = untrained_ids(model, self.tokenizer, set(self.needed))
+        else:
+            further = ids_of_tokens("model.lora.tokens", setting, self.tokenizer)
+        return sorted({*self.new, *self.tokenizer.added_ids, *further})
+
+
 class Adapter:
     """Adds LoRA layers to a model in place, so that it stays the Hugging Face model that it was.
 
     Args:
-        new_tokens: Ids whose embeddings are trained too.
+        base: Where the model has come from. If that has an `adapter`, training starts from its weights.
         new_modules: The names of modules that are trained whole and in float32, such as a classifier.
+
+    Attributes:
+        token_ids: The ids whose rows it trains, in the embeddings or in the head.
+        tokenizer: The one to which those ids belong.
     """
 
-    def __init__(self, model: Any, lora: LoRA, new_tokens: Sequence[int] = (), new_modules: Sequence[str] = ()) -> None:
+    def __init__(
+        self, model: Any, lora: LoRA, base: Pretrained, tokens: WantedTokens, new_modules: Sequence[str] = ()
+    ) -> None:
         try:
-            from peft import LoraConfig, get_peft_model
+            from peft import get_peft_model
         except ImportError as error:
             raise UserError("model/lora needs peft. Install it: pip install peft, or ldata's extra 'lora'.") from error
-        from transformers.pytorch_utils import Conv1D
 
-        targets = [lora.target_modules] if isinstance(lora.target_modules, str) else list(lora.target_modules)
-        takes_all = targets == ["all-linear"]
-        config = LoraConfig(
-            r=lora.rank,
-            lora_alpha=lora.alpha,  # type: ignore[arg-type]
-            lora_dropout=lora.dropout,
-            target_modules="all-linear" if takes_all else targets,
-            # No loss uses a pooler, and DDP would wait for its gradient.
-            exclude_modules=r"pooler\..*" if getattr(model, "pooler", None) is not None else None,
-            fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-            trainable_token_indices=list(new_tokens) or None,
-            modules_to_save=list(new_modules) or None,
-        )
-        if not takes_all:
-            _check_targets(model, targets)
+        self._model = model
+        self._base = base
+        self.tokenizer = tokens.tokenizer
+        self._wide_head: tuple[str, nn.Module, nn.Module] | None = None
+        saved = SavedAdapter(base.adapter) if base.adapter else None
+        if saved:
+            saved.restore_vocabulary(model)
+            config = _continued_config(saved.config, lora, new_modules)
+        else:
+            config = _new_config(model, lora, new_modules)
+        self._replaced_weights = saved.base_weights if saved else set()
+        self._ties = tied_names(model)
+        self._groups = vocabulary_layers(model)
+        self._appended = appended_ids(model)
+
+        self._rows = saved.token_ids(model) if saved else {}
+        chosen = tokens.choose(model, lora.tokens)
+        self.token_ids = sorted({index for ids in self._rows.values() for index in ids})
+        for group in self._groups[:1] if lora.tokens == "appended" else self._groups:
+            self._train_rows(config, group, chosen)
+        config.trainable_token_indices = self._in_pefts_form(self._rows)
         try:
-            self._wrapped = get_peft_model(model, config)
+            with catch_warnings():
+                filterwarnings("ignore", ".*tie_word_embeddings")  # it warns of a merge, and `export` sees to that
+                self._wrapped: Any = get_peft_model(model, config)
         except ValueError as error:
+            if saved:
+                raise saved.mismatch(first_line(error)[:200]) from error
             raise UserError(f"model.lora: {first_line(error)} Choose other target_modules.") from error
+
         for module in model.modules():
             if hasattr(module, "cast_input_dtype_enabled"):
                 module.cast_input_dtype_enabled = _OutsideAutocast()
         if lora.frozen_dtype != "float32":
-            for name in new_modules:
-                model.get_submodule(name).float().register_forward_pre_hook(_with_float32_inputs)
+            _train_in_float32(model, new_modules)
+        self._center_new_head_rows(saved.saved_rows if saved else 0)
+        if saved:
+            saved.load_into(self._wrapped, [*(name for group in self._groups for name in group), *new_modules])
+        self._starting_rows = {name: self._rows_of(name).detach().to("cpu", copy=True) for name in self._rows}
 
-    def export(self, folder: Path) -> None:
-        """Writes the merged model to the folder, and the adapter alone to a subfolder."""
-        self._wrapped.save_pretrained(str(folder / ADAPTER_FOLDER), save_embedding_layers=False)
-        # The copy is made on the host, since the device may have no room for a second model. `deepcopy` takes these
-        # weights for copies that it has made already.
-        on_host = {
-            id(weight): nn.Parameter(weight.detach().to("cpu", copy=True), weight.requires_grad)
-            for weight in self._wrapped.parameters()
-        }
-        merged: Any = copy.deepcopy(self._wrapped, on_host).cpu()
-        merged.merge_and_unload().save_pretrained(folder)
+    def keep_head_linear(self) -> None:
+        """Makes a head with trained rows a plain `nn.Linear` again, so that the loss need not hold all logits."""
+        from peft.utils.other import TrainableTokensWrapper
+
+        head = self._model.get_output_embeddings()
+        if not isinstance(head, TrainableTokensWrapper):
+            return
+        linear: Any = head.token_adapter.base_layer
+        # With more rows than that, the matrix would more than double.
+        if type(linear) is nn.Linear and len(head.token_adapter.token_indices["default"]) <= linear.in_features:
+            name = next(name for name, module in self._model.named_modules() if module is head)
+            self._wide_head = (name, head, widened_head(head.token_adapter))
+            self._model.set_submodule(name, self._wide_head[2])
+
+    def export(self, folder: Path, idle_tokens: Collection[int] = ()) -> None:
+        """Writes the merged model to the folder, and the adapter alone to a subfolder. See `Backbone.save`."""
+        is_rehearsal = is_saving_no_weights(self._model)
+        with self._as_peft_made_it():
+            self._export_adapter(folder / ADAPTER_FOLDER, idle_tokens)
+            merged = merged_copy(self._wrapped, self._ties, "meta" if is_rehearsal else "cpu")
+        save_model(merged, folder, without_weights=is_rehearsal)
+
+    def _train_rows(self, config: Any, group: dict[str, Any], ids: Sequence[int]) -> None:
+        """Arranges for the rows of those ids to be trained in layers that share one matrix."""
+        from peft.tuners.tuners_utils import check_target_module_exists
+
+        first = next(iter(group))
+        ids = [index for index in ids if index < len(group[first].weight)]
+        if not ids:
+            return
+        self.token_ids = sorted({*self.token_ids, *ids})
+        whole = config.modules_to_save or ()
+        adapted = [
+            name
+            for name in group
+            if check_target_module_exists(config, name) or any(is_named(name, ending) for ending in whole)
+        ]
+        if not adapted:  # peft gives the rows of the first layer to those that are tied to it
+            for name in [name for name in group if name == first or name in self._rows]:
+                earlier = self._rows.get(name, [])
+                self._rows[name] = [*earlier, *(index for index in ids if index not in earlier)]
+        elif _is_in_several_places(self._model, group[first]):
+            raise UserError(
+                f"model.lora.target_modules: once {self._base} is resized for new tokens, peft cannot train their rows "
+                f"beside an update of {adapted[0]}. Leave that layer out, or set model.lora.tokens=none."
+            )
+        elif not config.ensure_weight_tying:
+            # A low-rank update trains each row already. peft cannot tie single rows to such a layer, so any layer that
+            # shares its matrix gets an update too.
+            _add_targets(config, [name for name in group if name not in adapted and name not in self._rows])
+
+    def _in_pefts_form(self, rows: dict[str, list[int]]) -> dict[str, list[int]] | list[int] | None:
+        """Returns a `trainable_token_indices`: a plain list stands for the input embeddings, whatever their name."""
+        if not rows:
+            return None
+        embeddings = next(iter(self._groups[0]))
+        return rows[embeddings] if list(rows) == [embeddings] else rows
+
+    def _rows_of(self, layer: str) -> Tensor:
+        return self._model.get_parameter(f"{layer}.{_ROWS}.default")
+
+    def _center_new_head_rows(self, first_id: int) -> None:
+        """Does what `center_new_head_rows` does, from that id on, and leaves the frozen matrix as it is."""
+        for group in self._groups[1:]:
+            name, head = next(iter(group.items()))
+            ids = self._rows.get(name, [])
+            places = [place for place, index in enumerate(ids) if index in self._appended and index >= first_id]
+            if places:
+                matrix: Any = head.weight
+                self._rows_of(name).data[places] = matrix[: self._appended.start].mean(dim=0).float()
+
+    @contextmanager
+    def _as_peft_made_it(self) -> Iterator[None]:
+        if self._wide_head is None:
+            yield
+            return
+        name, wrapper, linear = self._wide_head
+        self._model.set_submodule(name, wrapper)
+        try:
+            yield
+        finally:
+            self._model.set_submodule(name, linear)
+
+    def _export_adapter(self, folder: Path, idle_tokens: Collection[int]) -> None:
+        from peft import get_peft_model_state_dict
+
+        config = copy.deepcopy(self._wrapped.peft_config["default"])
+        weights = dict(get_peft_model_state_dict(self._wrapped, save_embedding_layers=False))
+        needs_appended = not self._are_appended_rows_idle(idle_tokens)
+        if needs_appended:
+            weights |= self._weights_that_the_base_lacks()
+        else:
+            rows = {}
+            for name, ids in self._rows.items():
+                places = [place for place, index in enumerate(ids) if index not in self._appended]
+                trained = weights.pop(f"{KEY_PREFIX}{name}.{_ROWS}")
+                if places:
+                    weights[f"{KEY_PREFIX}{name}.{_ROWS}"] = trained[places]
+                    rows[name] = [ids[place] for place in places]
+            config.trainable_token_indices = self._in_pefts_form(rows)
+        resize_to = self._appended.stop if self._appended and needs_appended else None
+        write_adapter(folder, self._model, config, weights, self._base, resize_to)
+
+    def _are_appended_rows_idle(self, idle_tokens: Collection[int]) -> bool:
+        """Returns whether the adapter can do without the appended rows, and so fits its base as that is."""
+        if not self._appended or not set(self._appended) <= set(idle_tokens) or self._weights_that_the_base_lacks():
+            return False
+        if self._base.adapter and self._base.adapter.read_json("adapter_config.json").get("trainable_token_indices"):
+            return False  # an earlier run may have trained them
+        for name, ids in self._rows.items():
+            places = [place for place, index in enumerate(ids) if index in self._appended]
+            # Weight decay shortens a row that gets no gradient, and does not turn it.
+            now, before = (
+                nn.functional.normalize(rows.detach().cpu()[places].double(), dim=1)
+                for rows in (self._rows_of(name), self._starting_rows[name])
+            )
+            if not torch.allclose(now, before, rtol=0, atol=1e-5):
+                return False
+        return True
+
+    def _weights_that_the_base_lacks(self) -> dict[str, Tensor]:
+        """Returns the frozen weights of the vocabulary that loading and resizing the base would not give again."""
+        wanted = set(self._replaced_weights)
+        if self._appended:  # resizing draws the new rows and their biases at random
+            for group in self._groups:
+                wanted |= {f"{name}.bias" for name in group}
+                if not set(self._appended) <= set(self._rows.get(next(iter(group)), ())):
+                    wanted |= {f"{name}.weight" for name in group}
+        found: dict[int, tuple[str, Tensor]] = {}
+        for name, weight in self._model.named_parameters(remove_duplicate=False):
+            if without_wrappers(name) in wanted:
+                found.setdefault(id(weight), (KEY_PREFIX + name, weight))
+        return dict(found.values())
+
+
+def _new_config(model: Any, lora: LoRA, new_modules: Sequence[str]) -> Any:
+    from peft import LoraConfig
+    from transformers.pytorch_utils import Conv1D
+
+    targets = [lora.target_modules] if isinstance(lora.target_modules, str) else list(lora.target_modules)
+    takes_all = targets == ["all-linear"]
+    if not takes_all:
+        _check_targets(model, targets)
+    return LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,  # type: ignore[arg-type]
+        lora_dropout=lora.dropout,
+        target_modules="all-linear" if takes_all else targets,
+        # No loss uses a pooler, and DDP would wait for its gradient.
+        exclude_modules=r"pooler\..*" if getattr(model, "pooler", None) is not None else None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        modules_to_save=list(new_modules) or None,
+    )
+
+
+def _continued_config(config: Any, lora: LoRA, new_modules: Sequence[str]) -> Any:
+    """Returns a saved adapter's config, and refuses an option that asks for an adapter of another form."""
+    default = LoRA()
+    targets = [lora.target_modules] if isinstance(lora.target_modules, str) else list(lora.target_modules)
+    saved_targets = config.target_modules
+    if not isinstance(saved_targets, str):  # which is a regular expression
+        saved_targets = sorted({name.rpartition(".")[2] for name in saved_targets or ()})
+    has_targets = all(target.rpartition(".")[2] in saved_targets for target in targets)
+    differences = {
+        "rank": (lora.rank not in (default.rank, config.r), config.r),
+        "alpha": (lora.alpha not in (default.alpha, config.lora_alpha), config.lora_alpha),
+        "target_modules": (targets != [default.target_modules] and not has_targets, saved_targets),
+    }
+    for option, (differs, saved) in differences.items():
+        if differs:
+            raise UserError(
+                f"model.lora.{option} is {getattr(lora, option)}, and the adapter of model.name has {saved}. Remove "
+                "the option, or start a new adapter on the merged model."
+            )
+    if lora.dropout != default.dropout:
+        config.lora_dropout = lora.dropout
+    whole = list(config.modules_to_save or ())
+    whole += [name for name in new_modules if not any(is_named(name, ending) for ending in whole)]
+    config.modules_to_save = whole or None
+    return config
+
+
+def _is_in_several_places(model: Any, layer: nn.Module) -> bool:
+    """Resizing gives an encoder and a decoder the very same embedding layer, and peft would adapt it in one place."""
+    return sum(module is layer for _, module in model.named_modules(remove_duplicate=False)) > 1
+
+
+def _add_targets(config: Any, names: Sequence[str]) -> None:
+    if not names:
+        return
+    if isinstance(config.target_modules, str):  # a regular expression
+        config.target_modules = "|".join([f"(?:{config.target_modules})", *map(re.escape, names)])
+    else:
+        config.target_modules = {*config.target_modules, *names}
+
+
+def _train_in_float32(model: Any, new_modules: Sequence[str]) -> None:
+    """Casts the modules that are trained whole to float32, in a model whose other weights are in half precision."""
+    from peft.utils.other import ModulesToSaveWrapper
+
+    frozen_dtype = model.dtype
+    for name, module in list(model.named_modules()):
+        if name in new_modules:
+            module.float().register_forward_pre_hook(_with_float32_inputs)
+        elif isinstance(module, ModulesToSaveWrapper):  # of a saved adapter, which may have them in the model's body
+            module.modules_to_save.float()
+            module.register_forward_pre_hook(_with_float32_inputs)
+            module.register_forward_hook(lambda module, arguments, output: output.to(frozen_dtype))
 
 
 class _OutsideAutocast:
@@ -116,7 +384,7 @@ def _check_targets(model: Any, targets: Sequence[str]) -> None:
         if isinstance(module, Conv1D) or hasattr(module, "in_features"):
             linear_layers.add(name.rpartition(".")[2])
     for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in names):
+        if not any(is_named(name, target) for name in names):
             raise UserError(
                 f"model.lora.target_modules: {model.name_or_path} has no layer {target!r}. Choose all-linear, or "
                 f"from: {', '.join(sorted(linear_layers))}."

@@ -1,6 +1,6 @@
 """A Hugging Face model with all that ldata has done to it: LoRA, recomputed layers, and unpadded attention."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +8,9 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ldata.common.errors import UserError
-from ldata.modeling.adapters import Adapter, LoRA
+from ldata.modeling.adapters import ADAPTER_FOLDER, Adapter
 from ldata.modeling.micro_batches import MicroBatcher, TokenCount
+from ldata.modeling.saving import save_model
 from ldata.modeling.unpadded import Unpadded, describe_attention
 
 
@@ -21,6 +22,7 @@ class Backbone:
         unpadded: None unless `try_unpadded` has succeeded.
         tokens: What its micro-batchers have given the model in training mode.
         compiles: Whether the objective compiles its layers.
+        adapter: None unless the model is trained with LoRA.
     """
 
     def __init__(self, model: Any) -> None:
@@ -28,16 +30,12 @@ class Backbone:
         self.unpadded: Unpadded | None = None
         self.tokens = TokenCount()
         self.compiles = False
-        self._adapter: Adapter | None = None
+        self.adapter: Adapter | None = None
 
     @property
     def layers(self) -> list[GradientCheckpointingLayer]:
         """The model's transformer layers, if it marks them as such."""
         return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
-
-    def add_lora(self, lora: LoRA, new_tokens: Sequence[int] = (), new_modules: Sequence[str] = ()) -> None:
-        """Freezes the model, but for low-rank updates, the embeddings of `new_tokens`, and the `new_modules`."""
-        self._adapter = Adapter(self.model, lora, new_tokens, new_modules)
 
     def recompute_activations(self) -> None:
         """Turns gradient checkpointing on."""
@@ -70,9 +68,25 @@ class Backbone:
         """Says for the run's summary how the model attends, and why."""
         return describe_attention(self.model, self.unpadded)
 
-    def save(self, folder: Path) -> None:
-        """Writes a model folder. Under LoRA it has the merged weights, and the adapter alone in a subfolder."""
-        if self._adapter:
-            self._adapter.export(folder)
+    def save(self, folder: Path, tokenizer: Any = None, *, idle_tokens: Collection[int] = ()) -> list[Path]:
+        """Writes a model folder. Under LoRA it has the merged weights, and the adapter alone in a subfolder.
+
+        Returns the folder and any such subfolder, for further files that belong with the model in either form.
+
+        Args:
+            tokenizer: The Hugging Face tokenizer to write to both. Without it, only an adapter gets the data's.
+            idle_tokens: Ids that the model's inputs are not meant to have. If training has not touched their rows, an
+                adapter leaves those out, and then opens on a base that has not been resized for them.
+        """
+        folders = [folder]
+        if self.adapter:
+            self.adapter.export(folder, idle_tokens)
+            folders.append(folder / ADAPTER_FOLDER)
+            if tokenizer is None:
+                self.adapter.tokenizer.pretrained.save_pretrained(folder / ADAPTER_FOLDER)
         else:
-            self.model.save_pretrained(folder)
+            save_model(self.model, folder)
+        if tokenizer is not None:
+            for each in folders:
+                tokenizer.save_pretrained(each)
+        return folders

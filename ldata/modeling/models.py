@@ -1,20 +1,39 @@
-"""Loads Hugging Face models for training, and checks them against the tokenizer and the length of the texts."""
+"""Loads Hugging Face models for training, and checks them against the length of the texts."""
 
+import inspect
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from ldata.common.errors import UserError, check_number, first_line, warn
+from ldata.common.pretrained import ADAPTER_CONFIG, Pretrained
 from ldata.modeling.rotary import keep_angles_exact
 from ldata.text.tokenizer import Tokenizer
 
+Name = str | os.PathLike[str] | Pretrained
+
 _HUB_KERNELS = "USE_HUB_KERNELS"
-_LEAST_FILLED = 0.95  # an embedding matrix is often rounded up a little
+# `from_pretrained` takes these beside the parameters in its signature.
+_UNLISTED_ARGUMENTS = ("variant", "key_mapping", "generation_config")
+
+
+@dataclass
+class _Request:
+    """What `load_with` is loading, for the loaders that its function calls with no more than a name or a config."""
+
+    pretrained: Pretrained
+    dtype: str
+    is_served: bool = False
+
+
 _device: ContextVar[torch.device | None] = ContextVar("device", default=None)
+_request: ContextVar[_Request | None] = ContextVar("request", default=None)
 
 
 @contextmanager
@@ -27,25 +46,24 @@ def loading_onto(device: torch.device) -> Iterator[None]:
         _device.reset(token)
 
 
-def load_model(name: str | os.PathLike[str], dropout: float | None = None, dtype: str = "float32") -> Any:
+def load_model(name: Name, dropout: float | None = None, dtype: str = "float32") -> Any:
     """Returns a model without its head, in training mode. Of an encoder-decoder, that is the encoder.
 
     Args:
-        name: A Hub id or a folder.
+        name: A Hub id, a folder, or a `Pretrained`, which also has a revision and further arguments.
         dropout: Replaces every dropout rate in the model's config. None keeps them.
         dtype: The type of the weights.
     """
     from transformers import AutoModel, AutoModelForTextEncoding
     from transformers.models.auto.modeling_auto import MODEL_FOR_TEXT_ENCODING_MAPPING
 
-    config = _load_config(name, dropout)
-    loader = AutoModelForTextEncoding if type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING else AutoModel
-    return _load_weights(loader, config, dtype)
+    pretrained = _with_options(name)
+    config = _load_config(pretrained, dropout)
+    is_encoder = type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING and not _has_code_for(config, "AutoModel")
+    return _load_weights(AutoModelForTextEncoding if is_encoder else AutoModel, pretrained, config, dtype)
 
 
-def load_masked_lm(
-    name: str | os.PathLike[str], dropout: float | None, dtype: str, random_for: Tokenizer | None = None
-) -> Any:
+def load_masked_lm(name: Name, dropout: float | None, dtype: str, random_for: Tokenizer | None = None) -> Any:
     """Returns a masked language model with its head, in training mode.
 
     Args:
@@ -53,26 +71,40 @@ def load_masked_lm(
     """
     from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForMaskedLM
 
-    config = _load_config(name, dropout)
-    if type(config) not in MODEL_FOR_MASKED_LM_MAPPING or config.is_encoder_decoder:
+    pretrained = _with_options(name)
+    config = _load_config(pretrained, dropout)
+    has_head = type(config) in MODEL_FOR_MASKED_LM_MAPPING or _has_code_for(config, "AutoModelForMaskedLM")
+    if not has_head or config.is_encoder_decoder:
         raise UserError(
             f"model.name: {name} is a {config.model_type} model, which is no masked language model. Choose an "
             "encoder, such as google-bert/bert-base-uncased."
         )
     if random_for is None:
-        return _load_weights(AutoModelForMaskedLM, config, dtype)
+        return _load_weights(AutoModelForMaskedLM, pretrained, config, dtype)
     config.vocab_size = len(random_for.is_ordinary)
     for key in config.to_dict():
         if key.endswith("_token_id"):
             setattr(config, key, random_for.special_tokens.get(key))
+    arguments = _arguments_beyond(config, pretrained)
+    if pretrained.trust_remote_code and _has_code_for(config, "AutoModelForMaskedLM"):
+        # `from_config` would pass a revision on to the model's constructor, so the class is fetched apart.
+        from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+        reference = config.auto_map["AutoModelForMaskedLM"]
+        cls: Any = get_class_from_dynamic_module(reference, pretrained.name, **pretrained.code_arguments())
+        cls.register_for_auto_class(AutoModelForMaskedLM)
+        make = cls._from_config
+    else:
+        make = AutoModelForMaskedLM.from_config
     # The weights are drawn on the host, so that a seed gives the same ones on any device.
-    model = AutoModelForMaskedLM.from_config(config, dtype=torch.float32)
+    with _loading(pretrained), _on_host():
+        model = make(config, dtype=torch.float32, **arguments)
+    _check_arguments_were_taken(model, pretrained, arguments)
+    _note_served(pretrained)
     return _for_training(model.to(_device.get()))
 
 
-def load_language_model(
-    name: str | os.PathLike[str], dropout: float | None, dtype: str, option: str = "model.name"
-) -> Any:
+def load_language_model(name: Name, dropout: float | None, dtype: str, option: str = "model.name") -> Any:
     """Returns a causal model or an encoder-decoder with its head, in training mode.
 
     The arguments are those of `load_model`, and `option` is the setting that a message blames. Raises a `UserError` if
@@ -80,39 +112,59 @@ def load_language_model(
     """
     import transformers
 
-    config = _load_config(name, dropout, option)
+    pretrained = _with_options(name, option)
+    config = _load_config(pretrained, dropout)
     if config.is_encoder_decoder:
-        return _load_weights(transformers.AutoModelForSeq2SeqLM, config, dtype)
+        return _load_weights(transformers.AutoModelForSeq2SeqLM, pretrained, config, dtype)
+    has_head = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _has_code_for(config, "AutoModelForCausalLM")
     # transformers loads BERT and its like as causal models too, in which each token would see its label.
-    if is_masked_lm(config) or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if is_masked_lm(config) or not has_head:
         raise UserError(
             f"{option}: {name} is a {config.model_type} model, which generates no text. Choose a causal model or an "
             "encoder-decoder, such as HuggingFaceTB/SmolLM2-135M-Instruct or google/flan-t5-small."
         )
-    return _load_weights(transformers.AutoModelForCausalLM, config, dtype)
+    return _load_weights(transformers.AutoModelForCausalLM, pretrained, config, dtype)
 
 
-def load_with(
-    load: Callable[[Any], Any], name: str | os.PathLike[str], dropout: float | None, dtype: str = "float32"
-) -> Any:
-    """Returns the model that a user's function makes of the config, in training mode."""
-    config = _load_config(name, dropout)
-    on_device = _device.get() or nullcontext()
-    with _loading(config.name_or_path), on_device:
-        model = load(config)
+def load_weights(loader: Any, config: Any) -> Any:
+    """Returns `loader.from_pretrained` for that config, in training mode. It is meant for an objective's own loading.
+
+    In the hooks `load_model` and `load_pretrained`, it applies the objective's `revision`, `trust_remote_code` and
+    `from_pretrained`, and reads the weights in the type in which they are trained.
+
+    Example:
+        def load_model(self, config):
+            return ldata.modeling.load_weights(AutoModelForSequenceClassification, config)
+    """
+    request = _request.get()
+    return _load_weights(loader, _with_options(config.name_or_path), config, request.dtype if request else "float32")
+
+
+def load_with(load: Callable[[Any], Any], name: Name, dropout: float | None, dtype: str = "float32") -> Any:
+    """Returns the model that a function makes of the config, in training mode and with weights of that type.
+
+    The function may call `from_pretrained` itself, unless `name` has options that would then be lost.
+    """
+    request = _Request(Pretrained.of(name), dtype)
+    pretrained = request.pretrained
+    config = _load_config(pretrained, dropout)
+    lost = [f"from_pretrained.{key}" for key in _arguments_beyond(config, pretrained) | pretrained.location_arguments()]
+    if pretrained.revision is not None:
+        lost.append("revision")
+    token = _request.set(request)
+    try:
+        with _loading(pretrained), _device.get() or nullcontext():
+            model = load(config)
+    finally:
+        _request.reset(token)
+    if lost and not request.is_served:
+        raise UserError(
+            f"model.{lost[0]} has not reached the call that loads {pretrained}. In your objective, load the model with "
+            "ldata.modeling.load_weights(AutoModel..., config)."
+        )
     if dtype == "float32":
-        return _for_training(model.float())
-    return _for_training(_with_weights_in(dtype, model))
-
-
-def load_for_training(
-    load: Callable[[Any], Any], name: str | os.PathLike[str], dropout: float | None, dtype: str
-) -> Any:
-    """Does the same for a function that may itself call one of the loaders here, whose result it leaves as it is."""
-    config = _load_config(name, dropout)
-    with _without_hub_kernels():
-        model = load(config)
-    if model.dtype != getattr(torch, dtype):
+        model.float()
+    elif not request.is_served or model.dtype != getattr(torch, dtype):  # transformers keeps some weights in float32
         _with_weights_in(dtype, model)
     return _for_training(model)
 
@@ -123,7 +175,12 @@ def is_masked_lm(config: Any) -> bool:
 
     if config.is_encoder_decoder or getattr(config, "is_decoder", False):
         return False
-    return type(config) in MODEL_FOR_MASKED_LM_MAPPING
+    return type(config) in MODEL_FOR_MASKED_LM_MAPPING or _has_code_for(config, "AutoModelForMaskedLM")
+
+
+def _has_code_for(config: Any, auto_class: str) -> bool:
+    """Returns whether the model comes with code of its own for that class of transformers."""
+    return auto_class in (getattr(config, "auto_map", None) or ())
 
 
 def _with_weights_in(dtype: str, model: Any) -> Any:
@@ -133,50 +190,150 @@ def _with_weights_in(dtype: str, model: Any) -> Any:
     return model
 
 
-def load_classifier(name: str, option: str) -> Any:
+def load_classifier(name: Name, option: str) -> Any:
     """Returns a model with its sequence classification head, such as a cross-encoder, in training mode.
 
     Raises a `UserError` that blames the setting `option` if the model has no such head.
     """
     from transformers import AutoModelForSequenceClassification
 
-    config = _load_config(name, None, option)
+    pretrained = _with_options(name, option)
+    config = _load_config(pretrained, None)
     if not any(kind.endswith("ForSequenceClassification") for kind in config.architectures or ()):
         raise UserError(
             f"{option}: {name} has no head that scores. Choose one such as cross-encoder/ms-marco-MiniLM-L6-v2."
         )
-    return _load_weights(AutoModelForSequenceClassification, config, "float32")
+    return _load_weights(AutoModelForSequenceClassification, pretrained, config, "float32")
 
 
-def _load_config(name: str | os.PathLike[str], dropout: float | None, option: str = "model.name") -> Any:
+def _with_options(name: Name, option: str = "model.name") -> Pretrained:
+    """Gives a bare name the options of the model that `load_with` is loading, if it is that model's."""
+    pretrained = Pretrained.of(name, option.removesuffix(".name"))
+    request = _request.get()
+    if request and not isinstance(name, Pretrained) and pretrained.name == request.pretrained.name:
+        return request.pretrained
+    return pretrained
+
+
+def _note_served(pretrained: Pretrained) -> None:
+    request = _request.get()
+    if request and request.pretrained == pretrained:
+        request.is_served = True
+
+
+def _load_config(pretrained: Pretrained, dropout: float | None) -> Any:
     from transformers import AutoConfig
 
     if dropout is not None:
         check_number("model.dropout", dropout, 0, 1)
-    name = os.path.expanduser(str(name))  # noqa: PTH111 (or a Hub id)
-    with _loading(name, option):
-        config = AutoConfig.from_pretrained(name)
+    pretrained.warn_if_revision_is_unused()
+    with _loading(pretrained):
+        config = AutoConfig.from_pretrained(pretrained.name, **pretrained.code_arguments())
+        if overrides := pretrained.content_arguments():
+            _check_nested_entries(config, overrides, f"{pretrained.option}.from_pretrained")
+            config = _with_overrides(pretrained, overrides)
     if dropout is not None:
         _set_dropout(config, dropout)
     return config
+
+
+def _with_overrides(pretrained: Pretrained, overrides: dict[str, Any]) -> Any:
+    from huggingface_hub.errors import StrictDataclassError
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.from_pretrained(pretrained.name, **pretrained.code_arguments(), **overrides)
+    except StrictDataclassError as error:
+        problem = " ".join(str(error).split())
+        raise UserError(f"{pretrained.option}.from_pretrained: {problem}. Correct the value.") from error
+    if "attn_implementation" in overrides:  # again, since an overridden sub-config is made anew and has lost it
+        config._attn_implementation = overrides["attn_implementation"]  # noqa: SLF001
+    return config
+
+
+def _check_nested_entries(config: Any, overrides: Mapping[str, Any], option: str) -> None:
+    """Refuses a misspelt entry of a sub-config, which transformers would keep without a word."""
+    for name, sub_config in _sub_configs(config).items():
+        entries = overrides.get(name)
+        if not isinstance(entries, Mapping):
+            continue
+        for key in entries:
+            if not hasattr(sub_config, key):
+                raise UserError(f"{option}.{name}.{key}: that config has no such entry. Check its spelling.")
+        _check_nested_entries(sub_config, entries, f"{option}.{name}")
+
+
+def _sub_configs(config: Any) -> dict[str, Any]:
+    """Returns the configs of a model's parts, such as the text and vision models of a multimodal one."""
+    from transformers import PreTrainedConfig
+
+    return {name: value for name, value in vars(config).items() if isinstance(value, PreTrainedConfig)}
 
 
 def _set_dropout(config: Any, dropout: float) -> None:
     for key, value in config.to_dict().items():
         if ("dropout" in key or key.endswith("pdrop")) and type(value) in (int, float):
             setattr(config, key, float(dropout))
+    for sub_config in _sub_configs(config).values():
+        _set_dropout(sub_config, dropout)
 
 
-def _load_weights(loader: Any, config: Any, dtype: str) -> Any:
-    name = config.name_or_path
-    with _loading(name):
+def _arguments_beyond(config: Any, pretrained: Pretrained) -> dict[str, Any]:
+    """Returns the arguments for `from_pretrained` that the config has not taken."""
+    return {
+        key: value
+        for key, value in pretrained.content_arguments().items()
+        if not hasattr(config, key) and not hasattr(config, f"_{key}")  # as it keeps `attn_implementation`
+    }
+
+
+def _load_weights(loader: Any, pretrained: Pretrained, config: Any, dtype: str) -> Any:
+    arguments = _arguments_beyond(config, pretrained)
+    with _loading(pretrained), _on_host():
         model, loading_info = loader.from_pretrained(
-            name, config=config, dtype=dtype, device_map=_device.get(), output_loading_info=True
+            pretrained.name,
+            config=config,
+            dtype=dtype,
+            device_map=_device.get(),
+            output_loading_info=True,
+            **_arguments_for(loader, pretrained),
+            **arguments,
         )
+    _check_arguments_were_taken(model, pretrained, arguments)
+    _note_served(pretrained)
     missing = sorted(key for key in loading_info["missing_keys"] if not key.startswith("pooler."))
     if missing:
-        warn(f"{name} lacks {len(missing)} of the model's weights, such as {missing[0]}. They start at random.")
+        warn(f"{pretrained} lacks {len(missing)} of the model's weights, such as {missing[0]}. They start at random.")
     return _for_training(model)
+
+
+def _arguments_for(loader: Any, pretrained: Pretrained) -> dict[str, Any]:
+    """Only an `AutoModel` chooses code, and a model's own class would pass `code_revision` to its constructor."""
+    return pretrained.file_arguments() if issubclass(loader, torch.nn.Module) else pretrained.code_arguments()
+
+
+def _on_host() -> AbstractContextManager[Any]:
+    """Undoes the default device that `load_with` sets for a user's own call of `from_pretrained`."""
+    return torch.device("cpu") if _device.get() else nullcontext()
+
+
+def _check_arguments_were_taken(model: Any, pretrained: Pretrained, arguments: Mapping[str, Any]) -> None:
+    """Refuses an argument that has ended in the `**kwargs` of a model's constructor."""
+    from transformers import PreTrainedModel
+
+    known = {*inspect.signature(PreTrainedModel.from_pretrained).parameters, *_UNLISTED_ARGUMENTS}
+    known |= set(inspect.signature(type(model).__init__).parameters)
+    for key in arguments:
+        if key not in known:
+            raise _unknown_argument(pretrained, key)
+
+
+def _unknown_argument(pretrained: Pretrained, key: str) -> UserError:
+    option = f"{pretrained.option}.from_pretrained"
+    return UserError(
+        f"{option}.{key} is neither an entry of the config of {pretrained} nor an argument of from_pretrained. Check "
+        f"its spelling. An entry of a multimodal model's text config is set as {option}.text_config.NAME."
+    )
 
 
 def _for_training(model: Any) -> Any:
@@ -203,47 +360,40 @@ def _without_hub_kernels() -> Iterator[None]:
 
 
 @contextmanager
-def _loading(name: str, option: str = "model.name") -> Iterator[None]:
-    """Quietens transformers, and turns its failure to load `name` into a `UserError`."""
+def _loading(pretrained: Pretrained) -> Iterator[None]:
+    """Quietens transformers, and turns its failure to load a model into a `UserError`."""
     from transformers import logging
 
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # or it prints a table of the heads that are rightly left out
     try:
-        with _without_hub_kernels():
+        with _without_hub_kernels(), pretrained.guarding_remote_code():
             yield
+    except UserError:
+        raise
+    except TypeError as error:
+        match = re.search(r"unexpected keyword argument '(\w+)'", str(error))
+        if match and match[1] in pretrained.from_pretrained:
+            raise _unknown_argument(pretrained, match[1]) from error
+        raise
+    except ImportError as error:  # of an attention kernel, or in the model's own code
+        raise UserError(f"{pretrained} needs a library that is missing ({first_line(error)}). Install it.") from error
     except (OSError, ValueError) as error:
-        raise UserError(
-            f"{option}: no model loads from {name} ({first_line(error)}). "
-            "Set it to a Hub id or to a folder written by save_pretrained."
-        ) from error
+        raise _load_failure(pretrained, error) from error
     finally:
         logging.set_verbosity(verbosity)
 
 
-def fit_vocabulary(model: Any, tokenizer: Tokenizer) -> range:
-    """Gives the tokenizer's markers rows in the embedding matrix, and returns the ids that are new.
-
-    Raises a `UserError` if the model lacks embeddings for more tokens than those.
-    """
-    rows = model.get_input_embeddings().num_embeddings
-    needed = len(tokenizer.pretrained)
-    if needed > rows + len(tokenizer.added_ids):
-        raise UserError(
-            f"The tokenizer has {needed} tokens, but {model.name_or_path} has embeddings for {rows}. "
-            "Set data.tokenizer.name to the model's own tokenizer."
-        )
-    if needed < rows * _LEAST_FILLED:
-        warn(
-            f"The tokenizer has {needed} tokens, and {model.name_or_path} has embeddings for {rows}, so it is probably "
-            "not the model's own. Remove data.tokenizer.name, or pre-train with model.from_scratch=true."
-        )
-    if needed > rows:
-        table = model.resize_token_embeddings(needed, mean_resizing=False).weight.data
-        # New rows start near the mean, where they disturb a pretrained model least, yet differ enough to be told apart.
-        known = table[:rows]
-        table[rows:] = known.mean(dim=0) + 0.1 * known.std(dim=0) * torch.randn_like(table[rows:])
-    return range(rows, needed)
+def _load_failure(pretrained: Pretrained, error: Exception) -> UserError:
+    option = "model.name" if pretrained.option == "model" else pretrained.option
+    fix = "Set it to a Hub id or to a folder written by save_pretrained."
+    if pretrained.adapter:
+        fix = f"That is the base of the adapter {pretrained.adapter}. If it lies elsewhere, set model.lora.base."
+    elif pretrained.read_json(ADAPTER_CONFIG):
+        fix = "That is an adapter. Give the merged model, such as a run's export folder."
+    elif pretrained.revision or pretrained.from_pretrained:
+        fix += f" Check {pretrained.option}.revision and {pretrained.option}.from_pretrained too."
+    return UserError(f"{option}: no model loads from {pretrained} ({first_line(error)}). {fix}")
 
 
 def first_position(model: Any) -> int:
@@ -257,6 +407,9 @@ def first_position(model: Any) -> int:
 def check_length(model: Any, option: str, length: int) -> None:
     """Raises a `UserError` that blames the setting `option` if the model has fewer positions than `length`."""
     positions = getattr(model.config, "max_position_embeddings", None)
+    if positions is None:  # a multimodal model has them in the config of its text part
+        text_config = _sub_configs(model.config).get("decoder") or model.config.get_text_config()
+        positions = getattr(text_config, "max_position_embeddings", None)
     if positions is None or positions < 0:
         return
     positions -= first_position(model)

@@ -1,6 +1,6 @@
 """Pools hidden states into embeddings, and reads and writes the method as a sentence-transformers config."""
 
-import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ldata.common.errors import UserError
 from ldata.common.files import write_json
+from ldata.common.pretrained import Pretrained
 
 POOLING_METHODS = ("cls", "mean", "last_token")
 """The ways in which `pool` makes one vector of a text."""
@@ -34,16 +35,19 @@ def pool(hidden: Tensor, lengths: Tensor, method: str) -> Tensor:
     return hidden.index_select(0, places).float()
 
 
-def read_pooling(model_name: str) -> str | None:
+def read_pooling(model_name: str | os.PathLike[str] | Pretrained) -> str | None:
     """Returns the pooling method in a model's sentence-transformers config, or None if it has no such config.
 
     Raises a `UserError` if the model makes its embedding in a way that `pool` does not reproduce.
     """
-    modules = _read_json(model_name, "modules.json") or []
+    pretrained = Pretrained.of(model_name)
+    if pretrained.adapter and (trained_with := read_pooling(pretrained.adapter)):
+        return trained_with
+    modules = pretrained.read_json("modules.json") or []
     path_by_kind = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
     if "Pooling" not in path_by_kind:
         return None
-    config = _read_json(model_name, f"{path_by_kind['Pooling']}/config.json") or {}
+    config = pretrained.read_json(f"{path_by_kind['Pooling']}/config.json") or {}
     modes = _pooling_modes(config)
     method_by_mode = _MODE_NAMES | {flag: method for method, flag in _FLAGS.items()}
     extras = sorted(path_by_kind.keys() - {"Transformer", "Pooling", "Normalize"})
@@ -86,13 +90,3 @@ def _pooling_modes(config: dict[str, Any]) -> list[str]:
     if not modes:
         return [key for key, is_on in config.items() if key.startswith("pooling_mode_") and is_on]
     return [modes] if isinstance(modes, str) else modes
-
-
-def _read_json(model_name: str, file: str) -> Any:
-    """Returns the content of a file of a model, in a folder or on the Hub, or None if it cannot be had."""
-    from transformers.utils import cached_file
-
-    path = cached_file(
-        model_name, file, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
-    return json.loads(Path(path).read_bytes()) if path else None

@@ -4,8 +4,10 @@ import logging
 import os
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,18 +15,23 @@ from pytorch_lightning import LightningModule, Trainer
 from torch import Tensor, nn
 
 from ldata.common import resume
-from ldata.common.errors import UserError, check_flag, check_int, check_number, warn
+from ldata.common.errors import UserError, check_flag, check_int, check_number, some, warn
 from ldata.common.files import digest_of
 from ldata.common.hooks import hook, hooks_of
+from ldata.common.pretrained import Pretrained
+from ldata.common.printable import printable
 from ldata.common.randomness import derive_key
 from ldata.common.replicas import Replicas
 from ldata.datamodule.base import DataModule, pipeline_of
 from ldata.datamodule.lightning_internals import logs_this_step, trainer_of
-from ldata.modeling.adapters import LoRA
+from ldata.modeling.adapters import Adapter, LoRA, WantedTokens
 from ldata.modeling.backbone import Backbone
 from ldata.modeling.devices import HostBatch, to_device
 from ldata.modeling.memory import MemoryEstimate
 from ldata.modeling.token_model import Batch
+from ldata.modeling.token_rows import center_new_head_rows
+from ldata.objectives import saved_rows
+from ldata.objectives.export_trial import try_export
 from ldata.objectives.optimizers import AdamW, Optimizer
 from ldata.objectives.sizing import MemorySpec, size_micro_batches
 from ldata.objectives.strategies import allow_unused_weights, check_strategy
@@ -34,6 +41,15 @@ log = logging.getLogger(__name__)
 
 _LONGEST_GPU_PROBE = 8192
 _TRIAL_LENGTH = 4
+# These change where files are kept, or how the same result is computed.
+_ARGUMENTS_THAT_MAY_CHANGE = (
+    "attn_implementation",
+    "cache_dir",
+    "experts_implementation",
+    "force_download",
+    "local_files_only",
+    "proxies",
+)
 
 
 class Objective(LightningModule, ABC):
@@ -52,6 +68,9 @@ class Objective(LightningModule, ABC):
         lora: Trains an adapter in place of the model's weights.
         gradient_checkpointing: Computes each layer's activations again in the backward pass, rather than keeping them.
         compile: Applies `torch.compile` to each layer.
+        revision: The model's branch, tag or commit on the Hub.
+        trust_remote_code: Whether Python code that comes with the model may run.
+        from_pretrained: Further arguments for transformers' `from_pretrained`, such as entries of the model's config.
 
     Attributes:
         predictions: After a test that generates, a record for each text of all ranks, in the order of the data.
@@ -68,6 +87,9 @@ class Objective(LightningModule, ABC):
         lora: LoRA | None = None,
         gradient_checkpointing: bool = False,
         compile: bool = False,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        from_pretrained: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         check_number("model.lr", lr)
@@ -90,6 +112,8 @@ class Objective(LightningModule, ABC):
         self.predictions: list[dict[str, Any]] = []
         self.__data: Any = data
         self.__compiles = compile
+        options = {"revision": revision, "trust_remote_code": trust_remote_code, "from_pretrained": from_pretrained}
+        self.__pretrained = Pretrained.of({"name": "", **options})  # `locate_model` adds the name
         self.__backbone: Backbone | None = None
         self.__frozen_digest: str | None = None
         self.__memory: MemoryEstimate | None = None
@@ -162,6 +186,31 @@ class Objective(LightningModule, ABC):
         """Says for the run's summary how the model attends, and why."""
         return hooks_of(self).backbone().describe_attention()
 
+    @hook
+    def needed_tokens(self) -> Collection[int]:
+        """Returns the ids of the special tokens that the run relies on. LoRA trains those that the base never has.
+
+        By default they are the tokenizer's markers and added tokens, its frame, and its end and mask tokens. It is
+        called from `adapt_model`, and so while the objective is being built and before the data is prepared.
+        """
+        tokenizer = self.__data.tokenizer
+        named = [tokenizer.special_tokens.get(f"{name}_token_id") for name in ("eos", "mask")]
+        return {
+            *tokenizer.added_ids,
+            *tokenizer.spelled_ids(" ".join([*tokenizer.markers, *tokenizer.added_tokens])),
+            *(index for ids in tokenizer.frame for index in ids.tolist()),
+            *(index for index in named if index is not None),
+        }
+
+    @hook
+    def check_export(self, folder: Path) -> None:
+        """Rehearses `export` into an empty folder before step 0, and raises a `UserError` if it fails.
+
+        `save_pretrained` writes no weights meanwhile, and the objective is put back as it was. Override it if your
+        `export` cannot run before training, or must not run twice.
+        """
+        try_export(self, folder)
+
     def run_settings(self) -> dict[str, Any]:
         """Returns what a resumed run must keep. A checkpoint would otherwise overrule some of it without a word."""
         shapes = {name: weight.shape for name, weight in self.state_dict().items()}
@@ -172,6 +221,8 @@ class Objective(LightningModule, ABC):
             **resume.settings_of("optimizer", self.optimizer),
             **resume.settings_of("model.lora", self.lora),
             "model.name (frozen weights)": self.__frozen_digest,
+            **self.__loading_settings(),
+            "model.lora.tokens (their ids)": saved_rows.trained_ids(self.__backbone),
         }
 
     def check_trainer(self, trainer: Trainer) -> None:
@@ -194,21 +245,49 @@ class Objective(LightningModule, ABC):
     # What a subclass may call
 
     @hook
+    def locate_model(self, name: str | os.PathLike[str]) -> Pretrained:
+        """Returns what to load for that name: it with the objective's `revision` and like options.
+
+        If the name is that of a saved adapter, this is its base model. `lora` is then on, and `adapt_model` starts from
+        the adapter's weights.
+        """
+        named = replace(self.__pretrained, name=Pretrained.of(name).name)
+        base = self.lora.base if self.lora else None
+        self.__pretrained = named.base(base)
+        if self.__pretrained.adapter:
+            self.lora = self.lora or LoRA()
+        elif base:
+            raise UserError(
+                f"model.lora.base is the base of a saved adapter, and model.name={name} is none. Remove it."
+            )
+        origin = self.__data.tokenizer.origin
+        if origin.name == named.name and named.revision and not origin.revision:
+            warn(f"The model is at revision {named.revision}, and its tokenizer at none. Give ldata.Tokenizer one too.")
+        return self.__pretrained
+
+    @hook
     def adapt_model(self, backbone: Backbone, new_tokens: Sequence[int] = (), new_modules: Sequence[str] = ()) -> None:
         """Makes it the objective's model, and applies `lora`, `gradient_checkpointing` and `compile` to it.
 
         Args:
             backbone: `Backbone(model)`, for a Hugging Face model that is a submodule of the objective.
-            new_tokens: Ids whose embeddings are trained under LoRA too.
+            new_tokens: Ids whose rows are trained under LoRA too, as `fit_vocabulary` returns them.
             new_modules: Likewise the names of whole modules of the model, such as a classifier.
         """
         self.__backbone = backbone
         backbone.compiles = self.__compiles
+        if not self.__pretrained.name and self.__pretrained != Pretrained(""):
+            raise UserError(
+                f"{type(self).__name__} does not use model.revision, model.trust_remote_code or model.from_pretrained. "
+                "Remove them, or give self.locate_model(name) to a loader of ldata.modeling in place of the name."
+            )
         if self.lora:
-            backbone.add_lora(self.lora, new_tokens, new_modules)
+            self.__add_adapter(backbone, self.lora, new_tokens, new_modules)
             # Now, before a trainer changes their precision.
             samples = [weight.flatten()[-16:].tolist() for weight in frozen_weights(self).values()]
             self.__frozen_digest = digest_of(samples)[:16]
+        else:
+            center_new_head_rows(backbone.model)
         if self.gradient_checkpointing:
             backbone.recompute_activations()
         if self.__compiles and not backbone.layers:
@@ -340,7 +419,10 @@ class Objective(LightningModule, ABC):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         record = resume.record(self.run_settings())
-        checkpoint[resume.OBJECTIVE_KEY] = record | {"rows_seen": self.__rows_seen.for_checkpoint()}
+        checkpoint[resume.OBJECTIVE_KEY] = record | {
+            "rows_seen": self.__rows_seen.for_checkpoint(),
+            saved_rows.IDS_KEY: saved_rows.ids_by_weight(self),
+        }
         # Only the model's own: a subclass may change frozen weights of its own, such as a moving average.
         of_model = {weight.data_ptr() for weight in hooks_of(self).backbone().model.parameters()}
         for name, weight in frozen_weights(self).items():
@@ -350,10 +432,38 @@ class Objective(LightningModule, ABC):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         trainer = trainer_of(self)
         if trainer is not None and trainer.state.fn == "fit" and resume.OBJECTIVE_KEY in checkpoint:
-            record = checkpoint[resume.OBJECTIVE_KEY]
-            resume.check_same(record, self.run_settings())
-            self.__rows_seen = RowsSeen(record.get("rows_seen"))
-        checkpoint["state_dict"] = frozen_weights(self) | checkpoint["state_dict"]
+            check_same_objective(checkpoint, self)
+            self.__rows_seen = RowsSeen(checkpoint[resume.OBJECTIVE_KEY].get("rows_seen"))
+        checkpoint["state_dict"] = weights_of(checkpoint, self)
+
+    def __add_adapter(
+        self, backbone: Backbone, lora: LoRA, new_tokens: Sequence[int], new_modules: Sequence[str]
+    ) -> None:
+        tokenizer = self.__data.tokenizer
+        base = self.__pretrained if self.__pretrained.name else Pretrained.of(backbone.model.name_or_path)
+        tokens = WantedTokens(tokenizer, new_tokens, hooks_of(self).needed_tokens())
+        backbone.adapter = Adapter(backbone.model, lora, base, tokens, new_modules)
+        if base.adapter:
+            log.info("LoRA: the adapter %s is trained further, on %s", base.adapter, base)
+        ids = backbone.adapter.token_ids
+        if ids:
+            names = [str(tokenizer.pretrained.backend_tokenizer.id_to_token(index)) for index in ids]
+            log.info("LoRA also trains the rows of these tokens (model.lora.tokens): %s", printable(some(names, 20)))
+        if frozen := {*new_tokens, *tokenizer.added_ids}.difference(ids):
+            warn(f"Under model.lora.tokens={lora.tokens}, the rows of {len(frozen)} new tokens stay untrained.")
+
+    def __loading_settings(self) -> dict[str, Any]:
+        named = self.__pretrained.adapter or self.__pretrained
+        arguments = {
+            key: value for key, value in named.from_pretrained.items() if key not in _ARGUMENTS_THAT_MAY_CHANGE
+        }
+        # Trust matters only where it has chosen the code that runs.
+        runs_own_code = self.__backbone and type(self.__backbone.model).__module__.startswith("transformers_modules.")
+        return {
+            "model.revision": named.revision,
+            "model.trust_remote_code": bool(named.trust_remote_code and runs_own_code),
+            "model.from_pretrained": arguments,
+        }
 
     def __trial_loss(self) -> Tensor:
         precision = self.trainer.precision_plugin
@@ -377,6 +487,21 @@ class Objective(LightningModule, ABC):
         scheduler: Any = self.lr_schedulers()
         for group, factor in zip(scheduler.optimizer.param_groups, scheduler.lr_lambdas, strict=True):
             group["lr"] = self.lr * factor(scheduler.last_epoch)
+
+
+def check_same_objective(checkpoint: Mapping[str, Any], objective: Objective) -> None:
+    """Raises a `UserError`, naming each change, if the checkpoint's objective had other settings."""
+    record = checkpoint[resume.OBJECTIVE_KEY]
+    if saved_rows.IDS_KEY not in record:
+        saved_rows.check_older_checkpoint(checkpoint["state_dict"], objective, hooks_of(objective).backbone())
+    # A checkpoint that is older than these options was made without them.
+    settings = {"model.revision": None, "model.from_pretrained": {}} | record["settings"]
+    resume.check_same(record | {"settings": settings}, objective.run_settings())
+
+
+def weights_of(checkpoint: Mapping[str, Any], objective: Objective) -> dict[str, Tensor]:
+    """Returns a checkpoint's weights, with those that it has left out under LoRA as the base model has them."""
+    return frozen_weights(objective) | checkpoint["state_dict"] | saved_rows.rows_from(checkpoint, objective)
 
 
 def frozen_weights(objective: Objective) -> dict[str, Tensor]:

@@ -22,9 +22,10 @@ from ldata.modeling.attention import take_over_attention
 from ldata.modeling.backbone import Backbone
 from ldata.modeling.devices import to_device
 from ldata.modeling.micro_batches import lengths_to_last
-from ldata.modeling.models import evaluating, fit_vocabulary, load_with
+from ldata.modeling.models import evaluating, load_with
 from ldata.modeling.padded_calls import PaddedCalls
 from ldata.modeling.token_model import Batch, example_ids
+from ldata.modeling.token_rows import fit_vocabulary
 from ldata.objectives.base import Objective
 from ldata.objectives.optimizers import Optimizer
 from ldata.objectives.sizing import MemorySpec
@@ -59,6 +60,9 @@ class RowObjective(Objective):
         unpadded: bool = False,
         gradient_checkpointing: bool = False,
         compile: bool = False,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        from_pretrained: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(
             data,
@@ -69,14 +73,18 @@ class RowObjective(Objective):
             lora=lora,
             gradient_checkpointing=gradient_checkpointing,
             compile=compile,
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+            from_pretrained=from_pretrained,
         )
         check_flag("model.unpadded", unpadded)
         self.__data = data
         self.__first_batch: Batch | None = None
-        self.model = load_with(self.load_model, name, dropout, weights_dtype(lora))
+        pretrained = hooks_of(self).locate_model(name)
+        self.model = load_with(self.load_model, pretrained, dropout, weights_dtype(self.lora))
         new_tokens = fit_vocabulary(self.model, data.tokenizer)
         backbone = Backbone(self.model)
-        hooks_of(self).adapt_model(backbone, new_tokens, _heads_of(self.model) if lora else ())
+        hooks_of(self).adapt_model(backbone, new_tokens, _heads_of(self.model) if self.lora else ())
         if isinstance(self.model, PreTrainedModel):
             take_over_attention(self.model)
         elif unpadded:
@@ -85,7 +93,10 @@ class RowObjective(Objective):
 
     @abstractmethod
     def load_model(self, config: Any) -> Any:
-        """Returns the Hugging Face model, given the config of `name`. It becomes `self.model`, and is exported."""
+        """Returns the Hugging Face model, given the config of `name`. It becomes `self.model`, and is exported.
+
+        `ldata.modeling.load_weights(AutoModel..., config)` loads it with the objective's `revision` and like options.
+        """
 
     @abstractmethod
     def measure(self, batch: Batch) -> Mapping[str, Tensor]:
@@ -110,8 +121,7 @@ class RowObjective(Objective):
             return list(self.__sums(self.__copies_of_longest_row(1)))
 
     def export(self, folder: str | os.PathLike[str]) -> None:
-        hooks_of(self).backbone().save(Path(folder))
-        self.__data.tokenizer.pretrained.save_pretrained(folder)
+        hooks_of(self).backbone().save(Path(folder), self.__data.tokenizer.pretrained)
 
     @hook
     def memory_spec(self) -> MemorySpec:

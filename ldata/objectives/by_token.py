@@ -1,7 +1,7 @@
 """The base of the objectives that predict tokens."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from pytorch_lightning import Trainer
 from torch import Tensor
 
-from ldata.common.errors import UserError, warn
+from ldata.common.errors import UserError
 from ldata.common.hooks import hook, hooks_of
 from ldata.common.replicas import Replicas
 from ldata.datamodule.base import DataModule, pipeline_of
@@ -19,8 +19,9 @@ from ldata.modeling.backbone import Backbone
 from ldata.modeling.devices import to_device
 from ldata.modeling.language_models import LanguageModel, language_model
 from ldata.modeling.masked_lm import MaskedLM
-from ldata.modeling.models import fit_vocabulary, is_masked_lm, load_for_training, load_language_model
+from ldata.modeling.models import is_masked_lm, load_language_model, load_with
 from ldata.modeling.token_model import Batch, TokenModel
+from ldata.modeling.token_rows import fit_vocabulary
 from ldata.objectives.base import Objective
 from ldata.objectives.sizing import MemorySpec
 from ldata.text.metrics import perplexity
@@ -61,11 +62,12 @@ class TokenObjective(Objective):
         self.__data: Any = data
         self.__losses = torch.zeros(0)
         self.__first_width: int | None = None
-        self.model = load_for_training(hooks_of(self).load_pretrained, name, self.dropout, weights_dtype(self.lora))
-        if (new_tokens := fit_vocabulary(self.model, data.tokenizer)) and self.lora:
-            warn(f"Under model.lora, the tokenizer's {len(new_tokens)} new tokens keep their random embeddings.")
+        pretrained = hooks_of(self).locate_model(name)
+        self.model = load_with(hooks_of(self).load_pretrained, pretrained, self.dropout, weights_dtype(self.lora))
         backbone = Backbone(self.model)
-        hooks_of(self).adapt_model(backbone)
+        hooks_of(self).adapt_model(backbone, fit_vocabulary(self.model, data.tokenizer))
+        if backbone.adapter:
+            backbone.adapter.keep_head_linear()
         self.__token_model = hooks_of(self).make_token_model(backbone)
 
     # Hooks
@@ -74,6 +76,16 @@ class TokenObjective(Objective):
     def load_pretrained(self, config: Any) -> Any:
         """Returns the Hugging Face model with its head, given the config of `name`, in which `dropout` is set."""
         return load_language_model(config.name_or_path, self.dropout, weights_dtype(self.lora))
+
+    @hook
+    def needed_tokens(self) -> Collection[int]:
+        """Also names the tokens that the chat template spells, and the start token if it asks for that by name."""
+        tokenizer = self.__data.tokenizer
+        template = tokenizer.pretrained.chat_template
+        ids = {*super().needed_tokens(), *tokenizer.spelled_ids(template)}
+        if "bos_token" in str(template) and "bos_token_id" in tokenizer.special_tokens:
+            ids.add(tokenizer.special_tokens["bos_token_id"])
+        return ids
 
     @hook
     def make_token_model(self, backbone: Backbone) -> TokenModel:
@@ -148,8 +160,7 @@ class TokenObjective(Objective):
         return ["perplexity"] if isinstance(self.__token_model, LanguageModel) else []
 
     def export(self, folder: str | os.PathLike[str]) -> None:
-        hooks_of(self).backbone().save(Path(folder))
-        self.__data.tokenizer.pretrained.save_pretrained(folder)
+        hooks_of(self).backbone().save(Path(folder), self.__data.tokenizer.pretrained)
 
     @hook
     def memory_spec(self) -> MemorySpec:

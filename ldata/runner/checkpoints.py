@@ -15,7 +15,7 @@ from ldata.common.errors import UserError, check_int, first_line, warn
 from ldata.common.hooks import hook, hooks_of
 from ldata.datamodule.base import DataModule, pipeline_of
 from ldata.datamodule.lightning_internals import can_stop_early, is_accumulating, is_validation_due
-from ldata.objectives.base import Objective, frozen_weights
+from ldata.objectives.base import Objective, check_same_objective, weights_of
 from ldata.runner.saving import is_whole, save_whole
 
 log = logging.getLogger(__name__)
@@ -150,7 +150,7 @@ def check_resume(path: Path, data: DataModule, objective: Objective) -> None:
     if name not in checkpoint or resume.OBJECTIVE_KEY not in checkpoint:
         raise resume.other_class_error(name)
     data.load_state_dict(checkpoint[name])
-    resume.check_same(checkpoint[resume.OBJECTIVE_KEY], objective.run_settings())
+    check_same_objective(checkpoint, objective)
     log.info("Resuming from %s, after step %d", path, checkpoint["global_step"])
 
 
@@ -174,13 +174,13 @@ def check_data_of_run(output_dir: Path, data: DataModule) -> None:
 def load_weights(path: Path, objective: Objective) -> None:
     """Loads a checkpoint's weights into the objective. Frozen weights that it lacks stay as they are."""
     try:
-        objective.load_state_dict(frozen_weights(objective) | _read("init_from", path)["state_dict"])
+        objective.load_state_dict(weights_of(_read("init_from", path), objective))
     except RuntimeError as error:
         mismatch = str(error).splitlines()[-1].strip()[:200]
-        raise UserError(
-            f"init_from: the weights in {path} do not fit the model ({mismatch}). "
-            "Use the model.name and template of that run, or set model.name to its export folder."
-        ) from error
+        fix = "Use the model.name and template of that run, or set model.name to its export folder."
+        if objective.lora:
+            fix += " If that run trained no rows of tokens, set model.lora.tokens=none."
+        raise UserError(f"init_from: the weights in {path} do not fit the model ({mismatch}). {fix}") from error
 
 
 def _read(option: str, path: Path) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ldata.common.errors import UserError, first_line, warn
+from ldata.common.pretrained import LOCATION_ARGUMENTS
 from ldata.common.urls import Url, redact_location
 from ldata.runner.hints import arguments_of, choices_in, explain, nearest
 from ldata.runner.plugins import CONFIG_DIR, PACKAGE, installed_config_folders
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 _OPEN_KEY = re.compile(
     r"\+{0,2}((?:trainer|data\.source\.(?:columns|storage_options)|data\.(?:tasks|eval))\.[^=]+"
     r"|model\.(?:dropout|micro_batch_tokens|gradient_checkpointing|compile|unpadded)"
+    r"|model\.lora\.(?:tokens|base)"  # the configs that earlier runs have saved lack them
+    r"|(?:model|data\.tokenizer)\.(?:revision|trust_remote_code|from_pretrained(?:\.[^=]+)?)"
     r"|data\.(?:tasks|eval)|data\.source\.(?:columns|storage_options|path))="
 )
 _GROUP_CHOICE = re.compile(r"(data[./](?:source|split|sampler|collator|task)|logger|callbacks|optimizer|trainer)=(\w+)")
@@ -158,11 +161,40 @@ def build(config: DictConfig, key: str, **arguments: Any) -> Any:
         raise UserError(f"The config has no {key}._target_. Name a class there.")
     try:
         with config_errors(config=config):
-            make = hydra.utils.instantiate(OmegaConf.select(config, key), _convert_="all", _partial_=True)
+            inherited = _options_from_model(config) if key == "data" else {}
+            make = hydra.utils.instantiate(OmegaConf.select(config, key), **inherited, _convert_="all", _partial_=True)
             return make(**arguments)
     except TypeError as error:
         _refuse_unknown_option(config, key, error)
         raise
+
+
+def _options_from_model(config: DictConfig) -> dict[str, Any]:
+    """Returns the options that `data.tokenizer` takes over from `model`, which it does if both have the same name.
+
+    That is no interpolation in the config files, since it depends on the names, and must hold for saved configs too.
+    """
+    model, tokenizer = config.get("model"), config.data.get("tokenizer")
+    if not isinstance(model, DictConfig) or "name" not in model:
+        return {}
+    if isinstance(tokenizer, str):
+        tokenizer = OmegaConf.create({"_target_": "ldata.Tokenizer", "name": tokenizer})
+    if not isinstance(tokenizer, DictConfig) or not _are_same_name(tokenizer.get("name"), model.name):
+        return {}
+    options = {key: model[key] for key in ("revision", "trust_remote_code") if model.get(key)}
+    arguments = model.get("from_pretrained")
+    if isinstance(arguments, DictConfig):
+        shared = {key: arguments[key] for key in LOCATION_ARGUMENTS if key in arguments}
+        if shared:
+            options["from_pretrained"] = shared
+    if not options:
+        return {}
+    own = {key: value for key, value in tokenizer.items() if value is not None}
+    return {"tokenizer": OmegaConf.merge(options, own)}
+
+
+def _are_same_name(first: Any, second: Any) -> bool:
+    return Path(str(first)).expanduser() == Path(str(second)).expanduser()
 
 
 def hide_credentials(override: str) -> str:

@@ -11,14 +11,16 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from pytorch_lightning import Callback, Trainer
 
-from ldata.common.errors import UserError, first_line
+from ldata.common.errors import UserError, first_line, warn
 from ldata.common.files import atomic_write, flush_to_disk, write_json, write_whole
+from ldata.common.hooks import hooks_of
 from ldata.objectives.base import Objective
 from ldata.runner.checkpoints import kept_checkpoints, last_checkpoint
 from ldata.runner.config import without_credentials
 
 # Matches val/loss and test/rouge/rouge1, but not the metric of a single task, whose name has a further part.
 _HEADLINE = re.compile(r"\w+/(rouge/|with_examples/)?[^/]+")
+_DRAFT = ".export.tmp"
 _CONFIG_HEADER = b"# The config of an ldata run.\n"
 
 
@@ -52,10 +54,25 @@ def write_config(output_dir: Path, config: DictConfig) -> None:
         raise UserError(f"output_dir: cannot write to {output_dir} ({error}). Choose another folder.") from error
 
 
+def check_export(output_dir: Path, objective: Objective, trainer: Trainer) -> None:
+    """Raises a `UserError` if the export would fail after training, and warns if the disk has no room for it."""
+    draft = output_dir / _DRAFT
+    shutil.rmtree(draft, ignore_errors=True)
+    objective.trainer = trainer  # as it will have then
+    try:
+        hooks_of(objective).check_export(draft)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    needed = 4 * sum(weight.numel() for weight in hooks_of(objective).backbone().model.parameters())
+    free = shutil.disk_usage(output_dir).free
+    if free < needed:
+        warn(f"The export takes about {needed / 1e9:.1f} GB, and {output_dir} has {free / 1e9:.1f} GB free. Make room.")
+
+
 def write_export(output_dir: Path, objective: Objective) -> None:
     """Exports the model to the folder `export`, which is whole or absent at every moment."""
     folder = output_dir / "export"
-    draft = output_dir / ".export.tmp"
+    draft = output_dir / _DRAFT
     old = output_dir / ".export.old"
     for left_over in (draft, old):
         shutil.rmtree(left_over, ignore_errors=True)

@@ -91,6 +91,7 @@ def _train(config: DictConfig) -> None:
         print_summary(data)
         log.info("%s", hardware.describe(trainer, objective, data.num_workers))
         outputs.write_config(output_dir, config)
+        outputs.check_export(output_dir, objective, trainer)
 
     try:
         with hardware.memory_errors(f"Lower model.micro_batch_tokens. {ways_to_save_memory(objective)}"):

@@ -4,7 +4,8 @@ import copy
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,11 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import tokenizers
 
-from ldata.common.errors import UserError, first_line, warn
+from ldata.common.errors import UserError, warn
 from ldata.common.files import digest_of
+from ldata.common.pretrained import Pretrained
 from ldata.common.ragged import Array, Ragged, packed_ints
 from ldata.text.chat_templates import borrow_chat_template
 from ldata.text.distinct_words import DistinctWords, SpreadTokens, reads_words_alone
+from ldata.text.loading import load_tokenizer, model_config_beside
 from ldata.text.placed import Encodings, Placed
 
 if TYPE_CHECKING:
@@ -44,6 +47,9 @@ class Tokenizer:
         name: A Hub id, a folder, or a loaded tokenizer, which is copied and never changed. Loading waits for first use.
         markers: Special tokens to add to the vocabulary.
         cache_dir: Where a Hub id's files are kept; by default in the Hugging Face cache.
+        revision: A branch, tag or commit on the Hub.
+        trust_remote_code: Whether Python code that comes with the tokenizer may run.
+        from_pretrained: Further arguments for `AutoTokenizer.from_pretrained`, such as `tgt_lang`.
     """
 
     def __init__(
@@ -52,12 +58,19 @@ class Tokenizer:
         markers: Sequence[str] = (),
         *,
         cache_dir: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        from_pretrained: Mapping[str, Any] | None = None,
     ) -> None:
+        if callable(name) and (revision or from_pretrained):
+            raise UserError("A loaded tokenizer takes no revision and no from_pretrained. Give its name instead.")
         self.name = name
         self.markers = tuple(markers)
         self.cache_dir = Path(cache_dir).expanduser() if cache_dir else cache_dir
         self.added_tokens: tuple[str, ...] = ()
         self.chat_template_from: str | None = None
+        options = {"revision": revision, "trust_remote_code": trust_remote_code, "from_pretrained": from_pretrained}
+        self.__options = Pretrained.of({"name": "", **options}, "data.tokenizer")
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickling loses the settings of the first, and the second is large.
@@ -102,12 +115,17 @@ class Tokenizer:
 
     def belongs_to_encoder_decoder(self) -> bool:
         """Returns whether the model config beside the tokenizer is an encoder-decoder's. Without one, it is not."""
-        from transformers import AutoConfig
+        config = model_config_beside(self.origin)
+        return config is not None and config.is_encoder_decoder
 
-        try:
-            return AutoConfig.from_pretrained(self.pretrained.name_or_path, cache_dir=self.cache_dir).is_encoder_decoder
-        except (OSError, ValueError):
-            return False
+    @property
+    def origin(self) -> Pretrained:
+        """Where it is loaded from, and with which options."""
+        name = self.name.name_or_path if callable(self.name) else self.name
+        arguments = dict(self.__options.from_pretrained)
+        if self.cache_dir:
+            arguments["cache_dir"] = self.cache_dir
+        return replace(self.__options, name=Pretrained.of(name).name, from_pretrained=arguments)
 
     @cached_property
     def pretrained(self) -> "PreTrainedTokenizerFast":
@@ -134,6 +152,13 @@ class Tokenizer:
         """The ids of the markers and other tokens that were added to those which `name` has."""
         size = len(self.pretrained)
         return range(self.__own_size, size)
+
+    def spelled_ids(self, template: str | Mapping[str, str] | None) -> list[int]:
+        """Returns the ids of the special and other added tokens that a template spells, or any of several."""
+        text = "\n".join(template.values()) if isinstance(template, Mapping) else template or ""
+        added = self.pretrained.backend_tokenizer.get_added_tokens_decoder()
+        # Some vocabularies have runs of spaces as added tokens, which any indented template spells.
+        return sorted(index for index, token in added.items() if token.content.strip() and token.content in text)
 
     @cached_property
     def pad_id(self) -> int:
@@ -197,7 +222,10 @@ class Tokenizer:
         """A hash that is equal for tokenizers that give the same ids, wherever they were loaded from."""
         spec = self._spec()
         rules = [spec[part] for part in ("normalizer", "pre_tokenizer", "model")]
-        return digest_of([*rules, spec["added_tokens"], [ids.tolist() for ids in self.frame]])
+        parts = [*rules, spec["added_tokens"], [ids.tolist() for ids in self.frame]]
+        if arguments := self.__options.content_arguments():  # `tgt_lang` and `eos_token` show in none of those
+            parts.append(json.dumps(arguments, sort_keys=True, default=str))
+        return digest_of(parts)
 
     def mark(self, template: str) -> str:
         """Returns a piece of a template, changed so that `encode` reads the special tokens in it as special tokens.
@@ -346,14 +374,6 @@ class Tokenizer:
         return json.loads(self.pretrained.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
 
     def _load(self) -> Any:
-        from transformers import AutoTokenizer
-
         if not self.name:
             raise UserError("model.name is not set. Set it to a Hub id or a folder.")
-        try:
-            return AutoTokenizer.from_pretrained(os.path.expanduser(str(self.name)), cache_dir=self.cache_dir)  # noqa: PTH111
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"No tokenizer loads from {self.name} ({first_line(error)}). Set model.name, or data.tokenizer.name, "
-                "to a Hub id or to a folder written by save_pretrained."
-            ) from error
+        return load_tokenizer(self.origin)

@@ -1,11 +1,12 @@
 """The teacher for mining: a model that reads a query and a passage together."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
+from typing import Any
 
 import torch
 
-from ldata import Tokenizer, UserError
+from ldata import Pretrained, Tokenizer, UserError
 from ldata.common import blocks
 from ldata.modeling import load_classifier
 
@@ -16,12 +17,18 @@ _MOST_TOKENS = 512  # in a pair
 class CrossEncoder:
     """Scores pairs of a query and a passage with a sequence classifier of one or two classes."""
 
-    def __init__(self, name: str, device: torch.device) -> None:
+    def __init__(self, setting: str | Mapping[str, Any], device: torch.device) -> None:
+        name = Pretrained.of(setting, "mine.cross_encoder")
         self._model = load_classifier(name, "mine.cross_encoder").to(device).eval()
         labels = self._model.config.num_labels
         if labels > 2:
             raise UserError(f"mine.cross_encoder: {name} has {labels} classes. Choose a model that gives one score.")
-        self._tokenizer = Tokenizer(name).pretrained
+        self._tokenizer = Tokenizer(
+            name.name,
+            revision=name.revision,
+            trust_remote_code=name.trust_remote_code,
+            from_pretrained=name.location_arguments(),
+        ).pretrained
         self._max_length = min(self._tokenizer.model_max_length, _MOST_TOKENS)
 
     @torch.no_grad()

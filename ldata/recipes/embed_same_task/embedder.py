@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ldata import Tokenizer, UserError
+from ldata import Pretrained, Tokenizer, UserError
 from ldata.common import warn
 from ldata.modeling import read_settings, write_pooling, write_settings
 from ldata.recipes.embed_same_task.collator import InContextCollator
@@ -41,11 +41,17 @@ class Embedder:
     prompts: dict[str, str | None]
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str], device: str | torch.device = "cpu") -> "Embedder":
-        """Returns the embedder in the `export` folder of a run, on `device`."""
+    def load(
+        cls, folder: str | os.PathLike[str], device: str | torch.device = "cpu", *, trust_remote_code: bool = False
+    ) -> "Embedder":
+        """Returns the embedder in the `export` folder of a run, on `device`.
+
+        `trust_remote_code` lets the Python code run that the folder has if its base model came with some.
+        """
         settings = read_settings(Path(folder).expanduser(), _RECIPE)
-        encoder = Encoder(folder, settings["sentence_pooling_method"], settings["normalized"]).to(device).eval()
-        renderer = Renderer(Template(**settings["template"]), Tokenizer(folder))
+        model = Pretrained.of({"name": folder, "trust_remote_code": trust_remote_code})
+        encoder = Encoder(model, settings["sentence_pooling_method"], settings["normalized"]).to(device).eval()
+        renderer = Renderer(Template(**settings["template"]), Tokenizer(folder, trust_remote_code=trust_remote_code))
         lengths = InContextCollator(**{name: settings[name] for name in _LENGTHS if name in settings})
         return cls(encoder, TextEncoder(renderer, lengths), settings["prompts"])
 

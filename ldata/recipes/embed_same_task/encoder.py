@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ldata import Ragged, UserError
+from ldata import Pretrained, Ragged, UserError
 from ldata.common import Array, check_choice, check_flag
 from ldata.modeling import POOLING_METHODS, Backbone, MicroBatch, load_model, pool, read_pooling, to_device
 from ldata.text import ModelInputs
@@ -51,7 +51,7 @@ class Encoder(torch.nn.Module):
 
     def __init__(
         self,
-        name: str | os.PathLike[str],
+        name: str | os.PathLike[str] | Pretrained,
         pooling: str | None,
         normalized: bool,
         dropout: float | None = None,
@@ -62,7 +62,7 @@ class Encoder(torch.nn.Module):
         check_flag("model.normalized", normalized)
         self.model = load_model(name, dropout, dtype)
         is_causal = any(getattr(module, "is_causal", False) is True for module in self.model.modules())
-        self.pooling = pooling or read_pooling(self.model.name_or_path) or ("last_token" if is_causal else "mean")
+        self.pooling = pooling or read_pooling(name) or ("last_token" if is_causal else "mean")
         self.normalized = normalized
         if is_causal and self.pooling == "cls":
             raise UserError(

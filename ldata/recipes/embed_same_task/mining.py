@@ -55,7 +55,8 @@ class Mining:
         margin: A negative's similarity is at least this far below that of the row's least similar positive.
         sampling: "top" takes the first candidates, "random" any.
         corpus: A source of further passages.
-        cross_encoder: A model that gives every text of a row a teacher score.
+        cross_encoder: A model that gives every text of a row a teacher score. It is a name, or a mapping of `name`,
+            `revision`, `trust_remote_code` and `from_pretrained`.
         teacher_margin: The same as `margin`, for those scores.
     """
 
@@ -66,7 +67,7 @@ class Mining:
     margin: float | None = 0.0
     sampling: str = "top"
     corpus: Any = field(default=None, repr=False)
-    cross_encoder: str | None = None
+    cross_encoder: str | dict[str, Any] | None = None
     teacher_margin: float | None = None
 
     def __post_init__(self) -> None:

@@ -80,7 +80,8 @@ class EmbedObjective(Objective):
         self.temperature = temperature if normalized else 1.0
         self.negatives_cross_device = negatives_cross_device
         self.mask_false_negatives = mask_false_negatives
-        self.encoder = Encoder(name, sentence_pooling_method, normalized, self.dropout, weights_dtype(self.lora))
+        pretrained = hooks_of(self).locate_model(name)
+        self.encoder = Encoder(pretrained, sentence_pooling_method, normalized, self.dropout, weights_dtype(self.lora))
         for option in LENGTH_OPTIONS:
             check_length(self.encoder.model, f"data.collator.{option}", getattr(data.collator, option))
         _check_widths(mrl_dims, self.encoder.width)
@@ -192,8 +193,11 @@ class EmbedObjective(Objective):
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         data = hooks_of(self.__data)
-        self.encoder.backbone.save(Path(folder))
-        write_embedder(Path(folder), self.encoder, data.text_encoder(), data.task_prompts())
+        prompts = data.task_prompts()
+        # The markers are added before the data is read, and only a text with an instruction gets them.
+        idle_tokens = () if any(prompts.values()) else self.__data.tokenizer.added_ids
+        for each in self.encoder.backbone.save(Path(folder), idle_tokens=idle_tokens):
+            write_embedder(each, self.encoder, data.text_encoder(), prompts)
 
     def __present_passages(self, batch: Batch) -> Tensor:
         """Returns bool [B * G]: the passages that are encoded and count."""

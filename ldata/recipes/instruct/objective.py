@@ -108,11 +108,10 @@ class InstructObjective(TokenObjective):
     def export(self, folder: str | os.PathLike[str]) -> None:
         renderer = self.__format.renderer
         hooks_of(self).token_model().add_stop_tokens(renderer.stop_ids)
-        hooks_of(self).backbone().save(Path(folder))
         chat_template = None
         if renderer.uses_chat:
             chat_template = renderer.template.chat_template or self.__tokenizer.pretrained.chat_template
-        self.__tokenizer.with_chat_template(chat_template).save_pretrained(folder)
+        hooks_of(self).backbone().save(Path(folder), self.__tokenizer.with_chat_template(chat_template))
         settings = {"template": asdict(renderer.template), "max_length": self.__format.limits.max_length}
         write_settings(Path(folder), "instruct", settings)
 

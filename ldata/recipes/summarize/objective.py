@@ -1,7 +1,8 @@
 """The objective of `+data=summarize`."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ldata import BatchSpec, Randomness, Replicas, TokenObjective, UserError, hook, hooks_of
+from ldata import BatchSpec, Objective, Pretrained, Randomness, Replicas, TokenObjective, UserError, hook, hooks_of
 from ldata.common import check_int, derive_key, scramble, warn
 from ldata.modeling import (
     Backbone,
@@ -18,6 +19,7 @@ from ldata.modeling import (
     CausalLM,
     Sampling,
     check_length,
+    fit_vocabulary,
     load_language_model,
     loading_onto,
     to_device,
@@ -42,7 +44,8 @@ class SummarizeObjective(TokenObjective):
         temperature, top_p: How responses are drawn. With neither, generation is greedy.
         responses_per_query: Samples for each test row.
         responses_per_query_per_batch: How many of those are generated at once.
-        orig_model: A second model with the same tokenizer, whose log-probabilities the sample files hold too.
+        orig_model: A second model with the same tokenizer, whose log-probabilities the sample files hold too. It is a
+            name, or a mapping of `name`, `revision`, `trust_remote_code` and `from_pretrained`.
         samples_dir: The folder or URL that a test writes sample files to.
         **options: See `Objective`.
     """
@@ -56,7 +59,7 @@ class SummarizeObjective(TokenObjective):
         top_p: float | None = None,
         responses_per_query: int = 1,
         responses_per_query_per_batch: int = 1,
-        orig_model: str | os.PathLike[str] | None = None,
+        orig_model: str | os.PathLike[str] | Mapping[str, Any] | None = None,
         samples_dir: str | os.PathLike[str] | None = None,
         lr: float = 5e-5,
         **options: Any,
@@ -85,6 +88,14 @@ class SummarizeObjective(TokenObjective):
         self.__writer: SampleWriter | None = None
 
     @hook
+    def needed_tokens(self) -> Collection[int]:
+        """Names the tokens that the task's formats spell, and its stop token, in place of the chat template's."""
+        form = hooks_of(self.data).summary_format()
+        texts = [value for value in form.flat_options().values() if isinstance(value, str)]
+        stop_ids = [] if form.stop_id is None else [form.stop_id]
+        return {*Objective.needed_tokens(self), *self.data.tokenizer.spelled_ids(" ".join(texts)), *stop_ids}
+
+    @hook
     def batch_spec(self) -> BatchSpec:
         return BatchSpec(
             max_length=self.__format.query.length + self.__format.response.length,
@@ -107,8 +118,7 @@ class SummarizeObjective(TokenObjective):
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         hooks_of(self).token_model().add_stop_tokens(self.__stop_ids)
-        hooks_of(self).backbone().save(Path(folder))
-        self.__data.tokenizer.with_chat_template(None).save_pretrained(folder)
+        hooks_of(self).backbone().save(Path(folder), self.__data.tokenizer.with_chat_template(None))
         write_settings(Path(folder), "summarize", {"template": self.__format.flat_options()})
 
     # The test
@@ -230,11 +240,14 @@ class SummarizeObjective(TokenObjective):
         check_length(model, "data.query.length", query.length)
         check_length(model, "data.query.length plus data.response.length", query.length + response.length)
 
-    def __load_orig(self, name: str | os.PathLike[str]) -> CausalLM:
+    def __load_orig(self, setting: Any) -> CausalLM:
+        name = Pretrained.of(setting, "model.orig_model")
         with loading_onto(torch.device("cpu")):  # only a test needs it, and training can use the room
             model = load_language_model(name, None, weights_dtype(self.lora), "model.orig_model")
         self.__check_model(model, "model.orig_model")
-        if model.config.vocab_size != self.model.config.vocab_size:
+        with suppress(UserError):  # a foreign vocabulary is refused below, under this option's name
+            fit_vocabulary(model, self.__data.tokenizer)
+        if model.config.get_text_config().vocab_size != self.model.config.get_text_config().vocab_size:
             raise UserError(
                 f"model.orig_model: {name} has another vocabulary than model.name. Choose one of its family."
             )
