@@ -21,7 +21,7 @@ SIDES = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
 FAMILIES = {
     "llama": DECODER,
     "gemma3_text": DECODER,  # which scales its embeddings
-    "gemma2": DECODER,  # which caps its logits
+    "gemma2": DECODER | {"attn_logit_softcapping": None},  # which caps its logits
     "phi": DECODER,  # whose head has a bias
     "mixtral": DECODER | {"num_local_experts": 3},
     "qwen3_moe": DECODER | {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 16},

@@ -16,6 +16,7 @@ from ldata.common.errors import UserError, check_choice, check_int, check_number
 from ldata.common.pretrained import Pretrained
 from ldata.common.resume import MAY_CHANGE
 from ldata.modeling.adapter_exports import merged_copy, tied_names, write_adapter
+from ldata.modeling.models import missing_weights
 from ldata.modeling.saved_adapters import KEY_PREFIX, SavedAdapter, is_named, without_wrappers
 from ldata.modeling.saving import is_saving_no_weights, save_model
 from ldata.modeling.token_rows import appended_ids, ids_of_tokens, untrained_ids, vocabulary_layers
@@ -274,8 +275,8 @@ class Adapter:
         return True
 
     def _weights_that_the_base_lacks(self) -> dict[str, Tensor]:
-        """Returns the frozen weights of the vocabulary that loading and resizing the base would not give again."""
-        wanted = set(self._replaced_weights)
+        """Returns the frozen weights that loading and resizing the base would not give again."""
+        wanted = {*self._replaced_weights, *missing_weights(self._model)}
         if self._appended:  # resizing draws the new rows and their biases at random
             for group in self._groups:
                 wanted |= {f"{name}.bias" for name in group}

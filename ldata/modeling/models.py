@@ -19,6 +19,7 @@ from ldata.text.tokenizer import Tokenizer
 Name = str | os.PathLike[str] | Pretrained
 
 _HUB_KERNELS = "USE_HUB_KERNELS"
+_MISSING_WEIGHTS = "ldata_missing_weights"  # an attribute of a model
 # `from_pretrained` takes these beside the parameters in its signature.
 _UNLISTED_ARGUMENTS = ("variant", "key_mapping", "generation_config")
 
@@ -304,7 +305,13 @@ def _load_weights(loader: Any, pretrained: Pretrained, config: Any, dtype: str) 
     missing = sorted(key for key in loading_info["missing_keys"] if not key.startswith("pooler."))
     if missing:
         warn(f"{pretrained} lacks {len(missing)} of the model's weights, such as {missing[0]}. They start at random.")
+    vars(model)[_MISSING_WEIGHTS] = missing
     return _for_training(model)
+
+
+def missing_weights(model: Any) -> list[str]:
+    """Returns the names of the weights that a loader here has drawn at random, since the model's files lack them."""
+    return vars(model).get(_MISSING_WEIGHTS, [])
 
 
 def _arguments_for(loader: Any, pretrained: Pretrained) -> dict[str, Any]:

@@ -217,6 +217,15 @@ def test_a_small_update_of_bfloat16_weights_is_merged_whole(tmp_path, family):
         assert (outputs_of(adapted, LETTERS) - expected)[..., :LETTERS].abs().max() > 1e-3
 
 
+def test_an_adapter_keeps_the_random_weights_that_its_base_lacks(tmp_path):
+    base = saved(tmp_path / "base", letter_model("bert").bert)
+    objective = fitted(objective_for("bert", base, lora=ldata.LoRA()))
+    objective.export(tmp_path / "export")
+    adapter = tmp_path / "export/adapter"
+    for model in (peft.AutoPeftModel.from_pretrained(adapter), objective_for("bert", adapter).model):
+        assert_same(outputs_of(model, LETTERS), outputs_of(objective.model, LETTERS))
+
+
 @pytest.mark.parametrize("prompt", [None, "Find it."])
 def test_an_embedders_adapter_needs_a_resized_base_only_if_its_markers_are_used(tmp_path, monkeypatch, prompt):
     base = saved(tmp_path / "base")

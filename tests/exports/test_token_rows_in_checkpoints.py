@@ -1,11 +1,13 @@
-"""A LoRA checkpoint that has trained fewer token rows than a run now would, or none, still serves."""
+"""Token rows resume exactly, and a LoRA checkpoint that has trained fewer of them, or none, still serves."""
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from ldata import export
+from tests import kills
 from tests.letter_models import CHAT_TEMPLATE, CHAT_TOKENS, CHATS, LETTERS, letter_model, letter_tokenizer, saved
+from tests.ranks import run_on_two_ranks
 from tests.support import final_weights, write_rows
 
 PAIRS = [{"query": f"Box {number}", "pos": [f"Shelf {number}"], "prompt": "Find it."} for number in range(16)]
@@ -79,3 +81,14 @@ def test_trained_rows_resume_exactly_and_are_never_dropped(case, tmp_path):
     torch.testing.assert_close(final_weights("halves"), final_weights("whole"), rtol=0, atol=0)
     assert max(weight.shape[0] for weight in final_weights("whole").values()) < LETTERS
     assert "model.lora.tokens" in train("init_from=whole/checkpoints/last.ckpt", older, "output_dir=new", status=2)
+
+
+@pytest.mark.slow
+def test_two_ranks_train_the_rows_of_a_head_as_one_does(command, tmp_path):
+    base = saved(tmp_path / "base", letter_model(), letter_tokenizer(*CHAT_TOKENS, chat_template=CHAT_TEMPLATE))
+    settings = ["+data=instruct", f"model.name={base}", f"data.source.path={write_rows(tmp_path / 'a.jsonl', CHATS)}"]
+    settings += ["model/lora=default", "model.lr=0.2", "optimizer.warmup=0", "trainer.max_steps=3", *kills.EXACT]
+    assert command(*settings, "output_dir=one")[0] == 0
+    run_on_two_ranks("train", *settings, "output_dir=two")
+    assert any("lm_head.token_adapter" in name for name in final_weights("two"))
+    assert kills.largest_difference("one", "two") < 1e-5
