@@ -12,7 +12,7 @@ from .common.replicas import Replicas as Replicas
 from .datamodule.base import DataModule as DataModule
 from .datamodule.base import pipeline_of as pipeline_of
 from .datamodule.corpus import CorpusDataModule as CorpusDataModule
-from .modeling.adapters import LoRA as LoRA
+from .modeling.lora import LoRA as LoRA
 from .objectives.base import Objective as Objective
 from .objectives.by_row import RowObjective as RowObjective
 from .objectives.by_token import BatchSpec as BatchSpec

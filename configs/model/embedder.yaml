@@ -1,3 +1,4 @@
+# It also takes revision, trust_remote_code and from_pretrained: docs/configuration.md
 _target_: ldata.EmbedObjective
 name: sentence-transformers/all-MiniLM-L6-v2
 lr: 2e-5

@@ -1,3 +1,4 @@
+# It also takes revision, trust_remote_code and from_pretrained: docs/configuration.md
 _target_: ldata.InstructObjective
 name: HuggingFaceTB/SmolLM2-135M-Instruct
 lr: 2e-5

@@ -1,3 +1,4 @@
+# It also takes revision, trust_remote_code and from_pretrained: docs/configuration.md
 _target_: ldata.MaskedLMObjective
 name: google/bert_uncased_L-2_H-128_A-2
 from_scratch: false  # true: that architecture with random weights

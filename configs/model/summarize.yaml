@@ -1,3 +1,4 @@
+# It also takes revision, trust_remote_code and from_pretrained: docs/configuration.md
 _target_: ldata.SummarizeObjective
 name: distilbert/distilgpt2
 lr: 5e-5

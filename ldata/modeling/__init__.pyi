@@ -1,4 +1,3 @@
-from .adapters import weights_dtype as weights_dtype
 from .backbone import Backbone as Backbone
 from .devices import to_device as to_device
 from .exports import read_settings as read_settings
@@ -8,6 +7,7 @@ from .generation import Sampling as Sampling
 from .grad_cache import cached_terms as cached_terms
 from .language_models import CausalLM as CausalLM
 from .language_models import Seq2SeqLM as Seq2SeqLM
+from .lora import weights_dtype as weights_dtype
 from .masked_lm import MaskedLM as MaskedLM
 from .micro_batches import MicroBatch as MicroBatch
 from .micro_batches import MicroBatcher as MicroBatcher

@@ -24,9 +24,10 @@ from ldata.common.randomness import derive_key
 from ldata.common.replicas import Replicas
 from ldata.datamodule.base import DataModule, pipeline_of
 from ldata.datamodule.lightning_internals import logs_this_step, trainer_of
-from ldata.modeling.adapters import Adapter, LoRA, WantedTokens
+from ldata.modeling.adapters import Adapter
 from ldata.modeling.backbone import Backbone
 from ldata.modeling.devices import HostBatch, to_device
+from ldata.modeling.lora import LoRA, WantedTokens
 from ldata.modeling.memory import MemoryEstimate
 from ldata.modeling.token_model import Batch
 from ldata.modeling.token_rows import center_new_head_rows
@@ -190,17 +191,18 @@ class Objective(LightningModule, ABC):
     def needed_tokens(self) -> Collection[int]:
         """Returns the ids of the special tokens that the run relies on. LoRA trains those that the base never has.
 
-        By default they are the tokenizer's markers and added tokens, its frame, and its end and mask tokens. It is
+        By default they are the tokenizer's markers and added tokens, its frame, and its end token. It is
         called from `adapt_model`, and so while the objective is being built and before the data is prepared.
         """
         tokenizer = self.__data.tokenizer
-        named = [tokenizer.special_tokens.get(f"{name}_token_id") for name in ("eos", "mask")]
-        return {
+        ids = {
             *tokenizer.added_ids,
             *tokenizer.spelled_ids(" ".join([*tokenizer.markers, *tokenizer.added_tokens])),
-            *(index for ids in tokenizer.frame for index in ids.tolist()),
-            *(index for index in named if index is not None),
+            *(index for side in tokenizer.frame for index in side.tolist()),
         }
+        if "eos_token_id" in tokenizer.special_tokens:
+            ids.add(tokenizer.special_tokens["eos_token_id"])
+        return ids
 
     @hook
     def check_export(self, folder: Path) -> None:

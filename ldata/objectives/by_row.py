@@ -17,10 +17,10 @@ from ldata.common.errors import UserError, check_flag
 from ldata.common.hooks import hook, hooks_of
 from ldata.common.replicas import Replicas
 from ldata.datamodule.base import DataModule, pipeline_of
-from ldata.modeling.adapters import LoRA, weights_dtype
 from ldata.modeling.attention import take_over_attention
 from ldata.modeling.backbone import Backbone
 from ldata.modeling.devices import to_device
+from ldata.modeling.lora import LoRA, weights_dtype
 from ldata.modeling.micro_batches import lengths_to_last
 from ldata.modeling.models import evaluating, load_with
 from ldata.modeling.padded_calls import PaddedCalls

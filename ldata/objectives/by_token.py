@@ -14,10 +14,10 @@ from ldata.common.errors import UserError
 from ldata.common.hooks import hook, hooks_of
 from ldata.common.replicas import Replicas
 from ldata.datamodule.base import DataModule, pipeline_of
-from ldata.modeling.adapters import weights_dtype
 from ldata.modeling.backbone import Backbone
 from ldata.modeling.devices import to_device
 from ldata.modeling.language_models import LanguageModel, language_model
+from ldata.modeling.lora import weights_dtype
 from ldata.modeling.masked_lm import MaskedLM
 from ldata.modeling.models import is_masked_lm, load_language_model, load_with
 from ldata.modeling.token_model import Batch, TokenModel
@@ -79,12 +79,14 @@ class TokenObjective(Objective):
 
     @hook
     def needed_tokens(self) -> Collection[int]:
-        """Also names the tokens that the chat template spells, and the start token if it asks for that by name."""
+        """Also names the tokens that the chat template spells or asks for by name, and a masked LM's mask token."""
         tokenizer = self.__data.tokenizer
         template = tokenizer.pretrained.chat_template
         ids = {*super().needed_tokens(), *tokenizer.spelled_ids(template)}
         if "bos_token" in str(template) and "bos_token_id" in tokenizer.special_tokens:
             ids.add(tokenizer.special_tokens["bos_token_id"])
+        if is_masked_lm(self.model.config) and "mask_token_id" in tokenizer.special_tokens:
+            ids.add(tokenizer.special_tokens["mask_token_id"])
         return ids
 
     @hook

@@ -6,7 +6,7 @@ from typing import Any
 from ldata.common.errors import UserError, check_flag
 from ldata.common.hooks import hooks_of
 from ldata.datamodule.corpus import CorpusDataModule
-from ldata.modeling.adapters import weights_dtype
+from ldata.modeling.lora import weights_dtype
 from ldata.modeling.models import check_length, load_masked_lm
 from ldata.objectives.base import Objective
 

@@ -10,8 +10,8 @@ from torch import nn
 from ldata.common.hooks import hooks_of
 from ldata.datamodule.lightning_internals import trainer_of
 from ldata.modeling import memory
-from ldata.modeling.adapters import weights_dtype
 from ldata.modeling.backbone import Backbone
+from ldata.modeling.lora import weights_dtype
 
 if TYPE_CHECKING:
     from ldata.objectives.base import Objective

@@ -107,6 +107,14 @@ def test_a_recipe_names_the_tokens_that_it_needs(tmp_path):
     assert trained_ids(OwnTokens(base, chats(base), lora=ldata.LoRA())) == [LETTERS]
 
 
+def test_summarisation_needs_the_tokens_of_its_format_and_not_of_the_chat_template(command, tmp_path):
+    base = saved(tmp_path / "base", with_untrained_rows(), chat_tokenizer())
+    rows = write_rows(tmp_path / "a.jsonl", [{"document": "A text.", "summary": "A gist."}])
+    settings = ["+data=summarize", f"model.name={base}", f"data.source.path={rows}", "data/split=none", "logger=none"]
+    status, output = command(*settings, "model/lora=default", "data.query.format_str='{document}<reserved2>'")
+    assert (status, "(model.lora.tokens): <reserved2>\n" in output) == (0, True), output
+
+
 def test_answers_stop_though_the_base_never_trained_the_end_of_a_turn(command, tmp_path):
     base = saved(tmp_path / "base", with_untrained_rows(), chat_tokenizer())
     settings = ["+data=instruct", f"model.name={base}", f"data.source.path={write_rows(tmp_path / 'a.jsonl', CHATS)}"]

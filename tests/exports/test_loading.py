@@ -273,6 +273,8 @@ def with_code(tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr("builtins.input", lambda prompt: pytest.fail("transformers has asked the user"))
     monkeypatch.setattr(sys, "path", list(sys.path))
+    for kind in ("", "_FOR_CAUSAL_LM", "_FOR_MASKED_LM"):  # where transformers registers the classes that it loads
+        monkeypatch.setattr(getattr(transformers, f"MODEL{kind}_MAPPING"), "_extra_content", {})
 
     def make(recipe):
         model = model_for(recipe)
@@ -313,6 +315,39 @@ def test_a_model_with_its_own_code_trains_if_trusted(train, with_code, tmp_path,
         torch.testing.assert_close(outputs_of(automatic, LETTERS), outputs_of(by_readme, LETTERS))
     if recipe == "embed_same_task":
         assert ldata.Embedder.load(folder, trust_remote_code=True).embed_passages(["a"]).shape == (1, 32)
+
+
+def test_trust_that_a_users_own_loading_would_lose_is_refused_and_nothing_asks(with_code):
+    base = with_code("instruct")
+    with pytest.raises(ldata.UserError, match=r"model.trust_remote_code has not reached .*load_weights"):
+        OwnLoading(base, chats(base), trust_remote_code=True)
+
+
+def test_a_tokenizer_with_its_own_code_needs_trust_too(with_code):
+    base = with_code("instruct")
+    (base / "words.py").write_text("import transformers\nclass OwnTokenizer(transformers.TokenizersBackend): pass\n")
+    config = json.loads((base / "tokenizer_config.json").read_text())
+    own = {"tokenizer_class": "OwnTokenizer", "auto_map": {"AutoTokenizer": [None, "words.OwnTokenizer"]}}
+    (base / "tokenizer_config.json").write_text(json.dumps(config | own))
+    with pytest.raises(ldata.UserError, match=r"data.tokenizer.trust_remote_code=true"):
+        ldata.Tokenizer(base).encode(["a"])
+    assert type(ldata.Tokenizer(base, trust_remote_code=True).pretrained).__name__ == "OwnTokenizer"
+
+
+@pytest.mark.parametrize("recipe", ROWS)
+def test_every_recipe_trains_new_rows_in_half_precision_and_evaluates_its_adapter(train, tmp_path, recipe):
+    base = saved(tmp_path / "base", model_for(recipe).bfloat16(), framed_tokenizer("<new>"))
+    settings = ["model/lora=default", "model.lora.frozen_dtype=bfloat16", "trainer.precision=bf16-mixed"]
+    settings += ["model.gradient_checkpointing=true", "model.lr=0.01", "optimizer.warmup=0"]
+    assert "(model.lora.tokens): <new>" in train(recipe, base, *settings)
+    short = ["data.max_new_tokens=2"] if recipe == "instruct" else []
+    figures = []
+    for folder in ("export", "export/adapter"):
+        train(recipe, f"run/{folder}", f"output_dir=scored/{len(figures)}", *short, main=evaluate.main)
+        measured = metrics_of(f"scored/{len(figures)}")
+        ending = "/encoder_loss" if recipe == "retromae" else "/loss"  # its decoder is not exported
+        figures.append(next(value for name, value in measured.items() if name.endswith(ending)))
+    assert figures[0] == pytest.approx(figures[1], abs=1e-3)
 
 
 # The export
