@@ -40,6 +40,7 @@ ROWS = {
 }
 ROWS["retromae"] = ROWS["bert_corpus"]
 SHORT = {"summarize": ["data.query.length=64", "data.response.length=12"]}
+SHORT["retromae"] = ["data.collator.encoder_masking=token"]  # to this tokenizer, a whole text is one word
 
 
 @pytest.fixture
