@@ -5,13 +5,14 @@ from .common.errors import UnwantedRow as UnwantedRow
 from .common.errors import UserError as UserError
 from .common.hooks import hook as hook
 from .common.hooks import hooks_of as hooks_of
+from .common.pretrained import Pretrained as Pretrained
 from .common.ragged import Ragged as Ragged
 from .common.randomness import Randomness as Randomness
 from .common.replicas import Replicas as Replicas
 from .datamodule.base import DataModule as DataModule
 from .datamodule.base import pipeline_of as pipeline_of
 from .datamodule.corpus import CorpusDataModule as CorpusDataModule
-from .modeling.adapters import LoRA as LoRA
+from .modeling.lora import LoRA as LoRA
 from .objectives.base import Objective as Objective
 from .objectives.by_row import RowObjective as RowObjective
 from .objectives.by_token import BatchSpec as BatchSpec

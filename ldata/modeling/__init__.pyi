@@ -1,4 +1,3 @@
-from .adapters import weights_dtype as weights_dtype
 from .backbone import Backbone as Backbone
 from .devices import to_device as to_device
 from .exports import read_settings as read_settings
@@ -8,17 +7,18 @@ from .generation import Sampling as Sampling
 from .grad_cache import cached_terms as cached_terms
 from .language_models import CausalLM as CausalLM
 from .language_models import Seq2SeqLM as Seq2SeqLM
+from .lora import weights_dtype as weights_dtype
 from .masked_lm import MaskedLM as MaskedLM
 from .micro_batches import MicroBatch as MicroBatch
 from .micro_batches import MicroBatcher as MicroBatcher
 from .models import check_length as check_length
 from .models import evaluating as evaluating
 from .models import first_position as first_position
-from .models import fit_vocabulary as fit_vocabulary
 from .models import load_classifier as load_classifier
 from .models import load_language_model as load_language_model
 from .models import load_masked_lm as load_masked_lm
 from .models import load_model as load_model
+from .models import load_weights as load_weights
 from .models import loading_onto as loading_onto
 from .pooling import POOLING_METHODS as POOLING_METHODS
 from .pooling import pool as pool
@@ -32,3 +32,4 @@ from .segments import LengthGroups as LengthGroups
 from .token_model import Batch as Batch
 from .token_model import Labels as Labels
 from .token_model import TokenModel as TokenModel
+from .token_rows import fit_vocabulary as fit_vocabulary

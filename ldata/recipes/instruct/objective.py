@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
@@ -69,6 +69,12 @@ class InstructObjective(TokenObjective):
             check_length(self.model, option, prompt + form.max_new_tokens)
 
     @hook
+    def needed_tokens(self) -> Collection[int]:
+        renderer, tokenizer = self.__format().renderer, self.__data.tokenizer
+        spelled = tokenizer.spelled_ids(renderer.template.chat_template or renderer.template.template)
+        return {*super().needed_tokens(), *renderer.stop_ids, *spelled}
+
+    @hook
     def batch_spec(self) -> BatchSpec:
         return BatchSpec(max_length=self.__format().limits.max_length, collators="padded, packed or stream")
 
@@ -120,9 +126,8 @@ class InstructObjective(TokenObjective):
         form = self.__format()
         renderer = form.renderer
         hooks_of(self).token_model().add_stop_tokens(renderer.stop_ids)
-        hooks_of(self).backbone().save(Path(folder))
         chat_template: Any = renderer.chat.for_export() if renderer.uses_chat else None
-        self.__data.tokenizer.with_chat_template(chat_template).save_pretrained(folder)
+        hooks_of(self).backbone().save(Path(folder), self.__data.tokenizer.with_chat_template(chat_template))
         template = asdict(renderer.template) | {"end_of_turn_tokens": renderer.labelling.end_of_turn_tokens}
         write_settings(Path(folder), "instruct", {"template": template, "max_length": form.limits.max_length})
 

@@ -334,7 +334,8 @@ def test_shortcuts_for_long_chats_give_what_rendering_every_prefix_does(name, ki
         rows = []
         for ids, trained in zip(columns["input_ids"], columns["trained"], strict=True):
             places = trained.nonzero()[0]
-            rows.append((ids[: places[-1] + 1].tolist(), places.tolist()))
+            # Without the last label: OLMo 3 closes the answer that a row ends with otherwise.
+            rows.append((ids[: places[-1]].tolist(), places.tolist()))
         return rows, int(columns["_lost"][-1] + columns["_length"][-1])
 
     (rows, length), (expected_rows, expected_length) = outcome(3, 2), outcome(10**6, 10**6)
