@@ -31,6 +31,7 @@ def main() -> int:
 
     verdicts: Counter[str] = Counter()
     differences = defaultdict(list)
+    compared = 0
     for path in paths:
         tokenizer = census.byte_tokenizer(path.read_text(encoding="utf-8"))
         wrapped = ldata.Tokenizer(tokenizer)
@@ -49,6 +50,7 @@ def main() -> int:
             if twin.exists() and texts:
                 kinds = census.difference_from_mask(tokenizer, twin.read_text(encoding="utf-8"), row, texts)
                 if kinds is not None:
+                    compared += 1
                     for kind in kinds or ["equal"]:
                         differences[kind].append(path.stem)
         verdict = "faulty" if faults else "right" if labelled_count else "refused by transformers too"
@@ -58,6 +60,7 @@ def main() -> int:
 
     for kind, names in differences.items():
         print(f"{len(names)} chats: {kind} ({', '.join(dict.fromkeys(names))})")
+    print(f"{compared} chats are compared with a twin")
     print(f"Of {len(paths)} templates: {dict(verdicts)}")
     return 1 if verdicts["faulty"] else 0
 
