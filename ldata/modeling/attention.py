@@ -90,7 +90,7 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: Tensor | None,
+    attention_mask: Tensor | None,
     *,
     segments: Segments | None = None,
     **arguments: Any,
@@ -98,18 +98,20 @@ def _attention(
     """Takes [rows, heads, length, width], and returns [rows, length, heads, width] as transformers expects."""
     options = _options(module, arguments)
     if segments is not None:
-        if arguments.get("position_bias") is not None or arguments.get("s_aux") is not None:
+        has_own_mask = attention_mask is not None and attention_mask.numel() > 1  # it was given one of a single entry
+        if has_own_mask or arguments.get("position_bias") is not None or arguments.get("s_aux") is not None:
             raise TypeError(f"{type(module).__name__} adds terms of its own to the attention scores.")
         states = [each.squeeze(0).transpose(0, 1) for each in (query, key, value)]
         return segments.kernel(*states, segments, options).unsqueeze(0), None
 
     # An ordinary call with padded rows, as in generation.
     if options.softcap is not None:
-        return kernels.dense(query, key, value, mask=mask, options=options).transpose(1, 2).contiguous(), None
+        attended = kernels.dense(query, key, value, mask=attention_mask, options=options)
+        return attended.transpose(1, 2).contiguous(), None
     if query.device.type != "cpu" and key.shape[1] != query.shape[1] and not _flash_takes_groups(query):
         key, value = kernels.with_all_heads(key, query), kernels.with_all_heads(value, query)
         module = SimpleNamespace(is_causal=options.window.right == 0)  # or transformers would repeat them again
-    return _SDPA(module, query, key, value, mask, **arguments)
+    return _SDPA(module, query, key, value, attention_mask, **arguments)
 
 
 @torch.compiler.disable

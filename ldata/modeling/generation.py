@@ -10,6 +10,8 @@ from torch.nn.functional import pad
 
 from ldata.common.errors import UserError, check_number
 from ldata.common.ragged import Array
+from ldata.modeling.plain_generation import search_plainly
+from ldata.modeling.routers import routed_stacks, taking_router_logits
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,8 @@ def generate(
     vocabulary: int,
     sampling: Sampling | None = None,
     draws: Array | None = None,
+    decoder_prompt: Sequence[int] = (),
+    plainly: bool = False,
 ) -> Generated:
     """Returns what the model generates from the prompts `ids`, whose attention mask is `mask`.
 
@@ -92,6 +96,8 @@ def generate(
         vocabulary: Ids from this one on only round the embedding matrix up, and are never chosen.
         sampling: Without it, or without `draws`, the likeliest token is chosen.
         draws: A number from [0, 1) for each token, as [rows, max_new_tokens].
+        decoder_prompt: The tokens that an encoder-decoder's decoder starts from, which are not returned.
+        plainly: Runs the model on each row's whole text for each token, and not through its own `generate`.
     """
     from transformers import GenerationConfig
 
@@ -109,9 +115,9 @@ def generate(
         return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
 
     original_config = model.generation_config
-    start_ids = {
-        name: getattr(original_config, name, None) for name in ("decoder_start_token_id", "forced_bos_token_id")
-    }
+    inputs = {"input_ids": ids, "attention_mask": mask}
+    if decoder_prompt:
+        inputs["decoder_input_ids"] = ids.new_tensor(decoder_prompt).repeat(len(ids), 1)
     # The config is swapped, since one that is passed as an argument would be filled in from the model's own.
     model.generation_config = GenerationConfig(
         max_new_tokens=max_new_tokens,
@@ -119,15 +125,18 @@ def generate(
         use_cache=True,
         eos_token_id=list(stop_ids) or None,
         pad_token_id=pad_id,
-        **start_ids,
+        decoder_start_token_id=decoder_prompt[0] if decoder_prompt else None,
     )
     try:
-        output = model.generate(input_ids=ids, attention_mask=mask, logits_processor=[choose])
+        with taking_router_logits(routed_stacks(model)):
+            if plainly:
+                output = search_plainly(model, inputs, choose, max_new_tokens, stop_ids)
+            else:
+                output = model.generate(**inputs, logits_processor=[choose])
     finally:
         model.generation_config = original_config
 
-    prompt_length = 1 if model.config.is_encoder_decoder else ids.shape[1]  # a decoder starts from one token
-    tokens = output[:, prompt_length:]
+    tokens = output[:, len(decoder_prompt) or ids.shape[1] :]
     logprobs = torch.cat(chosen_logprobs[: tokens.shape[1]], dim=1)
     stops = torch.isin(tokens, tokens.new_tensor(stop_ids)).long()
     earlier_stops = stops.cumsum(dim=1) - stops

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ldata.common.errors import UserError
 from ldata.modeling.devices import tf32, to_device
 from ldata.modeling.models import evaluating
+from ldata.modeling.probes import MODEL_ERRORS
+from ldata.modeling.routers import routed_stacks, taking_router_logits
 
 Select = Callable[[Tensor], Tensor]
 
@@ -20,24 +21,28 @@ class Head:
     Args:
         body: The module after which to select. By default, that is done just before the vocabulary projection.
         example: Inputs for one row of at least three tokens, on which the hooks are compared with the model itself.
+        keeps_all_logits: Leaves the hooks out, for a loss that needs logits at other tokens too.
 
     Attributes:
+        keeps_all_logits: Whether the model computes all its logits, from which those at the labels are then taken.
+            That takes more memory, and is also the way for any model in which the hooks change the result.
         projection: What turns `features` into logits. None where the model does more to its logits than project, as
             Gemma does, so that `features` must be the logits themselves.
     """
 
-    def __init__(self, model: Any, example: Mapping[str, Any], body: nn.Module | None = None) -> None:
+    def __init__(
+        self, model: Any, example: Mapping[str, Any], body: nn.Module | None = None, *, keeps_all_logits: bool = False
+    ) -> None:
         self.model = model
         self._body = body
+        self._routed_stacks = routed_stacks(model)
+        self.keeps_all_logits = keeps_all_logits
         self.projection: nn.Linear | None = None
         example = to_device(example, model.device)
         with torch.no_grad(), evaluating(model), tf32(model.device, False):
-            if not self._agrees_with_model(example):
-                raise UserError(
-                    f"model.name: the head of {type(model).__name__} cannot be run on labelled positions alone. "
-                    "Choose a model of another family."
-                )
-            if self._ends_with_its_projection(example):
+            if keeps_all_logits or not self._agrees_with_model(example):
+                self.keeps_all_logits = True
+            elif self._ends_with_its_projection(example):
                 self.projection = model.get_output_embeddings()
 
     def features(self, inputs: Mapping[str, Any], select: Select) -> Tensor:
@@ -46,6 +51,13 @@ class Head:
         Args:
             select: Maps the last hidden states, [rows, length, width], to one for each label.
         """
+        with taking_router_logits(self._routed_stacks):
+            if not self.keeps_all_logits:
+                return self._selected_before_head(inputs, select)
+            length = inputs.get("decoder_input_ids", inputs["input_ids"]).shape[1]
+            return select(self.model(**inputs, return_dict=True).logits[:, :length])  # Perceiver's go on past the text
+
+    def _selected_before_head(self, inputs: Mapping[str, Any], select: Select) -> Tensor:
         projection_inputs = []
 
         def after_body(module: nn.Module, arguments: Any, output: Any) -> None:
@@ -68,11 +80,13 @@ class Head:
     def _agrees_with_model(self, example: Mapping[str, Any]) -> bool:
         """Returns whether selecting two positions gives the logits that the model itself has there."""
         expected = self.model(**example).logits[0, 1:3].float()
+        shape = example.get("decoder_input_ids", example["input_ids"]).shape
         try:
-            actual = self.features(example, lambda hidden: hidden[0, 1:3]).float()
+            # The view fails unless there is one state for each token.
+            actual = self.features(example, lambda hidden: hidden.view(*shape, hidden.shape[-1])[0, 1:3]).float()
             tolerance = max(1e-3, 8 * torch.finfo(self.model.dtype).eps)
             return actual.shape == expected.shape and torch.allclose(actual, expected, rtol=tolerance, atol=tolerance)
-        except (AttributeError, IndexError, TypeError, RuntimeError, ValueError):
+        except MODEL_ERRORS:
             return False
 
     def _ends_with_its_projection(self, example: Mapping[str, Any]) -> bool:

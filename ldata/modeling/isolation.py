@@ -12,6 +12,8 @@ from ldata.common.errors import UserError
 from ldata.common.ragged import Array, spans
 from ldata.modeling.devices import tf32, to_device
 from ldata.modeling.models import evaluating
+from ldata.modeling.probes import MODEL_ERRORS, rounding_between_neighbours
+from ldata.modeling.routers import routed_stacks, taking_router_logits
 
 # Given the model and a batch's position ids, it returns the inputs under which each packed row computes as if alone.
 Isolation = Callable[[Any, Tensor], dict[str, Any]]
@@ -71,26 +73,26 @@ def isolates(model: Any, inputs_for: Callable[[Array], dict[str, Any]], ids: Ten
     """
     text, *neighbours = ids[: 5 * _TOKENS_PER_TEXT].view(5, 1, -1).to(model.device)
 
-    def output_between(before: Tensor, after: Tensor, inputs: dict[str, Any]) -> Tensor:
-        output = model(input_ids=torch.cat([before, text, after], dim=1), **inputs)[0]
-        return output[:, _TOKENS_PER_TEXT:-_TOKENS_PER_TEXT].float()
+    def output_for(ids: Tensor, **inputs: Any) -> Tensor:
+        output = model(input_ids=ids, **inputs)
+        return (output.logits if hasattr(output, "logits") else output[0]).float()  # a loss may come before them
 
-    with evaluating(model), tf32(model.device, False):
+    def output_between(before: Tensor, after: Tensor, inputs: dict[str, Any]) -> Tensor:
+        return output_for(torch.cat([before, text, after], dim=1), **inputs)[:, _TOKENS_PER_TEXT:-_TOKENS_PER_TEXT]
+
+    with evaluating(model), tf32(model.device, False), taking_router_logits(routed_stacks(model)):
         try:
-            alone = model(input_ids=text, use_cache=False)[0].float()
+            alone = output_for(text, use_cache=False)
             inputs = to_device(inputs_for(np.full(3, _TOKENS_PER_TEXT)), model.device) | {"use_cache": False}
             first = output_between(neighbours[0], neighbours[1], inputs)
             second = output_between(neighbours[2], neighbours[3], inputs)
         except torch.OutOfMemoryError:
             raise
-        except (TypeError, ValueError, RuntimeError, IndexError, KeyError):
+        except MODEL_ERRORS:
             return False
     eps = torch.finfo(model.dtype).eps
     scale = alone.abs().max()
-    # Against other neighbours there is next to no rounding, so that a faint leak shows too; unless they choose other
-    # experts, which then get other batches.
-    has_experts = any("expert" in name for name, _ in model.named_modules())
-    neighbour_tolerance = 16 * (eps if has_experts else torch.finfo(torch.float32).eps)
+    neighbour_tolerance = 16 * torch.finfo(rounding_between_neighbours(model)).eps
     ignores_neighbours = (first - second).abs().max() <= neighbour_tolerance * scale
     matches_alone = (first - alone).abs().max() <= max(1e-4, 16 * eps) * scale
     return bool(ignores_neighbours and matches_alone)

@@ -1,6 +1,7 @@
 """The models that generate text: causal ones and encoder-decoders."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ldata.common.errors import UserError, warn
 from ldata.common.ragged import Array
+from ldata.modeling.auxiliary_loss import find_auxiliary_loss
 from ldata.modeling.backbone import Backbone
+from ldata.modeling.decoder_inputs import check_decoder_inputs, decoder_inputs
 from ldata.modeling.devices import to_device
 from ldata.modeling.generation import Generated, generate
 from ldata.modeling.head import Head
 from ldata.modeling.isolation import Isolation, find_isolation
 from ldata.modeling.micro_batches import MicroBatch, lengths_to_last
-from ldata.modeling.token_model import LABEL_WEIGHTS, Batch, Labels, TokenModel, example_ids
+from ldata.modeling.probes import MODEL_ERRORS, check_is_causal, differ, probing, trying_out
+from ldata.modeling.token_model import LABEL_WEIGHTS, Batch, Labels, TokenModel, example_ids, example_rows
 from ldata.text.masking import IGNORED
 from ldata.text.tokenizer import Tokenizer
 
@@ -29,6 +34,11 @@ class LanguageModel(TokenModel):
         self, ids: Tensor, mask: Tensor, max_new_tokens: int, stop_ids: Sequence[int], **options: Any
     ) -> Generated:
         """Continues each prompt until one of `stop_ids`. It is greedy unless it gets `sampling` and `draws`."""
+        return self._generate(ids, mask, max_new_tokens, stop_ids, plainly=self._must_generate_plainly, **options)
+
+    def _generate(
+        self, ids: Tensor, mask: Tensor, max_new_tokens: int, stop_ids: Sequence[int], **options: Any
+    ) -> Generated:
         return generate(
             self.model,
             ids,
@@ -37,8 +47,36 @@ class LanguageModel(TokenModel):
             stop_ids=stop_ids,
             pad_id=self.tokenizer.pad_id,
             vocabulary=len(self.tokenizer.is_ordinary),
+            decoder_prompt=self.decoder_prompt(),
             **options,
         )
+
+    def decoder_prompt(self) -> list[int]:
+        """Returns what an encoder-decoder's decoder starts from."""
+        return []
+
+    @cached_property
+    def _must_generate_plainly(self) -> bool:
+        """Whether the model's `generate`, with its cache and on padded prompts, computes otherwise than training."""
+        ids = example_ids(self.tokenizer)[0, :16].view(2, 8).to(self.model.device)
+        mask = torch.ones_like(ids)
+        mask[0, slice(5, None) if self.model.config.is_encoder_decoder else slice(3)] = 0
+        prompts = ids.masked_fill(mask == 0, self.tokenizer.pad_id), mask
+        with probing(self.model):
+            plain = self._generate(*prompts, 3, (), plainly=True)
+            try:
+                own = self._generate(*prompts, 3, ())
+                is_faithful = not differ(self.model.dtype, plain.logprobs, own.logprobs)
+            except torch.OutOfMemoryError:
+                raise
+            except MODEL_ERRORS:
+                is_faithful = False
+        if not is_faithful:
+            warn(
+                f"{type(self.model).__name__}.generate does not compute for a padded batch what the model is trained "
+                "on, so texts are generated one by one and without a cache. That is slow for long ones."
+            )
+        return not is_faithful
 
     def add_stop_tokens(self, stop_ids: Sequence[int]) -> None:
         """Adds those to the model's generation config, so that an export stops where it was trained to."""
@@ -54,12 +92,24 @@ class CausalLM(LanguageModel):
     """
 
     def __init__(self, backbone: Backbone, tokenizer: Tokenizer) -> None:
-        head = Head(backbone.model, {"input_ids": example_ids(tokenizer)})
-        super().__init__(backbone, tokenizer, head, _INPUT_NAMES)
+        model = backbone.model
+        example = {"input_ids": example_ids(tokenizer), "use_cache": False}
+        ids, labels = example_rows(tokenizer)
+        labels[:, -1] = IGNORED  # no token follows
+        with trying_out(model):
+            check_is_causal(model, example, "input_ids")
+            auxiliary = find_auxiliary_loss(model, example | {"input_ids": ids}, labels, is_causal=True)
+            head = Head(model, example, keeps_all_logits=auxiliary is not None and auxiliary.needs_all_logits)
+            super().__init__(backbone, tokenizer, head, _INPUT_NAMES, auxiliary)
         self._isolation: Isolation | None = None
 
     def prepare_for_packs(self, longest_row: int) -> None:
         """Finds the inputs that keep packed rows apart, or refuses the model. The first packed batch does so too."""
+        if self.auxiliary_loss and self.auxiliary_loss.runs_own_loss:
+            raise UserError(
+                f"model.name: {type(self.model).__name__} has a loss of its own, which may reach from one packed row "
+                "into the next. Use data/collator=padded."
+            )
         if self._isolation is None:
             with torch.autocast(self.model.device.type, enabled=False):  # its rounding would hide a faint leak
                 self._isolation = find_isolation(self.model, example_ids(self.tokenizer)[0], longest_row)
@@ -75,11 +125,11 @@ class CausalLM(LanguageModel):
         return shifted
 
     def lengths(self, batch: Batch) -> Tensor:
-        return lengths_to_last(batch["labels"] != IGNORED)
+        return lengths_to_last(self._needed_tokens(batch))
 
     def cut(self, batch: Batch, most_tokens: int | None) -> list[MicroBatch]:
         if _is_packed(batch) and self.backbone.unpadded:
-            return self.backbone.micro_batcher(most_tokens)(*_rows_in_packs(batch))
+            return self.backbone.micro_batcher(most_tokens)(*_rows_in_packs(batch, self._needed_tokens(batch)))
         return super().cut(batch, most_tokens)
 
     def inputs(self, batch: Batch, micro_batch: MicroBatch) -> dict[str, Any]:
@@ -90,14 +140,57 @@ class CausalLM(LanguageModel):
             inputs |= self._isolation(self.model, to_device(inputs["position_ids"], self.model.device))
         return inputs
 
+    def _needed_tokens(self, batch: Batch) -> Tensor:
+        """Returns the tokens that the loss depends on. A row is cut after the last of them."""
+        if self.auxiliary_loss or not self.ignores_padding:
+            return self.real_tokens(batch)
+        return batch["labels"] != IGNORED
+
+    def real_tokens(self, batch: Batch) -> Tensor:
+        has_label = batch["labels"] != IGNORED
+        if "attention_mask" in batch:
+            return super().real_tokens(batch)
+        if _is_packed(batch):  # a pack's padding counts as rows without labels
+            rows = np.cumsum(_starts_row(batch)) - 1
+            is_real_row = np.bincount(rows, has_label.numpy().ravel()) > 0
+            return torch.from_numpy(is_real_row[rows]).view_as(has_label)
+        # Nothing tells padding from text here, so a row ends with the token that its last label is.
+        last_places = lengths_to_last(has_label)[:, None]
+        return (torch.arange(has_label.shape[1]) <= last_places) & (last_places > 0)
+
 
 class Seq2SeqLM(LanguageModel):
-    """An encoder-decoder. A batch has `input_ids` with an `attention_mask`, and `labels` of a length of their own."""
+    """An encoder-decoder. A batch has `input_ids` with an `attention_mask`, and `labels` of a length of their own.
+
+    Generation starts the decoder as training does, and returns what follows the tokens that open every target.
+    """
 
     def __init__(self, backbone: Backbone, tokenizer: Tokenizer) -> None:
-        ids = example_ids(tokenizer)
-        head = Head(backbone.model, {"input_ids": ids, "decoder_input_ids": ids})
-        super().__init__(backbone, tokenizer, head, _INPUT_NAMES)
+        model = backbone.model
+        example = dict.fromkeys(("input_ids", "decoder_input_ids"), example_ids(tokenizer)) | {"use_cache": False}
+        ids, labels = example_rows(tokenizer)
+        with trying_out(model):
+            check_is_causal(model, example, "decoder_input_ids")
+            check_decoder_inputs(model, ids, labels)
+            rows = example | {"input_ids": ids, "decoder_input_ids": decoder_inputs(model, labels)}
+            auxiliary = find_auxiliary_loss(model, rows, labels)
+            head = Head(model, example, keeps_all_logits=auxiliary is not None and auxiliary.needs_all_logits)
+            super().__init__(backbone, tokenizer, head, _INPUT_NAMES, auxiliary)
+
+    def add_stop_tokens(self, stop_ids: Sequence[int]) -> None:
+        """Also makes the generation config start as training does, such as with the code of the target's language."""
+        super().add_stop_tokens(stop_ids)
+        start_id, *opening_ids = self.decoder_prompt()
+        config = self.model.generation_config
+        config.decoder_start_token_id = start_id
+        # It can force only one token. SeamlessM4T, which has two, is given `tgt_lang` instead.
+        config.forced_bos_token_id = opening_ids[0] if len(opening_ids) == 1 else None
+
+    def decoder_prompt(self) -> list[int]:
+        """Returns the decoder's inputs up to the first word of a target that is framed as the tokenizer frames it."""
+        before, after = self.tokenizer.target_frame
+        target = torch.tensor([[*before.tolist(), int(self.tokenizer.ordinary_ids[-1]), *after.tolist()]])
+        return decoder_inputs(self.model, target)[0, : len(before) + 1].tolist()
 
     def required_keys(self, batch: Batch) -> list[str]:
         return ["input_ids", "attention_mask", "labels"]
@@ -109,12 +202,13 @@ class Seq2SeqLM(LanguageModel):
         rows = micro_batch.texts
         mask = _without_common_padding(batch["attention_mask"][rows], 0)
         labels = _without_common_padding(batch["labels"][rows], IGNORED)
-        if self.model.training:  # each side is padded to its own longest, which the micro-batcher cannot know
+        # Each side is padded to its own longest, which the micro-batcher cannot know.
+        if self.model.training and torch.is_grad_enabled():
             self.backbone.tokens.computed += mask.numel() + labels.numel() - micro_batch.size
         return {
             "input_ids": batch["input_ids"][rows, : mask.shape[1]],
             "attention_mask": mask,
-            "decoder_input_ids": self.model.prepare_decoder_input_ids_from_labels(labels=labels),
+            "decoder_input_ids": decoder_inputs(self.model, labels),
             "use_cache": False,
         }
 
@@ -122,6 +216,15 @@ class Seq2SeqLM(LanguageModel):
         ids = _without_common_padding(batch["labels"][micro_batch.texts], IGNORED).flatten()
         places = (ids != IGNORED).nonzero()[:, 0]
         return [Labels(ids[places], places)]
+
+    def counted_tokens(self, batch: Batch, micro_batches: Sequence[MicroBatch]) -> list[list[Tensor]]:
+        counted = []
+        for micro_batch in micro_batches:
+            mask = _without_common_padding(batch["attention_mask"][micro_batch.texts], 0)
+            labels = _without_common_padding(batch["labels"][micro_batch.texts], IGNORED)
+            target_lengths = lengths_to_last(labels != IGNORED)[:, None]
+            counted.append([(mask > 0) & (target_lengths > 0), torch.arange(labels.shape[1]) < target_lengths])
+        return counted
 
 
 def language_model(backbone: Backbone, tokenizer: Tokenizer) -> CausalLM | Seq2SeqLM:
@@ -135,15 +238,19 @@ def _is_packed(batch: Batch) -> bool:
     return "position_ids" in batch and "attention_mask" not in batch
 
 
-def _rows_in_packs(batch: Batch) -> tuple[Array, Array]:
-    """Returns where each row starts in the flattened packs, and its length up to its last label."""
+def _starts_row(batch: Batch) -> Array:
     starts_row = batch["position_ids"].numpy() == 0
     starts_row[:, 0] = True
-    starts = np.flatnonzero(starts_row)
-    labelled = np.flatnonzero(batch["labels"].numpy() != IGNORED)
-    owners = np.searchsorted(starts, labelled, side="right") - 1
+    return starts_row
+
+
+def _rows_in_packs(batch: Batch, is_needed: Tensor) -> tuple[Array, Array]:
+    """Returns where each row starts in the flattened packs, and its length up to its last token that is needed."""
+    starts = np.flatnonzero(_starts_row(batch))
+    needed = np.flatnonzero(is_needed.numpy())
+    owners = np.searchsorted(starts, needed, side="right") - 1
     lengths = np.zeros(len(starts), np.int64)
-    np.maximum.at(lengths, owners, labelled + 1 - starts[owners])
+    np.maximum.at(lengths, owners, needed + 1 - starts[owners])
     lengths[0] = max(lengths[0], 1)  # a rank without a label must join the backward pass too
     return starts, lengths
 

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ldata.modeling.auxiliary_loss import find_auxiliary_loss
 from ldata.modeling.backbone import Backbone
 from ldata.modeling.head import Head
 from ldata.modeling.micro_batches import lengths_to_last
 from ldata.modeling.models import evaluating
-from ldata.modeling.token_model import Batch, TokenModel
+from ldata.modeling.probes import is_neutral, trying_out
+from ldata.modeling.token_model import Batch, TokenModel, example_rows
 from ldata.text.masking import IGNORED
 from ldata.text.tokenizer import Tokenizer
 
@@ -27,9 +29,17 @@ class MaskedLM(TokenModel):
     def __init__(self, backbone: Backbone, tokenizer: Tokenizer) -> None:
         model = backbone.model
         example = {"input_ids": torch.from_numpy(tokenizer.ordinary_ids[None, :4]).to(model.device)}
-        _freeze_unused(model, example)
         input_names = inspect.signature(model.forward).parameters.keys() - {"labels"}
-        super().__init__(backbone, tokenizer, Head(model, example, model.base_model), input_names)
+        ids, labels = example_rows(tokenizer)
+        with trying_out(model):
+            _freeze_unused(model, example)
+            # Collators give a type of 0, which XLM would embed as a word, and of which TAPAS wants seven a token.
+            if "token_type_ids" in input_names and not is_neutral(model, example, "token_type_ids"):
+                input_names.remove("token_type_ids")
+            auxiliary = find_auxiliary_loss(model, {"input_ids": ids}, labels)
+            keeps_all_logits = auxiliary is not None and auxiliary.needs_all_logits
+            head = Head(model, example, model.base_model, keeps_all_logits=keeps_all_logits)
+            super().__init__(backbone, tokenizer, head, input_names, auxiliary)
 
     def required_keys(self, batch: Batch) -> list[str]:
         return [self.prefixes[0] + name for name in ("input_ids", "attention_mask", "labels")]

@@ -84,6 +84,7 @@ class MicroBatcher:
         unpadded: Given for a model that runs texts end to end.
         groups_by_length: False cuts padded rows only where `most_tokens` demands it.
         count: Gets the tokens of all micro-batches that are made.
+        pads: False puts only rows of one length together, for a model whose result padding would change.
     """
 
     device: torch.device
@@ -92,6 +93,7 @@ class MicroBatcher:
     unpadded: Unpadded | None = None
     groups_by_length: bool = True
     count: TokenCount | None = None
+    pads: bool = True
 
     def __call__(self, starts: Array, lengths: Array) -> list[MicroBatch]:
         """Returns micro-batches for the texts at those places of a flattened tensor. Empty texts are left out."""
@@ -113,6 +115,8 @@ class MicroBatcher:
         worth: float = _WORTH_A_CPU_PASS if self.device.type == "cpu" else _WORTH_A_GPU_PASS
         if not self.groups_by_length:
             worth = math.inf
+        if not self.pads:
+            worth = 1
         return [texts[start:stop] for start, stop in similar_lengths(lengths[texts], self.most_tokens, worth)]
 
     def _filled_groups(self, texts: Array, lengths: Array) -> list[Array]:

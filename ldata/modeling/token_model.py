@@ -1,8 +1,8 @@
 """A model that predicts tokens, run on micro-batches without padding and with logits only where there is a label."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -10,10 +10,14 @@ import torch
 from torch import Tensor
 
 from ldata.common.errors import UserError
+from ldata.common.replicas import Replicas
+from ldata.modeling.auxiliary_loss import AuxiliaryLoss
+from ldata.modeling.auxiliary_terms import Pass
 from ldata.modeling.backbone import Backbone
 from ldata.modeling.devices import to_device
 from ldata.modeling.head import Head
 from ldata.modeling.micro_batches import MicroBatch, lengths_to_last
+from ldata.modeling.probes import ignores_padding, try_in_training
 from ldata.modeling.vocabulary_loss import buffer_bytes, label_log_probabilities, loss_and_hits, summed_loss
 from ldata.text.masking import IGNORED
 from ldata.text.tokenizer import Tokenizer
@@ -52,18 +56,40 @@ class TokenModel(ABC):
             are. The first is also the prefix of the model's inputs.
         head: Runs the vocabulary head at the labels alone.
         input_names: The tensors of a batch that the model gets, if they have the shape of `input_ids`.
+        auxiliary_loss: What the model's own loss adds to the cross-entropy, or None. `step_losses` computes it.
+        ignores_padding: False for a model whose result padding would change. Its micro-batches then have none.
     """
 
     prefixes: ClassVar[tuple[str, ...]] = ("",)
     longest_cpu_probe: ClassVar[int] = 2048
 
-    def __init__(self, backbone: Backbone, tokenizer: Tokenizer, head: Head, input_names: Collection[str]) -> None:
+    def __init__(
+        self,
+        backbone: Backbone,
+        tokenizer: Tokenizer,
+        head: Head,
+        input_names: Collection[str],
+        auxiliary_loss: AuxiliaryLoss | None = None,
+    ) -> None:
+        if head.keeps_all_logits and type(self).select is not TokenModel.select:  # which must get hidden states
+            raise UserError(
+                f"model.name: the head of {type(backbone.model).__name__} cannot be run on labelled positions alone. "
+                "Choose a model of another family."
+            )
         self.backbone = backbone
         self.model = backbone.model
         self.tokenizer = tokenizer
         self.head = head
         self.input_names = input_names
-        backbone.try_unpadded(example_ids(tokenizer)[0])
+        self.auxiliary_loss = auxiliary_loss
+        _save_trained_weights(self.model)
+        ids = example_ids(tokenizer)
+        if auxiliary_loss is None or not auxiliary_loss.runs_own_loss:
+            backbone.try_unpadded(ids[0])
+        self.ignores_padding = True
+        if backbone.unpadded is None:  # or its tests have shown both
+            try_in_training(self.model, ids)
+            self.ignores_padding = ignores_padding(self.model, ids, tokenizer.pad_id)
 
     # What each kind of model says about itself
 
@@ -108,6 +134,19 @@ class TokenModel(ABC):
             found.append(Labels(ids[is_label], places[is_label]))
         return found
 
+    def counted_tokens(self, batch: Batch, micro_batches: Sequence[MicroBatch]) -> list[list[Tensor]]:
+        """Returns `Pass.is_counted` for each micro-batch: the tokens that an auxiliary loss is a mean over."""
+        is_real = self.real_tokens(batch)
+        return [
+            [part.input_of(is_real) & part.is_token if part.is_padded else part.input_of(is_real)]
+            for part in micro_batches
+        ]
+
+    def real_tokens(self, batch: Batch) -> Tensor:
+        """Returns which of the `input_ids` are no padding, and belong to a row with a label."""
+        prefix = self.prefixes[0]
+        return (batch[f"{prefix}attention_mask"] > 0) & (batch[f"{prefix}labels"] != IGNORED).any(dim=1, keepdim=True)
+
     def select(self, hidden: Tensor, places: list[Tensor], batch: Batch, micro_batch: MicroBatch) -> Tensor:
         """Returns the head's input for the labels of all losses in turn, given the hidden states [tokens, width]."""
         return hidden.index_select(0, torch.cat(places))
@@ -145,6 +184,9 @@ class TokenModel(ABC):
         is_right_padded = mask is None or torch.equal(lengths_to_last(mask > 0), (mask > 0).sum(dim=1))
         width = batch[f"{self.prefixes[0]}input_ids"].shape[1]
         batcher = self.backbone.micro_batcher(most_tokens, padded=not is_right_padded)
+        if not self.ignores_padding:
+            # An encoder-decoder's rows of one length may still differ on each side.
+            batcher = replace(batcher, pads=False, most_texts=1 if self.model.config.is_encoder_decoder else None)
         return batcher(np.arange(len(lengths)) * width, lengths.numpy())
 
     def features(self, batch: Batch, micro_batch: MicroBatch) -> list[tuple[Tensor, Tensor]]:
@@ -171,6 +213,26 @@ class TokenModel(ABC):
         weights = self._label_weights(batch, micro_batch)
         projection = self.head.projection
         return torch.stack([summed_loss(features, projection, ids, compiled, weights) for features, ids in pairs])
+
+    def step_losses(
+        self, batch: Batch, micro_batches: Sequence[MicroBatch], replicas: Replicas, *, compiled: bool = False
+    ) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Yields the `loss` of each micro-batch, with its share of the global batch's auxiliary loss, or None."""
+
+        def run(index: int) -> Tensor:
+            return self.loss(batch, micro_batches[index], compiled=compiled)
+
+        def route(index: int) -> None:
+            self.features(batch, micro_batches[index])
+
+        if self.auxiliary_loss is None:
+            return ((run(index), None) for index in range(len(micro_batches)))
+        passes = []
+        for micro_batch, is_counted in zip(micro_batches, self.counted_tokens(batch, micro_batches), strict=True):
+            labels = self.labels(batch, micro_batch)[0]
+            laid_out = torch.full(is_counted[-1].shape, IGNORED)
+            passes.append(Pass(is_counted, laid_out.put_(labels.places, labels.ids)))
+        return self.auxiliary_loss.beside(run, route, passes, replicas)
 
     def evaluate(self, batch: Batch, most_tokens: int | None) -> dict[str, tuple[Tensor, Tensor]]:
         """Returns the (sum, count) of each metric over the batch."""
@@ -223,6 +285,21 @@ class TokenModel(ABC):
         if LABEL_WEIGHTS not in batch:
             return None
         return to_device(batch[LABEL_WEIGHTS].flatten()[self._label_origins(batch, micro_batch)], self.model.device)
+
+
+def _save_trained_weights(model: Any) -> None:
+    """Marian leaves its position embeddings out when it is saved, though they are trainable once it is loaded."""
+    trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
+    if left_out := getattr(model, "_keys_to_ignore_on_save", None):
+        model._keys_to_ignore_on_save = type(left_out)(set(left_out) - trained)  # noqa: SLF001
+
+
+def example_rows(tokenizer: Tokenizer) -> tuple[Tensor, Tensor]:
+    """Returns two rows of ids and their labels, on which losses are compared. The second row has fewer labels."""
+    ids = example_ids(tokenizer).view(2, -1)
+    labels = ids.flip(0).clone()
+    labels[1, 4:] = IGNORED
+    return ids, labels
 
 
 def example_ids(tokenizer: Tokenizer) -> Tensor:

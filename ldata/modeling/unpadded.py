@@ -20,6 +20,7 @@ from ldata.modeling.attention import Choice, Layer, choose_kernel, take_over_att
 from ldata.modeling.devices import compute_dtype, to_device
 from ldata.modeling.isolation import isolates
 from ldata.modeling.models import first_position
+from ldata.modeling.routers import routed_stacks, taking_router_logits
 from ldata.modeling.segments import UNLIMITED, Segments
 
 _KINDS_OF_ATTENTION = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -49,8 +50,18 @@ class Unpadded:
 
         Ordinary calls of the model compute what they did before. `ids` are tokens to test with, as for `isolates`.
         """
+        config = model.config.get_text_config()
+        own_attention = config._attn_implementation  # noqa: SLF001
         if not take_over_attention(model):
             return None
+        unpadded = Unpadded._if_exact(model, ids)
+        if unpadded is None:
+            # Models with sparse attention, such as DeepSeek-V3.2, mask keys only for implementations that they know.
+            config._attn_implementation = own_attention  # noqa: SLF001
+        return unpadded
+
+    @staticmethod
+    def _if_exact(model: Any, ids: Tensor) -> "Unpadded | None":
         config = model.config.get_text_config()
         only_attends = set(getattr(config, "layer_types", None) or ()) <= _KINDS_OF_ATTENTION
         # A short test cannot show this: Llama 4 scales attention by the place in the whole sequence.
@@ -93,7 +104,11 @@ class Unpadded:
         inputs = self._inputs(np.array([2]), watching) | {"input_ids": ids[None, :2], "use_cache": False}
         device = self.model.device
         # The model's dropout is on, and must not change the weights that are drawn after this.
-        with torch.no_grad(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+            taking_router_logits(routed_stacks(self.model)),
+        ):
             self.model(**to_device(inputs, device))
         return layers
 

@@ -45,7 +45,8 @@ class TokenObjective(Objective):
     """The cross-entropy at the labels, as a mean over all labelled tokens of the global batch.
 
     As it is, it trains a causal model or an encoder-decoder on batches with `input_ids` and `labels`, padded or packed.
-    It computes no padding, and no logits without a label.
+    It computes no padding, and no logits without a label. Whatever the model's own loss adds, such as the balancing
+    loss of a mixture of experts, is added too, and logged as `train/auxiliary_loss`.
 
     Args:
         name: A Hub id or folder.
@@ -55,6 +56,8 @@ class TokenObjective(Objective):
     Attributes:
         model: The Hugging Face model.
     """
+
+    __auxiliary_shares: tuple[Tensor, ...] = ()
 
     def __init__(self, name: str | os.PathLike[str], data: DataModule, *, lr: float = 5e-5, **options: Any) -> None:
         super().__init__(data, lr=lr, **options)
@@ -116,21 +119,30 @@ class TokenObjective(Objective):
     def loss_terms(self, batch: Batch) -> Iterator[tuple[Tensor, bool]]:
         model = self.__token_model
         batch = hooks_of(self).aligned_batch(batch)
-        label_counts = Replicas.of(self).sum(to_device(model.count_labels(batch), self.device))
+        replicas = Replicas.of(self)
+        label_counts = replicas.sum(to_device(model.count_labels(batch), self.device))
         divisors = label_counts.where(label_counts > 0, 1)  # weights may well add up to less than 1
         micro_batches = model.micro_batches(batch, self.micro_batch_tokens)
         compiled = model.backbone.compiles and self.device.type == "cuda"  # a CPU's chunks stay in its cache anyway
         self.__losses = torch.zeros_like(label_counts, dtype=torch.float32)
-        for index, micro_batch in enumerate(micro_batches):
-            losses = model.loss(batch, micro_batch, compiled=compiled) / divisors
+        self.__auxiliary_shares = ()
+        for index, (sums, auxiliary) in enumerate(model.step_losses(batch, micro_batches, replicas, compiled=compiled)):
+            losses = sums / divisors
             self.__losses += losses.detach()
-            yield losses.sum(), index == len(micro_batches) - 1
+            term = losses.sum()
+            if auxiliary is not None:
+                self.__auxiliary_shares += (auxiliary.detach(),)
+                term = term + auxiliary
+            yield term, index == len(micro_batches) - 1
 
     @hook
     def step_figures(self) -> Mapping[str, Tensor]:
         # A subclass with `loss_terms` of its own has left no losses here.
         losses = zip(self.__token_model.prefixes, self.__losses, strict=False)
-        return {f"{prefix}loss": loss for prefix, loss in losses if prefix}
+        figures = {f"{prefix}loss": loss for prefix, loss in losses if prefix}
+        if self.__auxiliary_shares:
+            figures["auxiliary_loss"] = torch.stack(self.__auxiliary_shares).sum()
+        return figures
 
     def evaluate(self, batch: Batch) -> Mapping[str, tuple[Tensor, Tensor]]:
         return self.__token_model.evaluate(hooks_of(self).aligned_batch(batch), self.micro_batch_tokens)
