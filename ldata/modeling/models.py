@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ldata.common.errors import UserError, check_number, first_line, warn
+from ldata.modeling.model_configs import embedded_tokens, language_model_loader, most_positions, set_dropout
 from ldata.modeling.rotary import keep_angles_exact
 from ldata.text.tokenizer import Tokenizer
 
@@ -78,18 +79,15 @@ def load_language_model(
     The arguments are those of `load_model`, and `option` is the setting that a message blames. Raises a `UserError` if
     the model generates no text.
     """
-    import transformers
-
     config = _load_config(name, dropout, option)
-    if config.is_encoder_decoder:
-        return _load_weights(transformers.AutoModelForSeq2SeqLM, config, dtype)
+    loader = language_model_loader(config)
     # transformers loads BERT and its like as causal models too, in which each token would see its label.
-    if is_masked_lm(config) or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if is_masked_lm(config) or loader is None:
         raise UserError(
             f"{option}: {name} is a {config.model_type} model, which generates no text. Choose a causal model or an "
             "encoder-decoder, such as HuggingFaceTB/SmolLM2-135M-Instruct or google/flan-t5-small."
         )
-    return _load_weights(transformers.AutoModelForCausalLM, config, dtype)
+    return _load_weights(loader, config, dtype)
 
 
 def load_with(
@@ -157,14 +155,8 @@ def _load_config(name: str | os.PathLike[str], dropout: float | None, option: st
     with _loading(name, option):
         config = AutoConfig.from_pretrained(name)
     if dropout is not None:
-        _set_dropout(config, dropout)
+        set_dropout(config, dropout)
     return config
-
-
-def _set_dropout(config: Any, dropout: float) -> None:
-    for key, value in config.to_dict().items():
-        if ("dropout" in key or key.endswith("pdrop")) and type(value) in (int, float):
-            setattr(config, key, float(dropout))
 
 
 def _load_weights(loader: Any, config: Any, dtype: str) -> Any:
@@ -226,7 +218,7 @@ def fit_vocabulary(model: Any, tokenizer: Tokenizer) -> range:
 
     Raises a `UserError` if the model lacks embeddings for more tokens than those.
     """
-    rows = model.get_input_embeddings().num_embeddings
+    rows = embedded_tokens(model)
     needed = len(tokenizer.pretrained)
     if needed > rows + len(tokenizer.added_ids):
         raise UserError(
@@ -256,8 +248,8 @@ def first_position(model: Any) -> int:
 
 def check_length(model: Any, option: str, length: int) -> None:
     """Raises a `UserError` that blames the setting `option` if the model has fewer positions than `length`."""
-    positions = getattr(model.config, "max_position_embeddings", None)
-    if positions is None or positions < 0:
+    positions = most_positions(model.config)
+    if positions is None:
         return
     positions -= first_position(model)
     if length > positions:
