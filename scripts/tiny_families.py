@@ -1,7 +1,7 @@
 """Builds a tiny model with random weights of any family in transformers, by shrinking its default config."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -189,12 +189,12 @@ def _shrunk(config: Any, layers: int | None, leaves_out: str) -> dict[str, Any]:
             values[name] = _token_id(name, default, len(values))
         elif re.fullmatch(LAYERS, name) and type(default) is int and size is None:
             values[name] = min(layers or default, default)
-        elif size is not None and isinstance(default, list | tuple) and len(default) <= 4:
-            values[name] = [size] * len(default)
         elif size is not None and (type(default) is int or (default is None and _must_be_given(name))):
             values[name] = size if default != 0 else 0
-        elif isinstance(default, list) and layers and len(default) in own_layers and len(default) > layers:
+        elif isinstance(default, list | tuple) and layers and len(default) in own_layers and len(default) > layers:
             values[name] = [size] * layers if size else _each_kind(default, layers)
+        elif size is not None and isinstance(default, list | tuple) and len(default) <= 4:
+            values[name] = [size] * len(default)
         elif name == "rope_parameters" and isinstance(default, dict) and "mrope_section" in default and not leaves_out:
             pairs = int(HEAD * default.get("partial_rotary_factor", 1)) // 2
             values[name] = default | {"mrope_section": [pairs // 3, pairs // 3, pairs - 2 * (pairs // 3)]}
@@ -224,7 +224,7 @@ def _token_id(name: str, default: Any, number: int) -> int | None:
     return TOKENS + number % (EMBEDDINGS - TOKENS) if type(default) is int and default >= TOKENS else default
 
 
-def _each_kind(of_layers: list[Any], layers: int) -> list[Any]:
+def _each_kind(of_layers: Sequence[Any], layers: int) -> list[Any]:
     """Shortens a list with an entry for each layer, keeping the last entry and each different one."""
     kinds = [entry for index, entry in enumerate(of_layers) if entry not in of_layers[:index]]
     return [*(kinds * layers)[: layers - 1], of_layers[-1]]

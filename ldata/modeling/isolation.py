@@ -12,7 +12,7 @@ from ldata.common.errors import UserError
 from ldata.common.ragged import Array, spans
 from ldata.modeling.devices import tf32, to_device
 from ldata.modeling.models import evaluating
-from ldata.modeling.probes import MODEL_ERRORS, rounding_between_neighbours
+from ldata.modeling.probes import MODEL_ERRORS
 from ldata.modeling.routers import routed_stacks, taking_router_logits
 
 # Given the model and a batch's position ids, it returns the inputs under which each packed row computes as if alone.
@@ -92,7 +92,10 @@ def isolates(model: Any, inputs_for: Callable[[Array], dict[str, Any]], ids: Ten
             return False
     eps = torch.finfo(model.dtype).eps
     scale = alone.abs().max()
-    neighbour_tolerance = 16 * torch.finfo(rounding_between_neighbours(model)).eps
+    # Against other neighbours there is next to no rounding, so that a faint leak shows too; unless they choose other
+    # experts, which then get other batches.
+    has_experts = any("expert" in name for name, _ in model.named_modules())
+    neighbour_tolerance = 16 * (eps if has_experts else torch.finfo(torch.float32).eps)
     ignores_neighbours = (first - second).abs().max() <= neighbour_tolerance * scale
     matches_alone = (first - alone).abs().max() <= max(1e-4, 16 * eps) * scale
     return bool(ignores_neighbours and matches_alone)

@@ -167,7 +167,8 @@ class Seq2SeqLM(LanguageModel):
 
     def __init__(self, backbone: Backbone, tokenizer: Tokenizer) -> None:
         model = backbone.model
-        example = dict.fromkeys(("input_ids", "decoder_input_ids"), example_ids(tokenizer)) | {"use_cache": False}
+        target = example_ids(tokenizer)
+        example = {"input_ids": target.flip(1), "decoder_input_ids": target, "use_cache": False}
         ids, labels = example_rows(tokenizer)
         with trying_out(model):
             check_is_causal(model, example, "decoder_input_ids")

@@ -1,11 +1,11 @@
 """Tries a model on a few tokens before training, for what its config does not say and no error would show."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ldata.common.errors import UserError, first_line, warn
@@ -44,16 +44,6 @@ def differ(dtype: torch.dtype, first: Tensor, second: Tensor) -> bool:
     return first.shape != second.shape or bool((first - second).float().norm() > tolerance * first.float().norm())
 
 
-def rounding_between_neighbours(model: Any) -> torch.dtype:
-    """Returns the type whose rounding may show in a text's result when only tokens that it cannot see are changed.
-
-    There is next to none, so that a faint leak shows too; unless those choose other experts, which then get other
-    batches.
-    """
-    has_experts = any("expert" in name for name, _ in model.named_modules())
-    return model.dtype if has_experts else torch.float32
-
-
 @contextmanager
 def trying_out(model: Any) -> Iterator[None]:
     """Surrounds all probes of a model. It refuses one that fails on text, and undoes what they would leave behind."""
@@ -88,11 +78,34 @@ def check_is_causal(model: Any, inputs: Mapping[str, Any], key: str) -> None:
     first, second = (probe(model, {**inputs, key: each}).logits for each in (ids, with_other_end))
     if first.shape[:-1] != ids.shape:
         raise UserError(f"model.name: {type(model).__name__} predicts no next tokens. Choose a language model.")
-    if differ(rounding_between_neighbours(model), first[:, :half], second[:, :half]):
+    # Later tokens can also change how earlier ones are rounded, by choosing experts. That leaves no gradient.
+    if differ(torch.float32, first[:, :half], second[:, :half]) and not _has_no_gradient_from(half, model, inputs, key):
         raise UserError(
             f"model.name: in {type(model).__name__}, a token sees those that follow it, so training would show it its "
             "label. Choose a causal model or an encoder-decoder of another family."
         )
+
+
+def _has_no_gradient_from(start: int, model: Any, inputs: Mapping[str, Any], key: str) -> bool:
+    """Returns whether the logits before `start` are shown to have no gradient in the embeddings from there on."""
+    ids = inputs[key].to(model.device)
+    offsets = []
+
+    def add_offset(module: nn.Module, arguments: Any, embedded: Tensor) -> Tensor:
+        if not (arguments and torch.equal(arguments[0], ids)):
+            return embedded
+        offsets.append(torch.zeros_like(embedded, requires_grad=True))
+        return embedded + offsets[-1]
+
+    with probing(model), torch.enable_grad(), ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):
+                hooks.enter_context(module.register_forward_hook(add_offset))
+        earlier = model(**to_device(inputs, model.device)).logits[:, :start]
+        if not offsets:
+            return False
+        gradients = torch.autograd.grad(earlier.float().square().sum(), offsets, materialize_grads=True)
+    return not any(gradient[:, start:].any() for gradient in gradients)
 
 
 def is_neutral(model: Any, inputs: Mapping[str, Any], name: str) -> bool:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 import ldata
 from ldata.modeling import Backbone, CausalLM, Seq2SeqLM, check_length, load_language_model
+from ldata.modeling.probes import check_is_causal
 from tests.ranks import run_on_two_ranks
 from tests.support import loss_and_gradients, own_terms, quiet_trainer, write_rows
 
@@ -91,6 +92,15 @@ def test_a_leak_of_later_tokens_shows_in_weights_of_half_precision(tmp_path):
     write_tiny_model("multimodal", "paligemma", tmp_path)
     with pytest.raises(ldata.UserError, match="a token sees those that follow it"):
         CausalLM(Backbone(load_language_model(tmp_path, 0, "bfloat16")), ldata.Tokenizer(tmp_path))
+
+
+def test_rounding_that_depends_on_later_tokens_is_not_taken_for_a_leak(mixtral):
+    model = load_language_model(mixtral, 0, "float32")
+    model.model.norm.register_forward_hook(lambda _, __, hidden: hidden + 0.01 * hidden.detach().mean(dim=1)[:, None])
+    check_is_causal(model, {"input_ids": torch.arange(100, 132)[None]}, "input_ids")
+    model.model.norm.register_forward_hook(lambda _, __, hidden: hidden + 0.01 * hidden.mean(dim=1)[:, None])
+    with pytest.raises(ldata.UserError, match="a token sees those that follow it"):
+        check_is_causal(model, {"input_ids": torch.arange(100, 132)[None]}, "input_ids")
 
 
 def test_an_unknown_loss_is_trained_if_it_is_a_mean_over_labels_and_refused_if_not(tmp_path, monkeypatch):
