@@ -13,3 +13,4 @@ temperature: null  # with none of these four, generation is greedy
 top_p: null
 top_k: null
 min_p: null
+repetition_penalty: null

@@ -10,25 +10,29 @@ from torch.nn.functional import pad
 
 from ldata.common.errors import check_int, check_number
 from ldata.common.ragged import Array
+from ldata.modeling.plain_generation import search_plainly
+from ldata.modeling.routers import routed_stacks, taking_router_logits
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """Says how the next token is chosen. With no option, or with `temperature` or `top_p` at 0, it is the likeliest.
+    """Says how the next token is chosen. With none of the first four options, or with `temperature` or `top_p` at 0, it is the likeliest.
 
-    The options act in the order of transformers: `temperature`, `top_k`, `top_p`, `min_p`.
+    The options act in the order of transformers: `repetition_penalty`, `temperature`, `top_k`, `top_p`, `min_p`.
 
     Args:
         temperature: The logits are divided by this.
         top_p: Only the likeliest tokens whose probabilities add up to this are drawn from.
         top_k: Only so many of the likeliest tokens are drawn from.
         min_p: Only tokens with at least this share of the likeliest one's probability are drawn from.
+        repetition_penalty: Divides the positive logits of the tokens so far, and multiplies their negative ones.
     """
 
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None
     min_p: float | None = None
+    repetition_penalty: float | None = None
 
     def __post_init__(self) -> None:
         if self.temperature is not None:
@@ -38,11 +42,13 @@ class Sampling:
         check_int("model.top_k", self.top_k, optional=True)
         if self.min_p is not None:
             check_number("model.min_p", self.min_p, 0, 1)
+        if self.repetition_penalty is not None:
+            check_number("model.repetition_penalty", self.repetition_penalty, 0.01)
 
     @property
     def is_greedy(self) -> bool:
         """Whether the likeliest token is always chosen."""
-        if self == Sampling():
+        if all(option is None for option in (self.temperature, self.top_p, self.top_k, self.min_p)):
             return True
         return self.temperature == 0 or self.top_p == 0
 
@@ -96,6 +102,8 @@ def generate(
     vocabulary: int,
     sampling: Sampling | None = None,
     draws: Array | None = None,
+    decoder_prompt: Sequence[int] = (),
+    plainly: bool = False,
 ) -> Generated:
     """Returns what the model generates from the prompts `ids`, whose attention mask is `mask`.
 
@@ -104,26 +112,36 @@ def generate(
         vocabulary: Ids from this one on only round the embedding matrix up, and are never chosen.
         sampling: Without it, or without `draws`, the likeliest token is chosen.
         draws: A number from [0, 1) for each token, as [rows, max_new_tokens].
+        decoder_prompt: The tokens that an encoder-decoder's decoder starts from, which are not returned.
+        plainly: Runs the model on each row's whole text for each token, and not through its own `generate`.
     """
     from transformers import GenerationConfig
 
     chosen_logprobs: list[Tensor] = []
+    # A row's last token stands in for its padding, which would make a penalty depend on the batch.
+    prompts = ids.new_tensor(decoder_prompt).repeat(len(ids), 1) if decoder_prompt else ids.where(mask > 0, ids[:, -1:])
+    seen_tokens = [prompts]
 
     def choose(so_far: Tensor, logits: Tensor) -> Tensor:
         """Chooses the next tokens, and returns scores that make the model's greedy search take them."""
         logprobs = logits.float().log_softmax(dim=1)[:, :vocabulary]
+        scores = logprobs
+        if sampling and sampling.repetition_penalty:
+            scores = _penalized(logits.float(), torch.cat(seen_tokens, dim=1), sampling.repetition_penalty)
+            scores = scores[:, :vocabulary]
         if sampling is None or sampling.is_greedy or draws is None:
-            chosen = logprobs.argmax(dim=1, keepdim=True)
+            chosen = scores.argmax(dim=1, keepdim=True)
         else:
             position = len(chosen_logprobs)
-            chosen = sampling.choose(logprobs, torch.from_numpy(draws[:, position]))[:, None]
+            chosen = sampling.choose(scores, torch.from_numpy(draws[:, position]))[:, None]
+        seen_tokens.append(chosen)
         chosen_logprobs.append(logprobs.gather(1, chosen))
         return torch.zeros_like(logits).scatter_(1, chosen, 1.0)
 
     original_config = model.generation_config
-    start_ids = {
-        name: getattr(original_config, name, None) for name in ("decoder_start_token_id", "forced_bos_token_id")
-    }
+    inputs = {"input_ids": ids, "attention_mask": mask}
+    if decoder_prompt:
+        inputs["decoder_input_ids"] = prompts
     # The config is swapped, since one that is passed as an argument would be filled in from the model's own.
     model.generation_config = GenerationConfig(
         max_new_tokens=max_new_tokens,
@@ -131,17 +149,25 @@ def generate(
         use_cache=True,
         eos_token_id=list(stop_ids) or None,
         pad_token_id=pad_id,
-        **start_ids,
+        decoder_start_token_id=decoder_prompt[0] if decoder_prompt else None,
     )
     try:
-        output = model.generate(input_ids=ids, attention_mask=mask, logits_processor=[choose])
+        with taking_router_logits(routed_stacks(model)):
+            if plainly:
+                output = search_plainly(model, inputs, choose, max_new_tokens, stop_ids)
+            else:
+                output = model.generate(**inputs, logits_processor=[choose])
     finally:
         model.generation_config = original_config
 
-    prompt_length = 1 if model.config.is_encoder_decoder else ids.shape[1]  # a decoder starts from one token
-    tokens = output[:, prompt_length:]
+    tokens = output[:, len(decoder_prompt) or ids.shape[1] :]
     logprobs = torch.cat(chosen_logprobs[: tokens.shape[1]], dim=1)
     stops = torch.isin(tokens, tokens.new_tensor(stop_ids)).long()
     earlier_stops = stops.cumsum(dim=1) - stops
     padding = (0, max_new_tokens - tokens.shape[1])
     return Generated(pad(tokens, padding), pad(logprobs, padding), pad(earlier_stops == 0, padding))
+
+
+def _penalized(logits: Tensor, tokens: Tensor, penalty: float) -> Tensor:
+    seen = logits.gather(1, tokens)
+    return logits.scatter(1, tokens, torch.where(seen < 0, seen * penalty, seen / penalty))

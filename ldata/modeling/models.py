@@ -13,6 +13,13 @@ import torch
 
 from ldata.common.errors import UserError, check_number, first_line, warn
 from ldata.common.pretrained import ADAPTER_CONFIG, Pretrained
+from ldata.modeling.model_configs import (
+    has_code_for,
+    language_model_loader,
+    most_positions,
+    set_dropout,
+    with_overrides,
+)
 from ldata.modeling.rotary import keep_angles_exact
 from ldata.text.tokenizer import Tokenizer
 
@@ -60,7 +67,7 @@ def load_model(name: Name, dropout: float | None = None, dtype: str = "float32")
 
     pretrained = _with_options(name)
     config = _load_config(pretrained, dropout)
-    is_encoder = type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING and not _has_code_for(config, "AutoModel")
+    is_encoder = type(config) in MODEL_FOR_TEXT_ENCODING_MAPPING and not has_code_for(config, "AutoModel")
     return _load_weights(AutoModelForTextEncoding if is_encoder else AutoModel, pretrained, config, dtype)
 
 
@@ -74,7 +81,7 @@ def load_masked_lm(name: Name, dropout: float | None, dtype: str, random_for: To
 
     pretrained = _with_options(name)
     config = _load_config(pretrained, dropout)
-    has_head = type(config) in MODEL_FOR_MASKED_LM_MAPPING or _has_code_for(config, "AutoModelForMaskedLM")
+    has_head = type(config) in MODEL_FOR_MASKED_LM_MAPPING or has_code_for(config, "AutoModelForMaskedLM")
     if not has_head or config.is_encoder_decoder:
         raise UserError(
             f"model.name: {name} is a {config.model_type} model, which is no masked language model. Choose an "
@@ -87,7 +94,7 @@ def load_masked_lm(name: Name, dropout: float | None, dtype: str, random_for: To
         if key.endswith("_token_id"):
             setattr(config, key, random_for.special_tokens.get(key))
     arguments = _arguments_beyond(config, pretrained)
-    if pretrained.trust_remote_code and _has_code_for(config, "AutoModelForMaskedLM"):
+    if pretrained.trust_remote_code and has_code_for(config, "AutoModelForMaskedLM"):
         # `from_config` would pass a revision on to the model's constructor, so the class is fetched apart.
         from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
@@ -111,20 +118,16 @@ def load_language_model(name: Name, dropout: float | None, dtype: str, option: s
     The arguments are those of `load_model`, and `option` is the setting that a message blames. Raises a `UserError` if
     the model generates no text.
     """
-    import transformers
-
     pretrained = _with_options(name, option)
     config = _load_config(pretrained, dropout)
-    if config.is_encoder_decoder:
-        return _load_weights(transformers.AutoModelForSeq2SeqLM, pretrained, config, dtype)
-    has_head = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or _has_code_for(config, "AutoModelForCausalLM")
+    loader = language_model_loader(config)
     # transformers loads BERT and its like as causal models too, in which each token would see its label.
-    if is_masked_lm(config) or not has_head:
+    if is_masked_lm(config) or loader is None:
         raise UserError(
             f"{option}: {name} is a {config.model_type} model, which generates no text. Choose a causal model or an "
             "encoder-decoder, such as HuggingFaceTB/SmolLM2-135M-Instruct or google/flan-t5-small."
         )
-    return _load_weights(transformers.AutoModelForCausalLM, pretrained, config, dtype)
+    return _load_weights(loader, pretrained, config, dtype)
 
 
 def load_weights(loader: Any, config: Any) -> Any:
@@ -176,12 +179,7 @@ def is_masked_lm(config: Any) -> bool:
 
     if config.is_encoder_decoder or getattr(config, "is_decoder", False):
         return False
-    return type(config) in MODEL_FOR_MASKED_LM_MAPPING or _has_code_for(config, "AutoModelForMaskedLM")
-
-
-def _has_code_for(config: Any, auto_class: str) -> bool:
-    """Returns whether the model comes with code of its own for that class of transformers."""
-    return auto_class in (getattr(config, "auto_map", None) or ())
+    return type(config) in MODEL_FOR_MASKED_LM_MAPPING or has_code_for(config, "AutoModelForMaskedLM")
 
 
 def _with_weights_in(dtype: str, model: Any) -> Any:
@@ -231,52 +229,10 @@ def _load_config(pretrained: Pretrained, dropout: float | None) -> Any:
     with _loading(pretrained):
         config = AutoConfig.from_pretrained(pretrained.name, **pretrained.code_arguments())
         if overrides := pretrained.content_arguments():
-            _check_nested_entries(config, overrides, f"{pretrained.option}.from_pretrained")
-            config = _with_overrides(pretrained, overrides)
+            config = with_overrides(config, pretrained, overrides)
     if dropout is not None:
-        _set_dropout(config, dropout)
+        set_dropout(config, dropout)
     return config
-
-
-def _with_overrides(pretrained: Pretrained, overrides: dict[str, Any]) -> Any:
-    from huggingface_hub.errors import StrictDataclassError
-    from transformers import AutoConfig
-
-    try:
-        config = AutoConfig.from_pretrained(pretrained.name, **pretrained.code_arguments(), **overrides)
-    except StrictDataclassError as error:
-        problem = " ".join(str(error).split())
-        raise UserError(f"{pretrained.option}.from_pretrained: {problem}. Correct the value.") from error
-    if "attn_implementation" in overrides:  # again, since an overridden sub-config is made anew and has lost it
-        config._attn_implementation = overrides["attn_implementation"]  # noqa: SLF001
-    return config
-
-
-def _check_nested_entries(config: Any, overrides: Mapping[str, Any], option: str) -> None:
-    """Refuses a misspelt entry of a sub-config, which transformers would keep without a word."""
-    for name, sub_config in _sub_configs(config).items():
-        entries = overrides.get(name)
-        if not isinstance(entries, Mapping):
-            continue
-        for key in entries:
-            if not hasattr(sub_config, key):
-                raise UserError(f"{option}.{name}.{key}: that config has no such entry. Check its spelling.")
-        _check_nested_entries(sub_config, entries, f"{option}.{name}")
-
-
-def _sub_configs(config: Any) -> dict[str, Any]:
-    """Returns the configs of a model's parts, such as the text and vision models of a multimodal one."""
-    from transformers import PreTrainedConfig
-
-    return {name: value for name, value in vars(config).items() if isinstance(value, PreTrainedConfig)}
-
-
-def _set_dropout(config: Any, dropout: float) -> None:
-    for key, value in config.to_dict().items():
-        if ("dropout" in key or key.endswith("pdrop")) and type(value) in (int, float):
-            setattr(config, key, float(dropout))
-    for sub_config in _sub_configs(config).values():
-        _set_dropout(sub_config, dropout)
 
 
 def _arguments_beyond(config: Any, pretrained: Pretrained) -> dict[str, Any]:
@@ -413,11 +369,8 @@ def first_position(model: Any) -> int:
 
 def check_length(model: Any, option: str, length: int) -> None:
     """Raises a `UserError` that blames the setting `option` if the model has fewer positions than `length`."""
-    positions = getattr(model.config, "max_position_embeddings", None)
-    if positions is None:  # a multimodal model has them in the config of its text part
-        text_config = _sub_configs(model.config).get("decoder") or model.config.get_text_config()
-        positions = getattr(text_config, "max_position_embeddings", None)
-    if positions is None or positions < 0:
+    positions = most_positions(model.config)
+    if positions is None:
         return
     positions -= first_position(model)
     if length > positions:

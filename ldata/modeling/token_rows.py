@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ldata.common.errors import UserError, warn
 from ldata.common.pretrained import Pretrained
+from ldata.modeling.model_configs import embedded_tokens
 from ldata.text.loading import vocabulary_of_model
 from ldata.text.tokenizer import Tokenizer
 
@@ -24,7 +25,7 @@ def fit_vocabulary(model: Any, tokenizer: Tokenizer) -> range:
 
     Spare rows are kept. Raises a `UserError` if the tokenizer is longer than the embeddings and another model's.
     """
-    rows = model.get_input_embeddings().num_embeddings
+    rows = embedded_tokens(model)
     needed = len(tokenizer.is_ordinary)
     own_size = needed - len(tokenizer.added_ids)
     if own_size > rows and not _is_made_for(model, tokenizer, rows):
@@ -43,7 +44,7 @@ def fit_vocabulary(model: Any, tokenizer: Tokenizer) -> range:
 
 def grow_vocabulary(model: Any, size: int) -> None:
     """Appends rows to the embeddings and the head until they have that many."""
-    rows = model.get_input_embeddings().num_embeddings
+    rows = embedded_tokens(model)
     if size <= rows:
         return
     vars(model).setdefault(_ROWS_AS_LOADED, rows)

@@ -28,6 +28,7 @@ class InstructObjective(TokenObjective):
             "auto" goes by the task's name if that is such a dataset, and else takes ROUGE.
         temperature, top_p, top_k, min_p: With any of them, a test samples its answers rather than taking the likeliest
             tokens. A row's draws depend only on the seed and the row.
+        repetition_penalty: As in transformers, for greedy and sampled answers alike.
         **options: See `Objective`.
     """
 
@@ -41,13 +42,14 @@ class InstructObjective(TokenObjective):
         top_p: float | None = None,
         top_k: int | None = None,
         min_p: float | None = None,
+        repetition_penalty: float | None = None,
         lr: float = 2e-5,
         **options: Any,
     ) -> None:
         check_choice("model.metric", metric, ("auto", *SCROLLS_SCORES, *SCROLLS_DATASETS))
         if not isinstance(data, InstructDataModule):
             raise UserError("InstructObjective needs the data module of +data=instruct.")
-        self.__sampling = Sampling(temperature, top_p, top_k, min_p)
+        self.__sampling = Sampling(temperature, top_p, top_k, min_p, repetition_penalty)
         self.__data = data
         super().__init__(name, data, lr=lr, **options)
         self.metric = metric

@@ -370,3 +370,20 @@ def test_a_sampled_answer_depends_on_the_seed_and_not_on_its_batch(tiny_model):
     assert sampled == predictions(1, temperature=0.9, top_k=20)
     assert sampled != predictions(4, seed=1, temperature=0.9, top_k=20)
     assert predictions(4, top_k=1) == predictions(4) != sampled
+
+
+def test_a_repetition_penalty_gives_the_text_of_transformers_for_each_row_alone(tiny_model):
+    name = tiny_model("gemma2", head=True)
+    source = ldata.Source({"train": WEIGHTED[:1], "test": WEIGHTED})
+    module = ldata.InstructDataModule(source, name, split=ldata.GivenSplit(), max_length=128, max_new_tokens=4)
+    objective = ldata.InstructObjective(name, module, repetition_penalty=3.0)
+    batch = module.batch_at(0, split="test")
+
+    def alone(ids, **options):
+        output = objective.model.generate(torch.tensor([ids]), max_new_tokens=4, do_sample=False, **options)
+        return module.tokenizer.decode(output[0, len(ids) :].tolist(), skip_special_tokens=True).strip()
+
+    objective.eval()
+    predictions = [record["prediction"] for [record] in objective.predict_rows(batch, list(range(len(WEIGHTED))))]
+    assert predictions == [alone(ids, repetition_penalty=3.0) for ids in unpadded(batch)]
+    assert predictions != [alone(ids) for ids in unpadded(batch)]
