@@ -16,9 +16,10 @@ from ldata.modeling.routers import routed_stacks, taking_router_logits
 
 @dataclass(frozen=True)
 class Sampling:
-    """Says how the next token is chosen. With none of the first four options, or with `temperature` or `top_p` at 0, it is the likeliest.
+    """Says how the next token is chosen. It is the likeliest one, unless any of the first four options is set.
 
-    The options act in the order of transformers: `repetition_penalty`, `temperature`, `top_k`, `top_p`, `min_p`.
+    With `temperature` or `top_p` at 0, it is the likeliest too. The options act in the order of transformers:
+    `repetition_penalty`, `temperature`, `top_k`, `top_p`, `min_p`.
 
     Args:
         temperature: The logits are divided by this.
