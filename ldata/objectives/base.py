@@ -206,7 +206,7 @@ class Objective(LightningModule, ABC):
 
     @hook
     def check_export(self, folder: Path) -> None:
-        """Rehearses `export` into an empty folder before step 0, and raises a `UserError` if it fails.
+        """Rehearses `export` into an empty folder before step 0. A failure is refused, or in your own export warned of.
 
         `save_pretrained` writes no weights meanwhile, and the objective is put back as it was. Override it if your
         `export` cannot run before training, or must not run twice.

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from ldata.common.errors import UserError
+from ldata.common.errors import UserError, warn
+from ldata.common.hooks import is_part_of_ldata
 from ldata.modeling.saving import saving_no_weights
 
 _DICTS = (dict, OrderedDict)
 
 
 def try_export(objective: Any, folder: Path) -> None:
-    """Calls `objective.export(folder)`, and raises a `UserError` if that fails."""
+    """Calls `objective.export(folder)`, and raises a `UserError` if that fails. For a user's own, it warns."""
     try:
         try:
             with _left_as_it_is(objective), saving_no_weights(objective):
@@ -29,11 +30,17 @@ def try_export(objective: Any, folder: Path) -> None:
     except UserError:
         raise
     except Exception as error:
-        raise UserError(
-            f"The export would fail after training: {type(objective).__name__}.export raises {type(error).__name__} "
-            f"({' '.join(str(error).split())[:300]}). Mend that. If an export of your own only "
-            "works on a trained model, override the hook check_export."
-        ) from error
+        fault = (
+            f"{type(objective).__name__}.export raises {type(error).__name__} ({' '.join(str(error).split())[:300]})"
+        )
+        owner = next(cls for cls in type(objective).__mro__ if "export" in vars(cls))
+        if is_part_of_ldata(owner):
+            raise UserError(f"The export would fail after training: {fault}. Mend that.") from error
+        # A user's own may need something that only training gives it, and such a program must go on working.
+        warn(
+            f"The export may fail after training: before it, {fault}. Mend that, or override the hook check_export if "
+            "it only works on a trained model."
+        )
 
 
 @contextmanager

@@ -28,6 +28,7 @@ _OPEN_KEY = re.compile(
     r"|model\.(?:dropout|micro_batch_tokens|gradient_checkpointing|compile|unpadded)"
     r"|model\.lora\.(?:tokens|base)"  # the configs that earlier runs have saved lack them
     r"|(?:model|data\.tokenizer)\.(?:revision|trust_remote_code|from_pretrained(?:\.[^=]+)?)"
+    r"|data\.chat_template_kwargs(?:\.[^=]+)?"
     r"|data\.(?:tasks|eval)|data\.source\.(?:columns|storage_options|path))="
 )
 _GROUP_CHOICE = re.compile(r"(data[./](?:source|split|sampler|collator|task)|logger|callbacks|optimizer|trainer)=(\w+)")

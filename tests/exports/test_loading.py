@@ -368,10 +368,13 @@ def test_generation_settings_that_transformers_would_not_save_are_kept(tmp_path,
     assert (exported.eos_token_id, bool(exported.do_sample)) == ([1], False)
 
 
-class Faulty(ldata.InstructObjective):
+class OnlyWhenTrained(ldata.InstructObjective):
+    def on_train_end(self):
+        self.steps = self.global_step
+
     def export(self, folder):
         super().export(folder)
-        json.dumps({"rate": torch.zeros(1)})
+        (folder / "steps.txt").write_text(str(self.steps))
 
 
 class Meddling(ldata.InstructObjective):
@@ -387,10 +390,18 @@ class ReadingBack(ldata.InstructObjective):
         transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
+def test_a_users_export_that_needs_the_trained_model_is_warned_of_and_still_runs(train, tmp_path):
+    with pytest.warns(ldata.DataWarning, match="may fail after training.*OnlyWhenTrained.export raises AttributeError"):
+        train("instruct", saved(tmp_path / "base"), f"model._target_={__name__}.OnlyWhenTrained")
+    assert int((tmp_path / "run/export/steps.txt").read_text()) > 0
+
+
 def test_a_fault_of_exporting_shows_before_step_0_and_a_sound_export_changes_nothing(train, tmp_path):
     base = saved(tmp_path / "base")
-    output = train("instruct", base, f"model._target_={__name__}.Faulty", status=2)
-    assert "The export would fail after training: Faulty.export raises TypeError" in output
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ldata.recipes.instruct.objective.write_settings", lambda *_: json.dumps(torch.zeros(1)))
+        output = train("instruct", base, status=2)
+    assert "The export would fail after training: InstructObjective.export raises TypeError" in output
     assert [path.name for path in (tmp_path / "run").iterdir()] == ["config.yaml"]
 
     settings = ["instruct", base, "optimizer.warmup=0", "model.dropout=0.1"]

@@ -122,12 +122,14 @@ class _Row(NamedTuple):
         weights: For each token, how much it counts as a label. It is 0 for one that is none.
         lost: The tokens that cutting took.
         prompt: Given if the row can be generated from.
+        is_only_prompt: Whether all its labels come from the prompt's weight.
     """
 
     ids: Array
     weights: Array
     lost: int
     prompt: Prompt | None = None
+    is_only_prompt: bool = False
 
     @property
     def is_weighted(self) -> bool:
@@ -217,7 +219,7 @@ def _rows_with_labels(rows_of_renderings: list[list[_Row]]) -> list[_Row]:
             lost = max(before.lost, len(row.ids) + row.lost - len(before.ids))
             rows[-1] = before._replace(lost=lost, prompt=row.prompt or before.prompt)
         has_prompt = has_prompt or row.prompt is not None
-    return rows
+    return [] if all(row.is_only_prompt for row in rows) else rows
 
 
 def _notes_of(record: InstructRecord, *, is_weighted: bool) -> Notes:
@@ -296,20 +298,24 @@ def _conversation_row(
         request_span = _tokens_inside(encoding, rendered.answers[index].request, shift)
         return Prompt(ids[:answer_start], input_span, request_span)
 
+    first = next((index for index, answer in enumerate(rendered.answers) if not answer.is_context), None)
+    is_only_prompt = first is None
     kept_ids = ids
     if len(ids) > max_length:
-        # Room is made for the answer that the input goes with, or else the first. Later turns just fall off.
+        # Room is made for the answer that the input goes with, or else the first that is trained. Later ones fall off.
         has_input = input_span[1] > 0
-        _, answer_stop = answer_spans[-1] if has_input else answer_spans[0]
+        _, answer_stop = answer_spans[-1] if has_input else answer_spans[first or 0]
         excess = answer_stop - max_length
-        positions = prompt_of_answer(0).positions_to_cut(excess, max_length, min_length=max_length // 2)
+        positions = prompt_of_answer(first or 0).positions_to_cut(excess, max_length, min_length=max_length // 2)
         kept_ids = np.delete(ids, positions)[:max_length]
         weights = np.delete(weights, positions)[:max_length]
+        answer_start, _ = answer_spans[first or 0]
+        is_only_prompt = is_only_prompt or answer_start - np.count_nonzero(positions < answer_start) >= max_length
 
     prompt = prompt_of_answer(-1) if rendered.is_test_example else None
     if prompt and rendered.prompt is not None and not _starts_with_tokens(rendered, encoding, len(prompt.ids) - shift):
         prompt = prompt._replace(ids=np.concatenate([ids[:shift], tokenizer.encode([rendered.prompt])[0]]))
-    return _Row(kept_ids, weights, len(ids) + rendered.skipped_tokens - len(kept_ids), prompt)
+    return _Row(kept_ids, weights, len(ids) + rendered.skipped_tokens - len(kept_ids), prompt, bool(is_only_prompt))
 
 
 def _starts_with_tokens(rendered: Rendered, encoding: Encoding, count: int) -> bool:

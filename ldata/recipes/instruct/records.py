@@ -29,6 +29,7 @@ class Conversation:
         input: The context that goes with the last user turn.
         references: Answers to the last user turn. The first is in `turns` too.
         tools: The definitions of the tools that the assistant may call.
+        documents: The row's `documents`, from which some chat templates let the model answer.
         columns: The values of a row that a format string names directly.
         template_options: The row's `chat_template_kwargs`.
     """
@@ -40,6 +41,7 @@ class Conversation:
     tools: Sequence[dict[str, Any]] = ()
     columns: Mapping[str, str] = field(default_factory=dict)
     template_options: Mapping[str, Any] = field(default_factory=dict)
+    documents: Sequence[dict[str, Any]] = ()
 
 
 def instances(row: Row) -> Sequence[Row]:
@@ -262,7 +264,15 @@ def _chat(row: Row, system_turns: list[Turn], turns: list[Turn], column: str) ->
     options = fields.structured(row.get("chat_template_kwargs")) or {}
     if not isinstance(options, dict):
         raise fields.wrong_type("chat_template_kwargs", options, "an object")
-    return Conversation("chat", turns, references=[answers[-1].as_text], tools=_tools(row), template_options=options)
+    documents = fields.structured(row.get("documents"))
+    return Conversation(
+        "chat",
+        turns,
+        references=[answers[-1].as_text],
+        tools=_tools(row),
+        template_options=options,
+        documents=documents if isinstance(documents, list) and _are_dicts(documents) else (),
+    )
 
 
 def _turns(row: Row, column: str, read: ReadTurn) -> list[Turn]:

@@ -32,11 +32,13 @@ class Answer:
         spans: The answer, with the token that ends it. There is one, unless generation tags leave a gap.
         request: What the user said before it; empty where that is too short to be worth cutting.
         weight: How much each of its labels counts. At 0 it has none.
+        is_context: Whether it is trained at most as the prompt is. No room is made for such an answer.
     """
 
     spans: Sequence[Span]
     request: Span
     weight: float
+    is_context: bool
 
     @property
     def span(self) -> Span:
@@ -109,7 +111,7 @@ class Renderer:
         weights = self._weights_of_answers(turns)
         if not self._first_chat:
             turns = without_undeclared_nulls(turns, conversation.tools)
-            if not any(weights):
+            if all(self._which_are_context(turns)):
                 raise UnwantedRow("none of its answers is to be trained.", "zero_weight")
 
         form = self._form(conversation)
@@ -120,10 +122,12 @@ class Renderer:
             sequences = [replace(_one_sequence(text, spans), notes=_left_out_of_blocks(turns, weights))]
 
         requests = _requests(turns, conversation)
+        # Version 1 makes room for the first answer, trained or not.
+        are_context = [False] * len(weights) if self._first_chat else self._which_are_context(turns)
         context = conversation.input or conversation.columns.get("input", "")
         renderings = []
         for sequence in sequences:
-            answers = self._answers(sequence, requests, weights)
+            answers = self._answers(sequence, requests, weights, are_context)
             ends_conversation = sequence.answers[-1].number == len(weights) - 1
             input_stop = answers[-1].span[0] if ends_conversation else 0
             notes = sum((answer.notes for answer in sequence.answers if weights[answer.number]), sequence.notes)
@@ -193,11 +197,19 @@ class Renderer:
     def _weights_of_answers(self, turns: Sequence[Turn]) -> list[float]:
         """Returns the weight of each assistant turn. One that is only context counts as much as the prompt."""
         answers = [turn for turn in turns if turn.role == "assistant"]
-        weights = []
-        for number, turn in enumerate(answers, 1):
-            is_context = turn.is_prompt or (self.labelling.train_on == "last_answer" and number < len(answers))
-            weights.append(turn.weight * self.labelling.prompt_weight if is_context else turn.weight)
-        return weights
+        return [
+            turn.weight * self.labelling.prompt_weight if is_context else turn.weight
+            for turn, is_context in zip(answers, self._which_are_context(turns), strict=True)
+        ]
+
+    def _which_are_context(self, turns: Sequence[Turn]) -> list[bool]:
+        """Returns, for each assistant turn, whether it is only there for the sake of a later one."""
+        *earlier, last = [turn for turn in turns if turn.role == "assistant"]
+        only_last = self.labelling.train_on == "last_answer"
+        return [
+            *(only_last or turn.is_prompt or not turn.weight for turn in earlier),
+            last.is_prompt or not last.weight,
+        ]
 
     def _chat_sequences(
         self, conversation: Conversation, turns: list[Turn], weights: Sequence[float], max_length: int | None
@@ -285,14 +297,16 @@ class Renderer:
         marked_values = {name: self.as_marked(values[name]) for name in names}
         return prefix + FormatString(typed_newlines(form), self._tokenizer.mark).fill(marked_values)
 
-    def _answers(self, sequence: MarkedSequence, requests: Sequence[str], weights: Sequence[float]) -> list[Answer]:
-        """Returns a sequence's answers, given the request and the weight of each answer of the conversation."""
+    def _answers(
+        self, sequence: MarkedSequence, requests: Sequence[str], weights: Sequence[float], are_context: Sequence[bool]
+    ) -> list[Answer]:
+        """Returns a sequence's answers. The other arguments have an item for each answer of the conversation."""
         answers = []
         previous_stop = 0
         for answer in sequence.answers:
             start, stop = answer.spans[0][0], answer.spans[-1][1]
             request_span = self._find_cuttable(sequence.text, requests[answer.number], previous_stop, start)
-            answers.append(Answer(answer.spans, request_span, weights[answer.number]))
+            answers.append(Answer(answer.spans, request_span, weights[answer.number], are_context[answer.number]))
             previous_stop = stop
         return answers
 

@@ -1,6 +1,7 @@
 """Reads one turn of a conversation, as OpenAI, ShareGPT, LLaMA-Factory, axolotl, torchtune and ms-swift write it."""
 
 import json
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,6 +28,7 @@ _ROLES = {
 _WEIGHT_KEYS = ("weight", "loss_weight", "loss_scale", "train", "training", "loss")  # true counts as 1, and false as 0
 _DETAIL_KEYS = ("train_detail", "training_detail")
 _KEYS_READ = {"role", "from", "content", "value", "tool_calls", "function_call", "masked", *_WEIGHT_KEYS, *_DETAIL_KEYS}
+_THOUGHT_BEFORE_CALL = re.compile(r"(?:\s*<think>(.*?)</think>)?(.*)", re.DOTALL)  # as LLaMA-Factory has it
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -76,7 +78,9 @@ def read_turn(entry: Mapping[str, Any], place: str) -> Turn:
     content, reasoning, raw_calls = _read_content("" if raw_content is None else raw_content, place)
     subject = f"the tool call in {place}"
     if raw_role.lower() == "function_call":  # such a turn's content is its call
-        raw_calls += json_objects(content, subject)
+        thought, calls_as_text = _THOUGHT_BEFORE_CALL.findall(content)[0]
+        raw_calls += json_objects(calls_as_text, subject)
+        reasoning = reasoning or thought.strip()
         content, raw_content = "", None
     else:
         raw_calls += json_objects(entry.get("tool_calls") or entry.get("function_call") or [], subject)
@@ -162,7 +166,7 @@ def _invalid_content(value: Any, place: str) -> BadRow:
 
 
 def _reasoning(entry: Mapping[str, Any], place: str) -> str:
-    for key in REASONING_KEYS:
+    for key in (*REASONING_KEYS, "tool_plan"):  # the last is Cohere's, for the reasoning before a call
         value = entry.get(key)
         if value and not isinstance(value, bool):  # some files have a flag of that name
             return _text(value, f"{key!r} in {place}")

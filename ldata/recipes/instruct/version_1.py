@@ -33,6 +33,8 @@ def read_turn(entry: Mapping[str, Any], place: str) -> Turn:
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
             raise BadRow(f"{place} has parts without a text. Make its content a string.", "invalid_content")
         content = "".join(part["text"] for part in content)
+    if str(entry.get("role", entry.get("from"))).lower() == "function_call" and isinstance(content, str):
+        current.json_objects(content, f"the tool call in {place}")  # refuses one with reasoning before it
     known = {key: entry[key] for key in ("role", "from", "tool_calls", "function_call") if key in entry}
     return replace(
         current.read_turn(known | {"content": content}, place),

@@ -79,6 +79,12 @@ def test_reasoning_reaches_the_template_however_it_is_spelled(answer):
     assert shown([user([{"type": "text", "value": "Q"}]), answer]) == ["<|turn|>Q<|end|><|turn|>⟦(R)A<|end|>⟧"]
 
 
+def test_reasoning_before_a_call_is_read_as_llama_factory_and_cohere_write_it():
+    call = json.dumps({"name": "weather", "arguments": {"city": "Oslo"}})
+    for turn in ({"from": "function_call", "value": f"<think>\nR\n</think>\n\n{call}"}, calling("Oslo", tool_plan="R")):
+        assert shown([user("Q"), turn])[0].endswith(f"⟦(R){call}<|end|>⟧")
+
+
 def test_a_call_may_be_a_part_and_any_other_key_is_passed_on():
     call = {"name": "weather", "arguments": {"city": "Oslo"}}
     as_part = assistant([{"type": "tool_call", "value": json.dumps(call)}], mood="!")
@@ -118,6 +124,16 @@ def test_the_weights_of_prompt_turn_and_row_multiply_and_an_excluded_answer_gets
         0.5: "Q1<|end|><|turn|>A1<|end|><|turn|>Q2<|end|><|turn|>",
         1: "A2<|end|>",
     }
+
+
+@pytest.mark.parametrize("template", [PLAIN, census.trl_template("qwen3")])
+@pytest.mark.parametrize("prompt_weight", [0, 0.1])
+def test_room_is_made_for_the_answer_that_is_trained_and_a_row_of_only_prompt_is_dropped(template, prompt_weight):
+    rows = [[*FOUR[:2], user("word " * 99), assistant("FINAL")], [user("word " * 99), *FOUR[1:]]]
+    options = {"max_length": 200, "train_on": "last_answer", "prompt_weight": prompt_weight}
+    module = census.module_for([{"messages": chat} for chat in rows], census.byte_tokenizer(template), **options)
+    assert "FINAL<|" in census.answers_in(census.shown(module))[-1][1]
+    assert module.report()["rows_dropped"] == {"no_label": 1}
 
 
 def test_a_prompt_is_trained_once_though_the_chat_takes_several_sequences():
@@ -235,6 +251,21 @@ def test_the_templates_variables_hold_for_all_rows_and_become_the_exports_defaul
         )
 
 
+def test_the_templates_variables_are_set_on_the_command_line_without_a_plus():
+    for override in (
+        "data.chat_template_kwargs.enable_thinking=false",
+        "data.chat_template_kwargs={enable_thinking:false}",
+    ):
+        labelling = ldata.from_config("instruct", [override]).instruct_format().renderer.labelling
+        assert labelling.chat_template_kwargs == {"enable_thinking": False}
+
+
+def test_a_rows_documents_reach_the_template():
+    row = {"messages": FOUR[:2], "documents": [{"text": "Facts."}]}
+    module = census.module_for([row], census.byte_tokenizer("{{ documents[0].text if documents }}" + PLAIN))
+    assert census.shown(module)[0].startswith("Facts.<|turn|>Q1")
+
+
 def test_end_tokens_by_hand_close_a_template_without_any_and_overrule_what_is_found():
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     template += "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -262,6 +293,7 @@ def test_rows_that_spell_a_special_token_are_warned_of_and_the_option_ends_them_
     ("options", "message"),
     [
         ({"chat_template_kwargs": {"enable_thinkng": False}}, "has no variable 'enable_thinkng'"),
+        ({"chat_template_kwargs": {"helpful": False}}, "has no variable 'helpful'"),  # though its text has the word
         ({"chat_template_kwargs": {"messages": []}}, "cannot set 'messages'"),
         ({"chat_template_kwargs": "enable_thinking"}, "keys one by one"),
         ({"chat_template_kwargs": {"a": 1}, "template": "alpaca"}, "none is in use"),

@@ -181,7 +181,8 @@ def test_a_test_prompt_is_that_of_inference(name, answer):
         ("deepseekv3_v5", assistant("<think>twelve chars</think>A"), "reasoning_removed", 12, "chat_template_kwargs"),
         ("llama3_1", calling("Oslo", text="One moment."), "text_removed", 11, "turn of its own"),
         ("deepseekv3_v3", calling("Oslo", text="One moment."), "text_removed", 11, "turn of its own"),
-        ("gptoss", calling("Oslo", "Bergen"), "call_removed", 6, "parallel calls"),
+        ("gptoss", calling("Oslo", "Bergen"), "call_removed", 13, "parallel calls"),
+        ("gptoss", calling("Oslo", "Oslo"), "call_removed", 11, "parallel calls"),
     ],
 )
 def test_what_a_template_removes_is_counted_and_warned_of(name, answer, kind, count, advice):
@@ -201,6 +202,47 @@ def test_turning_thinking_on_is_the_way_to_keep_reasoning(name, switch, kind):
     [(context, labels)] = census.answers_in(census.shown(module))
     assert (context.rstrip().endswith("<think>"), labels.split("<|")[0].split("<｜")[0]) == (True, "R\n</think>\n\nA")
     assert module.report()["rows_with"] == {}
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "glm4moe"])
+@pytest.mark.parametrize(
+    ("content", "removed"),
+    [("Sure. <think>\nPlan.\n</think>\n\nDone", "Sure."), ("<think>\nPlan.\n</think>\n\nCut at </think> so", "Cut at")],
+)
+def test_reasoning_that_the_template_has_kept_is_not_put_back_a_second_time(name, content, removed):
+    module = module_of(name, [user("Q"), assistant(content)])
+    as_rendered = tokenizer_of(name).apply_chat_template([user("Q"), assistant(content)], tokenize=False)
+    assert census.plain(census.shown(module)[0]).removesuffix("<|user|>") == as_rendered
+    assert (module.report()["rows_with"], module.report()["characters_removed"]) == ({"text_removed": 1}, len(removed))
+
+
+def test_reasoning_goes_into_a_part_of_the_content_where_only_that_shows():
+    """As under Ministral 3."""
+    template = (
+        "{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+        "{{ '[THINK]' + part.thinking + '[/THINK]' if part.type == 'thinking' else part.text }}{% endfor %}{% endif %}"
+        "{{ '[/INST]' if m.role == 'user' else '</s>' }}{% endfor %}"
+    )
+    rows = [{"messages": [user("Q"), assistant("A", reasoning="R")]}]
+    assert labels_of(census.module_for(rows, census.byte_tokenizer(template))) == ["[THINK]R[/THINK]A</s>"]
+
+
+def test_an_end_token_by_hand_is_looked_for_after_the_answer_though_the_reasoning_repeats_it():
+    module = module_of(
+        "gptoss", [user("Q"), assistant("4", thinking="It is 4")], end_of_turn_tokens=["<|end|>", "<|return|>"]
+    )
+    assert labels_of(module)[0].endswith("<|message|>4<|return|>")
+
+
+def test_a_header_that_the_prompt_spaces_otherwise_is_not_trained():
+    template = (
+        "{% for m in messages %}{{ '\\n\\n### Response:\\n' if m.role == 'assistant' }}{{ m.content }}{% endfor %}"
+    )
+    template += "{{ '### Response:\\n' if add_generation_prompt }}"
+    module = census.module_for(
+        [{"messages": TWO_ANSWERS[:2]}], census.byte_tokenizer(template), end_of_turn_tokens="</s>"
+    )
+    assert census.shown(module) == ["Q1### Response:\n⟦A1</s>⟧"]
 
 
 def test_a_special_token_in_a_text_does_not_steer_the_template():

@@ -1,6 +1,7 @@
 """Gives a conversation to a chat template in the form that this template takes."""
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from ldata.common import digest_of
 from ldata.recipes.instruct.chat.jinja import Jinja, Message, RefusedChat
+from ldata.recipes.instruct.chat.messages import WITHHELD
 from ldata.recipes.instruct.turns import REASONING_KEYS, Turn, results_as_user_turns, tools_as_text, with_call_ids
 
 # The words of probes. No template holds them, and no escaping changes them.
@@ -19,8 +21,6 @@ FOLLOW_UP = "probe7f3amore"
 ARGUMENT = "probe7f3aargument"
 _FUNCTION = "probe7f3afunction"
 _PARAMETER = "probe7f3aparameter"
-
-WITHHELD = "ldata_withheld"  # the key of a message for content that the template cannot be given
 
 ASK = Turn("user", QUESTION)
 _CALL = {"id": "call00001", "type": "function", "function": {"name": _FUNCTION, "arguments": {_PARAMETER: ARGUMENT}}}
@@ -106,7 +106,11 @@ class Dialect:
         return message
 
     def _plain_message(self, turn: Turn) -> Message:
-        content = [{"type": "text", "text": turn.content}] if self._wants_parts else turn.content
+        content: Any = turn.content
+        if turn.reasoning and self._wants_reasoning_as_part:
+            content = _with_reasoning_as_part(turn.reasoning, turn.content)
+        elif self._wants_parts:
+            content = [{"type": "text", "text": turn.content}]
         has_reasoning = turn.reasoning or (turn.role == "assistant" and self._needs_reasoning_key)
         reasoning = dict.fromkeys(REASONING_KEYS, turn.reasoning) if has_reasoning else {}
         return {"role": turn.role, "content": content, **reasoning, **turn.extras}
@@ -149,6 +153,16 @@ class Dialect:
             return ANSWER in self._attempt(chat)
 
         return not shows_answer(str) and shows_answer(lambda text: [{"type": "text", "text": text}])
+
+    @cached_property
+    def _wants_reasoning_as_part(self) -> bool:
+        """Whether reasoning shows only as a part of the content, as under Mistral's templates."""
+        question, answer = self._plain_message(ASK), self._plain_message(Turn("assistant", ANSWER))
+        if REASONING in self._attempt([question, answer | dict.fromkeys(REASONING_KEYS, REASONING)]):
+            return False
+        text = self._attempt([question, answer | {"content": _with_reasoning_as_part(REASONING, ANSWER)}])
+        is_list_printed = bool(re.search(rf"""['"]{REASONING}""", text))
+        return REASONING in text and ANSWER in text and not is_list_printed
 
     @cached_property
     def _renders_system_turn(self) -> bool:
@@ -216,6 +230,10 @@ class Dialect:
             return self.jinja.prompt(messages, tools) if as_prompt else self.jinja.render(messages, tools)
         except RefusedChat:
             return ""
+
+
+def _with_reasoning_as_part(reasoning: str, text: str) -> list[dict[str, str]]:
+    return [{"type": "thinking", "thinking": reasoning}, {"type": "text", "text": text}]
 
 
 def _as_function(tool: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -6,7 +6,7 @@ from datetime import date, datetime, time
 from functools import cached_property
 from typing import Any
 
-from jinja2 import TemplateError, TemplateSyntaxError
+from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 
 from ldata import Tokenizer, UserError
 from ldata.common import first_line
@@ -84,14 +84,7 @@ class Jinja:
         return re.compile("|".join([*spellings, r"<[^<>\s]+>", r"\[/?[A-Z_]+\]", r"\w+", r"[\s\S]"]))
 
     def _render(self, messages: Sequence[Message], tools: Sequence[Any] | None, **arguments: Any) -> str:
-        # `apply_chat_template` takes no clock, and what it does to messages differs between versions of transformers,
-        # which must not change a batch. This is the function with which it compiles and caches a template.
-        from transformers.utils.chat_template_utils import _compile_jinja_template
-
-        try:
-            template = _compile_jinja_template(self._source)
-        except TemplateSyntaxError as error:
-            raise UserError(f"data.chat_template is not valid Jinja ({first_line(error)}). Correct it.") from error
+        template = _compiled(self._source)
         try:
             return template.render(self._variables, messages=messages, tools=tools, **arguments)
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError) as error:
@@ -106,15 +99,28 @@ def _untagged(caller: Callable[[], str]) -> str:
     return caller()
 
 
-def reads(source: str, name: str) -> bool:
-    """Returns whether a template names that variable or function."""
-    return bool(re.search(rf"\b{re.escape(name)}\b", source))
+def _compiled(source: str) -> Template:
+    # `apply_chat_template` takes no clock, and what it does to messages differs between versions of transformers, which
+    # must not change a batch. This is the function with which it compiles and caches a template.
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    try:
+        return _compile_jinja_template(source)
+    except TemplateSyntaxError as error:
+        raise UserError(f"data.chat_template is not valid Jinja ({first_line(error)}). Correct it.") from error
+
+
+def names_in(source: str) -> set[str]:
+    """Returns the variables and functions that a template reads, and the filters that it uses, each after a "|"."""
+    tree = _compiled(source).environment.parse(source)
+    variables = {node.name for node in tree.find_all(nodes.Name) if node.ctx == "load"}
+    return variables | {f"|{node.name}" for node in tree.find_all(nodes.Filter)}
 
 
 def with_defaults(source: str, variables: Mapping[str, Any]) -> str:
     """Returns a template that renders as `source` does with those variables, unless its caller gives others."""
-    lines = [
-        f"{{%- if {name} is not defined %}}{{%- set {name} = {value!r} %}}{{%- endif %}}\n"
+    lines = [  # transformers passes None for `documents`
+        f"{{%- if {name} is not defined or {name} is none %}}{{%- set {name} = {value!r} %}}{{%- endif %}}\n"
         for name, value in variables.items()
     ]
     return "".join(lines) + source

@@ -15,7 +15,8 @@ from typing import Any
 from ldata.recipes.instruct.chat.dialect import FOLLOW_UP, Dialect
 from ldata.recipes.instruct.chat.endings import Endings
 from ldata.recipes.instruct.chat.jinja import Message, RefusedChat, Span
-from ldata.recipes.instruct.chat.replies import Replies, Reply, with_content
+from ldata.recipes.instruct.chat.messages import with_content
+from ldata.recipes.instruct.chat.replies import Replies, Reply
 from ldata.recipes.instruct.notes import Note, Notes
 
 # Each answer takes a rendering of all before it. Beyond so many answers, they are labelled in stretches of so many.

@@ -1,7 +1,6 @@
 """Chooses the template and the variables for a conversation, and gives its sequences as marked text."""
 
 import json
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 from ldata import BadRow, Tokenizer, UserError
 from ldata.recipes.instruct.chat.dialect import Dialect
 from ldata.recipes.instruct.chat.endings import Endings
-from ldata.recipes.instruct.chat.jinja import Jinja, RefusedChat, reads, with_defaults
+from ldata.recipes.instruct.chat.jinja import Jinja, RefusedChat, names_in, with_defaults
 from ldata.recipes.instruct.chat.replies import Replies
 from ldata.recipes.instruct.chat.sequences import Chat, ChatSequence, Labelled
 from ldata.recipes.instruct.notes import Notes
@@ -20,7 +19,7 @@ from ldata.recipes.instruct.records import Conversation
 from ldata.recipes.instruct.turns import Turn
 
 _MOST_KEPT = 32  # sets of variables whose probes are kept; rows may each have their own
-_DRAWS_AT_RANDOM = re.compile(r"\|\s*random\b|\blipsum\s*\(")
+_DRAWS_AT_RANDOM = {"|random", "lipsum"}
 _FOR_TOOLS = "tool_use"  # the name of a tokenizer's template for chats with tools
 
 
@@ -98,7 +97,8 @@ class ChatTemplate:
         """
         has_tools = bool(conversation.tools) or any(turn.calls for turn in turns)
         name = _FOR_TOOLS if has_tools and _FOR_TOOLS in self._sources else "default"
-        probed = self._probes_of(name, {**self._variables, **conversation.template_options})
+        documents = {"documents": conversation.documents} if conversation.documents else {}
+        probed = self._probes_of(name, {**self._variables, **documents, **conversation.template_options})
         messages, tools = probed.dialect.messages_and_tools(turns, conversation.tools)
         try:
             chat = Chat([probed.replies.without_end_token(message) for message in messages], tools, *probed)
@@ -134,7 +134,7 @@ class ChatTemplate:
     @property
     def reads_clock(self) -> bool:
         """Whether the template asks for the date."""
-        return any(reads(source, "strftime_now") for source in self._sources.values())
+        return "strftime_now" in self._names
 
     def for_export(self) -> str | dict[str, str]:
         """Returns the template, or the named templates, with the variables of training as their defaults."""
@@ -144,7 +144,7 @@ class ChatTemplate:
     def check(self) -> None:
         """Refuses options that would have no effect, and a template that is no function of its input."""
         for name in self._variables:
-            if not any(reads(source, name) for source in self._sources.values()):
+            if name not in self._names:
                 raise UserError(f"data.chat_template_kwargs: the chat template has no variable {name!r}. Remove it.")
         for token in self._end_tokens:
             if token not in self._tokenizer.pretrained.get_added_vocab():
@@ -152,7 +152,7 @@ class ChatTemplate:
                     f"data.end_of_turn_tokens: {token!r} is no special token of {self._tokenizer}. Correct it, or add "
                     "it with data.added_special_tokens."
                 )
-        if any(_DRAWS_AT_RANDOM.search(source) for source in self._sources.values()):
+        if self._names & _DRAWS_AT_RANDOM:
             raise UserError(
                 "The chat template draws at random, so its rows could not be made again. Give a copy without that as "
                 "data.chat_template."
@@ -170,6 +170,10 @@ class ChatTemplate:
                 "as data.chat_template."
             )
         return dict(templates)
+
+    @cached_property
+    def _names(self) -> set[str]:
+        return set().union(*map(names_in, self._sources.values()))
 
     def _probes_of(self, name: str, variables: Mapping[str, Any]) -> _Probed:
         key = name, json.dumps(variables, default=str)
