@@ -176,17 +176,23 @@ def warn_about_spelled_tokens(store: Store, tokenizer: Tokenizer, column: str, a
     Args:
         advice: A sentence that says what to do if the token was meant.
     """
-    spellings = [token.content for token in tokenizer.pretrained.added_tokens_decoder.values() if token.special]
-    row_ids = _some_rows(store)
-    texts = [tokenizer.decode(ids[tokenizer.is_ordinary[ids]].tolist()) for ids in store.read(column, row_ids)]
-    spelling_rows = [index for index, text in enumerate(texts) if tokenizer.protect(text) != text]
-    if not spelling_rows:
-        return
-    spelled = [spelling for spelling in spellings if any(spelling in texts[index] for index in spelling_rows)]
-    warn(
-        f"{len(spelling_rows)} of {len(row_ids)} sampled rows spell {some(spelled)}, which is read as plain letters "
-        f"and not as the special token (first: {store.place(int(row_ids[spelling_rows[0]]))}). {advice}"
-    )
+
+    def look() -> list[Any]:
+        row_ids = _some_rows(store)
+        texts = [tokenizer.decode(ids[tokenizer.is_ordinary[ids]].tolist()) for ids in store.read(column, row_ids)]
+        found = [index for index, text in enumerate(texts) if tokenizer.protect(text) != text]
+        if not found:
+            return []
+        special = [token.content for token in tokenizer.pretrained.added_tokens_decoder.values() if token.special]
+        spelled = [token for token in special if any(token in texts[index] for index in found)]
+        return [int(row_ids[found[0]]), f"{len(found)} of {len(row_ids)} sampled rows spell {some(spelled)}"]
+
+    if finding := store.cache.get(["spelled tokens", column], look):
+        first_row, words = finding
+        warn(
+            f"{words}, which is read as plain letters and not as the special token (first: {store.place(first_row)}). "
+            f"{advice}"
+        )
 
 
 def _some_rows(store: Store) -> Array:

@@ -310,12 +310,13 @@ def _conversation_row(
         kept_ids = np.delete(ids, positions)[:max_length]
         weights = np.delete(weights, positions)[:max_length]
         answer_start, _ = answer_spans[first or 0]
-        is_only_prompt = is_only_prompt or answer_start - np.count_nonzero(positions < answer_start) >= max_length
+        if answer_start - np.count_nonzero(positions < answer_start) >= max_length:
+            is_only_prompt = True
 
     prompt = prompt_of_answer(-1) if rendered.is_test_example else None
     if prompt and rendered.prompt is not None and not _starts_with_tokens(rendered, encoding, len(prompt.ids) - shift):
         prompt = prompt._replace(ids=np.concatenate([ids[:shift], tokenizer.encode([rendered.prompt])[0]]))
-    return _Row(kept_ids, weights, len(ids) + rendered.skipped_tokens - len(kept_ids), prompt, bool(is_only_prompt))
+    return _Row(kept_ids, weights, len(ids) + rendered.skipped_tokens - len(kept_ids), prompt, is_only_prompt)
 
 
 def _starts_with_tokens(rendered: Rendered, encoding: Encoding, count: int) -> bool:

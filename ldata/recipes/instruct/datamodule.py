@@ -297,7 +297,7 @@ class InstructDataModule(DataModule):
     @hook
     def check_plans(self, prepared: Prepared, plans: Mapping[str, BasePlan]) -> None:
         warn_about_unknown_tokens(prepared.store, self.tokenizer)
-        if not self.__template.special_tokens_in_text:
+        if self.__version() > 1 and not self.__template.special_tokens_in_text:
             advice = "If the token is meant, set data.special_tokens_in_text=true."
             warn_about_spelled_tokens(prepared.store, self.tokenizer, "input_ids", advice)
         warn_about_notes(prepared, pipeline_of(self).context.notes)
@@ -334,8 +334,8 @@ class InstructDataModule(DataModule):
         lines = [line]
         if report["chats_divided"]:
             lines.append(
-                f"{report['chats_divided']:,} of the chats take several chunks, since the template shows an answer "
-                "otherwise once it is no longer the last"
+                f"Chats that take several chunks, as the template changes an answer once more follow: "
+                f"{report['chats_divided']:,}"
             )
         if report["characters_removed"]:
             lines.append(f"The template removes {report['characters_removed']:,} characters from answers")

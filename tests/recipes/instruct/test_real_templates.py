@@ -1,6 +1,7 @@
 """Labels under the chat templates that the installed TRL ships."""
 
 import json
+import re
 from functools import cache
 
 import pyarrow as pa
@@ -145,7 +146,7 @@ def test_each_reasoning_is_trained_in_its_own_context():
     assert first.endswith("assistant\n⟦<think>\nOut1\n</think>\n\nOut2<|im_end|>⟧\n")
     assert "Out1" not in second
     assert second.endswith("In2<|im_end|>\n<|im_start|>assistant\n⟦<think>\nOut3\n</think>\n\nOut4<|im_end|>⟧\n")
-    assert "1 of the chats take several chunks" in module.describe_report(module.report()).lines[1]
+    assert re.fullmatch("Chats that take several chunks.*: 1", module.describe_report(module.report()).lines[1])
 
 
 @pytest.mark.parametrize(
