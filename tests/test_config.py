@@ -78,3 +78,38 @@ def test_a_data_module_imports_no_objective_and_every_public_name_exists():
         "print(len([getattr(ldata, name) for name in ldata.__all__]))"
     )
     assert int(run_python("-c", script).stdout) == len(ldata.__all__)
+
+
+class WithTheFirstReleasesArguments(ldata.InstructDataModule):
+    def __init__(
+        self,
+        *,
+        source,
+        tokenizer,
+        split,
+        sampler,
+        collator,
+        seed,
+        cache_dir,
+        num_workers,
+        num_proc,
+        max_example_num_per_dataset,
+        tasks,
+        template,
+        chat_template,
+        system_prompt,
+        special_tokens_in_text,
+        encoder_decoder,
+        max_length,
+        max_new_tokens,
+        min_document_length,
+        max_document_length,
+    ):
+        super().__init__(source, tokenizer, max_new_tokens=max_new_tokens)
+
+
+def test_a_constructor_that_lists_its_arguments_gets_newer_options_only_when_they_are_set():
+    overrides = [f"data._target_={__name__}.WithTheFirstReleasesArguments", "data.max_new_tokens=7"]
+    assert ldata.from_config("instruct", overrides).max_new_tokens == 7
+    with pytest.raises(ldata.UserError, match="prompt_weight"):
+        ldata.from_config("instruct", [*overrides, "data.prompt_weight=1"])

@@ -1,9 +1,11 @@
 """Composes Hydra's configs from overrides, builds objects from them, and keeps credentials out of them."""
 
+import inspect
 import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ldata.common.errors import UserError, first_line, warn
+from ldata.common.hooks import is_part_of_ldata
 from ldata.common.pretrained import LOCATION_ARGUMENTS
 from ldata.common.urls import Url, redact_location
 from ldata.runner.hints import arguments_of, choices_in, explain, nearest
@@ -164,10 +167,31 @@ def build(config: DictConfig, key: str, **arguments: Any) -> Any:
         with config_errors(config=config):
             inherited = _options_from_model(config) if key == "data" else {}
             make = hydra.utils.instantiate(OmegaConf.select(config, key), **inherited, _convert_="all", _partial_=True)
-            return make(**arguments)
+            return _without_unused_newer_options(make)(**arguments)
     except TypeError as error:
         _refuse_unknown_option(config, key, error)
         raise
+
+
+def _without_unused_newer_options(make: partial[Any]) -> partial[Any]:
+    """Leaves out the options that a subclass's constructor does not take, where they have its base's default.
+
+    A constructor that lists its arguments thus goes on working when a later release adds keys to the config.
+    """
+    if not isinstance(make.func, type):
+        return make
+    own = inspect.signature(make.func).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values()):
+        return make
+    defaults = {}
+    for base in filter(is_part_of_ldata, reversed(make.func.__mro__[1:])):
+        defaults |= {name: parameter.default for name, parameter in inspect.signature(base).parameters.items()}
+    options = {}
+    for name, value in make.keywords.items():
+        is_default = name in defaults and (None if value == {} else value) == defaults[name]
+        if name in own or not is_default:
+            options[name] = value
+    return partial(make.func, *make.args, **options)
 
 
 def _options_from_model(config: DictConfig) -> dict[str, Any]:
