@@ -182,9 +182,11 @@ def _on_example(auxiliary: AuxiliaryLoss, model: Any, inputs: Mapping[str, Any],
     stacks = ("input_ids", "decoder_input_ids")
     example = Pass([torch.ones_like(inputs[name], dtype=torch.bool) for name in stacks if name in inputs], labels)
     device = model.device
+    # As in training, the model gets no labels. With them, it may try to add up the router logits that were taken away.
+    inputs = {name: value for name, value in inputs.items() if name != "labels"}
 
     def run(index: int) -> Tensor:
-        return probe(model, inputs).loss
+        return probe(model, inputs).logits
 
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):

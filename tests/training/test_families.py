@@ -23,6 +23,14 @@ from tiny_families import TOKENS, byte_tokenizer, write_tiny_model
 AUXILIARY = ", with an auxiliary loss"
 ROWS = [{"prompt": prompt, "completion": answer} for prompt, answer in TEXTS]
 NO_PACKS = "refused"
+IS_OLDEST = transformers.__version__.startswith("5.17.")
+# The oldest transformers that ldata supports has other code for these families.
+IN_OLDEST = {
+    "causal/gpt_oss": [EQUAL + AUXILIARY, NO_PACKS],
+    "causal/afmoe": [EQUAL, NO_PACKS],
+    "causal/deepseek_v32": [EQUAL] * 2,
+    "seq2seq/switch_transformers": [EQUAL],  # its own loss does not heed output_router_logits in the config
+}
 
 
 @pytest.fixture(scope="module")
@@ -70,6 +78,8 @@ def assert_same(objective, terms, expected_terms):
     ],
 )
 def test_a_family_trains_and_generates_as_in_its_own_library(tmp_path, name, expected):
+    if IS_OLDEST:
+        expected = IN_OLDEST.get(name, expected)
     found = list(verdicts(*name.split("/"), tmp_path).values())
     assert [verdict.partition(":")[0] for verdict in found] == expected, found
 
@@ -78,7 +88,12 @@ def test_a_family_trains_and_generates_as_in_its_own_library(tmp_path, name, exp
     ("name", "settings", "message"),
     [
         ("causal/xlnet", {}, "in XLNetLMHeadModel, a token sees those that follow it"),
-        ("causal/doge", {"is_moe": True}, "in DogeForCausalLM, a token sees those that follow it"),
+        pytest.param(
+            "causal/doge",
+            {"is_moe": True},
+            "in DogeForCausalLM, a token sees those that follow it",
+            marks=pytest.mark.skipif(IS_OLDEST, reason="Doge's mixture of experts does not run in transformers 5.17."),
+        ),
         ("causal/reformer", {}, "ReformerModelWithLMHead does not run on a short text"),
     ],
 )
