@@ -209,7 +209,7 @@ class Embedded:
         """bool [B, N]: which of `candidates` a query is scored against. Those are its positive and its negatives."""
         pool, group_size = self._pool, self.groups.ids.shape[1]
         offsets = torch.arange(len(pool.ids), device=self.queries.device) - self.targets[:, None]
-        counts = pool.present & ~_is_known(pool.ids.expand_as(offsets), self.groups.known)
+        counts = pool.present & ~_Pool(pool.ids).is_known(self.groups.known, len(offsets))
         if self.rivals is None:  # a task without in-batch negatives
             counts &= (offsets >= 0) & (offsets < group_size)
         return counts | (offsets == 0)
@@ -251,12 +251,13 @@ def _against_rivals(queries: Tensor, groups: Groups, rivals: Rivals) -> tuple[Te
     group_size = groups.ids.shape[1]
     # Each passage's query, counted from this rank's first. Those of other ranks fall outside [0, B).
     owners = torch.arange(len(rivals.ids), device=queries.device) // group_size - rivals.first_row
+    pool = _Pool(rivals.ids)
 
     def score_block(block: Tensor, passages: Tensor, start: int) -> tuple[Tensor, ...]:
         rows = torch.arange(start, start + len(block), device=block.device)
         is_rival = rivals.present & (owners != rows[:, None])  # [block, N * G]
         known = None if groups.known is None else groups.known[rows]
-        is_known = _is_known(rivals.ids.expand_as(is_rival), known)
+        is_known = pool.is_known(known, len(block))
         logits = hide(block @ passages.T, is_rival & ~is_known)
         best = hide(logits.detach(), rivals.ids != groups.ids[rows, :1]).amax(dim=1)
         return logits.logsumexp(dim=1), best, (is_rival & is_known).sum(dim=1)
@@ -275,8 +276,30 @@ def _against_rivals(queries: Tensor, groups: Groups, rivals: Rivals) -> tuple[Te
 
 def _is_known(ids: Tensor, known: Tensor | None) -> Tensor:
     """Returns whether each of [rows, passages] `ids` is in the same row of [rows, any] `known`."""
-    is_known = torch.zeros_like(ids, dtype=torch.bool, memory_format=torch.contiguous_format)
-    if known is not None:
-        for column in known.T:
-            is_known |= ids == column[:, None]
-    return is_known
+    if known is None:
+        return torch.zeros_like(ids, dtype=torch.bool)
+    known = known.sort(dim=1).values
+    places = torch.searchsorted(known, ids.contiguous()).clamp(max=known.shape[1] - 1)
+    return known.gather(1, places) == ids
+
+
+class _Pool:
+    """The ids of passages that all queries are scored against, sorted so that each query's known positives are found.
+
+    Comparing every passage with every known positive would be cubic in the batch, as a query that many rows share
+    has as many positives.
+    """
+
+    def __init__(self, ids: Tensor) -> None:
+        self._sorted_ids = ids.sort().values
+        self._place_of_passage = torch.searchsorted(self._sorted_ids, ids)  # equal texts get the same place
+
+    def is_known(self, known: Tensor | None, rows: int) -> Tensor:
+        """Returns bool [rows, passages]: whether a passage is among a row's [rows, any] `known` ids."""
+        count = len(self._sorted_ids)
+        # A known id that is not in the pool goes to a last column, which no passage reads.
+        by_place = torch.zeros(rows, count + 1, dtype=torch.bool, device=self._sorted_ids.device)
+        if known is not None:
+            places = torch.searchsorted(self._sorted_ids, known.contiguous()).clamp(max=count - 1)
+            by_place.scatter_(1, places.where(self._sorted_ids[places] == known, count), True)
+        return by_place.gather(1, self._place_of_passage.expand(rows, -1))

@@ -6,6 +6,8 @@ import shutil
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import ldata
 from ldata.modeling import micro_batches
@@ -270,3 +272,14 @@ def test_a_query_alone_on_its_rank_needs_cross_device_negatives(make, tmp_path):
     objective.check_trainer(quiet_trainer(devices=2, strategy="ddp"))  # 3 and 2 rows
     with pytest.raises(ldata.UserError, match="negatives_cross_device=true"):
         objective.check_trainer(quiet_trainer(devices=3, strategy="ddp"))  # 2, 2 and 1
+
+
+@given(
+    ids=st.lists(st.integers(-3, 6), min_size=1, max_size=9),
+    known=st.lists(st.lists(st.integers(-4, 8), min_size=3, max_size=3), min_size=1, max_size=4),
+)
+def test_known_positives_are_found_as_by_comparing_each_with_each(ids, known):
+    expected = [[passage in row for passage in ids] for row in known]
+    ids, known = torch.tensor(ids), torch.tensor(known)
+    assert losses._Pool(ids).is_known(known, len(known)).tolist() == expected
+    assert losses._is_known(ids.expand(len(known), -1), known).tolist() == expected
