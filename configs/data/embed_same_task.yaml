@@ -19,6 +19,7 @@ tasks: {}  # NAME: {weight, max_example_num_per_dataset, batch_size, train_group
 
 eval: {}  # NAME: a file or folder that is scored whole at each validation, or {path, split, prompt, examples, ...}
 retrieval_eval_rows: 1000  # of each task's held-out rows, which are also scored as a corpus; 0: none
+retrieval_metrics: null  # such as [ndcg@10,map@100]; null: ndcg@10, mrr@10, recall@10 and recall@100
 
 positive_score: null  # the least score of a pair that matches; null: 0.8 of a scale that ends at 1 or at 5
 labels_as: auto  # for rows of text and label: classification or clustering

@@ -10,6 +10,7 @@ negatives_cross_device: true
 mask_false_negatives: true
 kd_loss_type: kl_div  # or m3_kd_loss
 mrl_dims: null  # Matryoshka widths, such as [64,128,384]
+rankings_dir: null  # a folder for TREC run files and the metrics of each query
 micro_batch_tokens: auto  # the most tokens whose activations a rank holds at once
 gradient_checkpointing: false
 compile: false

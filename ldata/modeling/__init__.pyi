@@ -26,6 +26,8 @@ from .pooling import read_pooling as read_pooling
 from .pooling import write_pooling as write_pooling
 from .ranking import DEEPEST_RANK as DEEPEST_RANK
 from .ranking import RANKING_METRICS as RANKING_METRICS
+from .ranking import deepest_rank as deepest_rank
+from .ranking import score_ranking as score_ranking
 from .ranking import score_rankings as score_rankings
 from .ranking import spearman as spearman
 from .segments import LengthGroups as LengthGroups

@@ -29,6 +29,7 @@ from ldata import (
 )
 from ldata.common import SPLITS, Array, check_choice, check_int, check_number
 from ldata.datamodule import Collator, RowView
+from ldata.modeling import RANKING_METRICS, deepest_rank
 from ldata.recipes.embed_same_task.checks import check_collator, check_company, count_tasks
 from ldata.recipes.embed_same_task.collator import (
     LENGTH_OPTIONS,
@@ -85,6 +86,8 @@ class EmbedSameTaskDataModule(DataModule):
         tasks: Beside the options of every recipe: `train_group_size`, `no_in_batch_neg`, `prompt` and `type`.
         eval: Sets that are scored whole at each validation, by name: a path, or the options of `EvaluationSet`.
         retrieval_eval_rows: So many of each task's held-out rows are also scored as one corpus.
+        retrieval_metrics: What is measured of each ranking, such as `["ndcg@10", "map@100"]`. By default nDCG and MRR
+            at 10, and recall at 10 and 100.
         positive_score: The least score of a pair that matches; by default 0.8 of a scale that ends at 1 or at 5.
         labels_as: What texts with labels become: "classification" or "clustering"; "auto" takes the first for names.
         use_prompts: Whether a row's `prompt` is its instruction. A query without an instruction goes in bare.
@@ -113,6 +116,7 @@ class EmbedSameTaskDataModule(DataModule):
         max_stored_negatives: int | None = None,
         eval: Mapping[str, Any] | None = None,
         retrieval_eval_rows: int = 1000,
+        retrieval_metrics: Sequence[str] | None = None,
         positive_score: float | None = None,
         labels_as: str = "auto",
         use_prompts: bool = True,
@@ -144,7 +148,9 @@ class EmbedSameTaskDataModule(DataModule):
         if not isinstance(eval, Mapping | None):
             raise UserError("data.eval holds sets by name. Give this one a name, as in data.eval.NAME=PATH.")
         sets = [EvaluationSet.from_entry(str(name), entry, self.source) for name, entry in (eval or {}).items()]
-        self.__retrieval = RetrievalOptions(sets, retrieval_eval_rows)
+        metrics = RANKING_METRICS if retrieval_metrics is None else retrieval_metrics
+        deepest_rank(metrics, "data.retrieval_metrics")  # which checks them
+        self.__retrieval = RetrievalOptions(sets, retrieval_eval_rows, tuple(dict.fromkeys(metrics)))
         self.__renderer = Renderer(template, self.tokenizer)
         self.__group_sizes = GroupSizes(train_group_size, symmetric_train_group_size, max_class_neg)
         self.__positive_score = positive_score

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ldata import Pretrained, Ragged, UserError
-from ldata.common import Array, check_choice, check_flag
+from ldata.common import Array, check_choice, check_flag, warn
 from ldata.modeling import POOLING_METHODS, Backbone, MicroBatch, load_model, pool, read_pooling, to_device
 from ldata.text import ModelInputs
 
@@ -61,6 +61,11 @@ class Encoder(torch.nn.Module):
         check_choice("model.sentence_pooling_method", pooling, (*POOLING_METHODS, None))
         check_flag("model.normalized", normalized)
         self.model = load_model(name, dropout, dtype)
+        if any(kind.endswith("ForSequenceClassification") for kind in self.model.config.architectures or ()):
+            warn(
+                f"{name} is a cross-encoder or a classifier. Its head is dropped, and the rest embeds each text alone, "
+                "which it was not trained for. Choose an embedding model, or give this one as mine.cross_encoder."
+            )
         is_causal = any(getattr(module, "is_causal", False) is True for module in self.model.modules())
         self.pooling = pooling or read_pooling(name) or ("last_token" if is_causal else "mean")
         self.normalized = normalized

@@ -49,6 +49,7 @@ class EmbedObjective(Objective):
         kd_loss_type: "kl_div" adds a cross-entropy to the teacher over a query's own passages. "m3_kd_loss" takes each
             of those for the target in turn, weighted by the teacher.
         mrl_dims: The loss is the mean of those for the first so many dimensions of the embeddings.
+        rankings_dir: A folder for each retrieval set's TREC run file and the metrics of its queries.
         **options: See `Objective`. The tokens beyond `micro_batch_tokens` cost a second forward pass. At "auto", the
             collator's `sub_batch_size`, if it has one, is all that is held at once.
     """
@@ -65,6 +66,7 @@ class EmbedObjective(Objective):
         mask_false_negatives: bool = True,
         kd_loss_type: str = "kl_div",
         mrl_dims: Sequence[int] | None = None,
+        rankings_dir: str | os.PathLike[str] | None = None,
         lr: float = 2e-5,
         **options: Any,
     ) -> None:
@@ -93,7 +95,8 @@ class EmbedObjective(Objective):
         self.__collator = data.collator
         self.__contrast = Contrast(self.temperature, normalized, kd_loss_type, mrl_dims)
         self.__holds_one_sub_batch = bool(data.collator.sub_batch_size) and self.micro_batch_tokens is None
-        self.__evaluator = RetrievalEvaluator(data, settings_if_export(Path(name).expanduser()).get("prompts"))
+        trained_prompts = settings_if_export(Path(name).expanduser()).get("prompts")
+        self.__evaluator = RetrievalEvaluator(data, trained_prompts, rankings_dir=rankings_dir)
         self.__masked: dict[str, Tensor] = {}
         new_tokens = fit_vocabulary(self.encoder.model, data.tokenizer)
         hooks_of(self).adapt_model(self.encoder.backbone, new_tokens)

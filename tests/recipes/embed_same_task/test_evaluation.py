@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import pytrec_eval
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import spearmanr
@@ -43,6 +44,35 @@ def test_rankings_score_as_in_trec_eval(grades, seed):
     rankings = [rng.sample(range(130), 110) for _ in grades]
     scores = [{document: -float(rank) for rank, document in enumerate(ranking)} for ranking in rankings]
     assert score_rankings(rankings, grades) == pytest.approx(trec_eval(scores, grades))
+
+
+TREC_NAMES = {"ndcg": "ndcg_cut", "map": "map_cut", "recall": "recall", "precision": "P", "success": "success"}
+
+
+def in_trec_eval(qrels, run, metric):
+    """Returns the metric for each query."""
+    measure, cutoff = metric.split("@")
+    results = pytrec_eval.RelevanceEvaluator(qrels, {f"{TREC_NAMES[measure]}.{cutoff}"}).evaluate(run)
+    return {query: next(iter(values.values())) for query, values in results.items()}
+
+
+@given(
+    grades=st.dictionaries(st.integers(0, 29), st.integers(1, 3), min_size=1),
+    ranking=st.permutations(range(25)),
+    cutoff=st.integers(1, 30),
+)
+def test_every_measure_at_any_cut_off_is_trec_evals(grades, ranking, cutoff):
+    qrels = {"q": {str(document): grade for document, grade in grades.items()}}
+    run = {"q": {str(document): -float(rank) for rank, document in enumerate(ranking)}}
+    metrics = [f"{measure}@{cutoff}" for measure in TREC_NAMES]
+    expected = {metric: in_trec_eval(qrels, run, metric)["q"] for metric in metrics}
+    assert score_rankings([ranking], [grades], metrics) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("metrics", ["ndcg@10", [], ["ndcg"], ["ndcg@0"], ["f1@3"], [10]])
+def test_an_unknown_metric_is_refused(metrics):
+    with pytest.raises(ldata.UserError, match=r"data.retrieval_metrics is .*such as \[ndcg@10,map@100\]"):
+        embed_module(embed_rows(2), retrieval_metrics=metrics)
 
 
 @given(pairs=st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4))))
@@ -132,6 +162,36 @@ def test_a_run_logs_what_its_export_scores_on_any_number_of_ranks(command, setti
     run_on_two_ranks("evaluate", *settings, *sets, "model.name=run/export", "data.source.path=unread", "output_dir=two")
     of_sets = {name: value for name, value in logged.items() if name.startswith(("val/beir", "val/sts", "val/intents"))}
     assert {name: metrics_of(tmp_path / "two")[name] for name in of_sets} == of_sets
+
+
+def test_trec_eval_gives_the_logged_figures_from_the_run_files(command, settings, sets, tmp_path):
+    write_rows(tmp_path / "spaced/corpus.jsonl", [{"_id": f"doc {n}%", "text": DOCUMENTS[n]} for n in range(9)])
+    write_rows(tmp_path / "spaced/queries.jsonl", [{"_id": "q a", "text": QUERIES[0]}])
+    write_rows(tmp_path / "spaced/qrels/test.jsonl", [{"query-id": "q a", "corpus-id": "doc 3%", "score": 1}])
+    metrics = ["ndcg@3", "map@200", "precision@50"]
+    options = [f"data.retrieval_metrics=[{','.join(metrics)}]", "model.rankings_dir=ranks", "data.eval.spaced=spaced"]
+    assert command(*settings, *sets, *options, "output_dir=run")[0] == 0
+    logged = metrics_of(tmp_path / "run")
+    assert "val/beir/ndcg@10" not in logged
+    for name in ("beir", "beir/with_examples", "data", "spaced"):
+        folder = tmp_path / "ranks/validation" / name
+        qrels = pytrec_eval.parse_qrel((folder / "qrels.trec").read_text().splitlines())
+        run = pytrec_eval.parse_run((folder / "run.trec").read_text().splitlines())
+        of_queries = list(map(json.loads, (folder / "queries.jsonl").read_text().splitlines()))
+        for metric in metrics:
+            expected = in_trec_eval(qrels, run, metric)
+            assert {query["query_id"]: query[metric] for query in of_queries} == pytest.approx(expected)
+            assert logged[f"val/{name}/{metric}"] == pytest.approx(np.mean(list(expected.values())), abs=1e-6)
+        if name == "beir":
+            assert qrels == {str(n): {str(key): grade for key, grade in own.items()} for n, own in enumerate(GRADES)}
+            assert {len(found) for found in run.values()} == {200}
+    assert qrels == {"q%20a": {"doc%203%25": 1}}
+
+
+def test_a_cross_encoder_as_the_model_is_warned_of(tiny_model, tmp_path):
+    transformers.AutoModelForSequenceClassification.from_pretrained(tiny_model()).save_pretrained(tmp_path)
+    with pytest.warns(ldata.DataWarning, match="is a cross-encoder.*head is dropped"):
+        ldata.EmbedObjective(tmp_path, embed_module(embed_rows(2)))
 
 
 def test_the_best_weights_are_exported_and_patience_stops_a_resumed_run(command, settings, sets, tmp_path):

@@ -3,15 +3,19 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
+from statistics import fmean
 from typing import Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ldata import Ragged, Task
 from ldata.common import Array
-from ldata.modeling import DEEPEST_RANK, RANKING_METRICS, score_rankings, spearman
+from ldata.modeling import RANKING_METRICS, deepest_rank, score_ranking, spearman
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator
+from ldata.recipes.embed_same_task.evaluation.run_files import RunFiles
 from ldata.recipes.embed_same_task.evaluation.search import Searcher
 from ldata.recipes.embed_same_task.known_positives import queries_as_passages
 from ldata.recipes.embed_same_task.tasks import EmbedKind, kind_of
@@ -28,8 +32,8 @@ class Benchmark(Protocol):
     def names(self) -> list[str]:
         """Returns the keys of `score`'s result."""
 
-    def score(self, searcher: Searcher) -> dict[str, float]:
-        """Embeds the texts and returns the metrics. All ranks must call it."""
+    def score(self, searcher: Searcher, run_files: RunFiles | None = None) -> dict[str, float]:
+        """Embeds the texts and returns the metrics. All ranks must call it. Any rankings go to `run_files`."""
 
 
 @dataclass(frozen=True)
@@ -41,39 +45,51 @@ class Retrieval:
         corpus: The passages.
         grades: For each query, the gain of each relevant index of `corpus`.
         itself: For each query, the index of its own text in `corpus`, which is not ranked unless it is relevant; or -1.
+        query_ids, document_ids: What a run file calls each query and each passage.
         is_classification: Whether the corpus is the names of classes.
+        metrics: Those of a ranking, such as "ndcg@10".
     """
 
     queries: Mapping[str, Ragged]
     corpus: Ragged
     grades: Sequence[Mapping[int, float]]
     itself: Sequence[int]
+    query_ids: Sequence[object]
+    document_ids: Sequence[object]
     is_classification: bool = False
+    metrics: Sequence[str] = RANKING_METRICS
 
     def names(self) -> list[str]:
         """Returns the keys of `score`'s result."""
-        metrics = ["class_accuracy"] if self.is_classification else RANKING_METRICS
+        metrics = ["class_accuracy"] if self.is_classification else self.metrics
         return [prefix + metric for prefix in self.queries for metric in metrics]
 
-    def score(self, searcher: Searcher) -> dict[str, float]:
+    def score(self, searcher: Searcher, run_files: RunFiles | None = None) -> dict[str, float]:
         """Returns the ranking metrics, or the accuracy of a classification, for each form of the queries."""
+        depth = deepest_rank(self.metrics)
         embeddings = torch.cat([searcher.embed_all(ids) for ids in self.queries.values()])
-        nearest = searcher.nearest(embeddings, self.corpus, DEEPEST_RANK + 1)  # one more, for the query's own text
+        nearest = searcher.nearest(embeddings, self.corpus, depth + 1)  # one more, for the query's own text
+        by_form = [values.chunk(len(self.queries)) for values in nearest]
         metrics = {}
-        for prefix, nearest_of_form in zip(self.queries, np.split(nearest, len(self.queries)), strict=True):
-            for name, value in self._score_form(nearest_of_form).items():
-                metrics[prefix + name] = value
+        for prefix, scores, indices in zip(self.queries, *by_form, strict=True):
+            rankings = [self._ranking(query, indices[query], scores[query], depth) for query in range(len(indices))]
+            of_queries = list(map(self._score_query, rankings, self.grades))
+            metrics |= {prefix + name: fmean(each[name] for each in of_queries) for name in of_queries[0]}
+            if run_files:
+                run_files.write(prefix, self.query_ids, self.document_ids, rankings, self.grades, of_queries)
         return metrics
 
-    def _score_form(self, nearest: Array) -> dict[str, float]:
-        rankings = []
-        for indices, itself, relevant in zip(nearest.tolist(), self.itself, self.grades, strict=True):
-            ranking = [index for index in indices if index != itself or index in relevant]
-            rankings.append(ranking[:DEEPEST_RANK])
+    def _ranking(self, query: int, indices: Tensor, scores: Tensor, depth: int) -> dict[int, float]:
+        """Returns the similarity of each passage that is found for a query, the best first."""
+        found = dict(zip(indices.tolist(), scores.tolist(), strict=True))
+        if self.itself[query] not in self.grades[query]:
+            found.pop(self.itself[query], None)
+        return dict(islice(found.items(), depth))
+
+    def _score_query(self, ranking: Mapping[int, float], relevant: Mapping[int, float]) -> dict[str, float]:
         if self.is_classification:
-            is_right = [ranking[0] in relevant for ranking, relevant in zip(rankings, self.grades, strict=True)]
-            return {"class_accuracy": float(np.mean(is_right))}
-        return score_rankings(rankings, self.grades)
+            return {"class_accuracy": float(next(iter(ranking)) in relevant)}
+        return score_ranking(list(ranking), relevant, self.metrics)
 
 
 @dataclass(frozen=True)
@@ -94,8 +110,8 @@ class Similarity:
         """Returns the keys of `score`'s result."""
         return [f"{prefix}spearman" for prefix in self.firsts]
 
-    def score(self, searcher: Searcher) -> dict[str, float]:
-        """Returns Spearman's correlation for each form of the first texts."""
+    def score(self, searcher: Searcher, run_files: RunFiles | None = None) -> dict[str, float]:
+        """Returns Spearman's correlation for each form of the first texts. Pairs have no ranking to write."""
         seconds = searcher.embed_all(self.seconds)
         metrics = {}
         for prefix, ids in self.firsts.items():
@@ -140,7 +156,7 @@ def from_rows(
         for prefix, ids in forms.items()
     }
     itself = [index_of.get(identity, -1) for identity in queries_as_passages(store, row_ids[first_rows]).tolist()]
-    return Retrieval(finished, corpus, list(grades.values()), itself)
+    return Retrieval(finished, corpus, list(grades.values()), itself, row_ids[first_rows].tolist(), range(len(corpus)))
 
 
 def _corpus_of_rows(

@@ -1,5 +1,6 @@
 """Scores any embedding function on the held-out rows and the evaluation sets of a data module."""
 
+import os
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,10 +12,11 @@ import torch
 from torch import Tensor
 
 from ldata import Ragged, Replicas, UserError, hooks_of, pad, pipeline_of
-from ldata.common import HELD_OUT_SPLITS, check_choice
+from ldata.common import HELD_OUT_SPLITS, check_choice, local_folder
 from ldata.modeling import evaluating, to_device
 from ldata.recipes.embed_same_task.datamodule import EmbedSameTaskDataModule
-from ldata.recipes.embed_same_task.evaluation.benchmarks import Benchmark, from_rows
+from ldata.recipes.embed_same_task.evaluation.benchmarks import Benchmark, Retrieval, from_rows
+from ldata.recipes.embed_same_task.evaluation.run_files import RunFiles
 from ldata.recipes.embed_same_task.evaluation.search import Embed, Searcher
 from ldata.recipes.embed_same_task.tasks import kind_of
 from ldata.text import ModelInputs
@@ -34,13 +36,21 @@ class RetrievalEvaluator:
         data: The data module. Nothing is read before the first call.
         trained_prompts: The instructions that the model was trained with before, by task. They only serve to warn
             about a set without one, when nothing is trained.
+        rankings_dir: A folder in which the first rank writes each retrieval set's rankings, each time anew.
     """
 
-    def __init__(self, data: EmbedSameTaskDataModule, trained_prompts: Mapping[str, str | None] | None = None) -> None:
+    def __init__(
+        self,
+        data: EmbedSameTaskDataModule,
+        trained_prompts: Mapping[str, str | None] | None = None,
+        *,
+        rankings_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
         if not isinstance(data, EmbedSameTaskDataModule):
             raise UserError(f"RetrievalEvaluator got a {type(data).__name__}. Give it an EmbedSameTaskDataModule.")
         self._data = data
         self._trained_prompts = trained_prompts or {}
+        self._rankings_dir = None if rankings_dir is None else local_folder("model.rankings_dir", rankings_dir)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_benchmarks"}
@@ -85,7 +95,10 @@ class RetrievalEvaluator:
         metrics = {}
         by_metric = defaultdict(list)
         for name, benchmark in self._benchmarks_of(split).items():
-            for metric, value in benchmark.score(searcher).items():
+            run_files = None
+            if self._rankings_dir and replicas.index == 0:
+                run_files = RunFiles(self._rankings_dir / split / name)
+            for metric, value in benchmark.score(searcher, run_files).items():
                 metrics[f"{name}/{metric}"] = value
                 by_metric[metric].append(value)
         return metrics | {metric: fmean(values) for metric, values in by_metric.items()}
@@ -105,6 +118,10 @@ class RetrievalEvaluator:
                 raise UserError(f"data.eval.{entry.name} has the name of a task. Give it another.")
             entry = replace(entry, expects_instruction=expects_instruction)
             benchmarks["validation"][entry.name] = entry.load(data.text_encoder(), self._data.cache_dir)
+        for of_split in benchmarks.values():
+            for name, benchmark in of_split.items():
+                if isinstance(benchmark, Retrieval):
+                    of_split[name] = replace(benchmark, metrics=data.retrieval_options().metrics)
         return benchmarks
 
     def _from_held_out_rows(self, split: str) -> dict[str, Benchmark]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ldata import Ragged, Replicas
-from ldata.common import Array, blocks
+from ldata.common import blocks
 
 Embed = Callable[[Ragged], Tensor]
 
@@ -44,13 +44,13 @@ class Searcher:
         indices, embeddings = (torch.cat(parts) for parts in zip(*of_all_ranks, strict=True))
         return embeddings[indices.argsort()]
 
-    def nearest(self, queries: Tensor, corpus: Ragged, count: int) -> Array:
-        """Returns [queries, up to count] indices into `corpus`, the nearest first.
+    def nearest(self, queries: Tensor, corpus: Ragged, count: int) -> Matches:
+        """Returns up to `count` matches in `corpus` for each query, the nearest first.
 
         The corpus's embeddings are never all held.
         """
         of_this_rank = top_matches(queries, self._embed_share(corpus), count)
-        return _merge(self.replicas.gather_lists([of_this_rank]), count).indices.numpy()
+        return _merge(self.replicas.gather_lists([of_this_rank]), count)
 
     def _embed_share(self, texts: Ragged) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields the indices and the embeddings of each of this rank's blocks. A block has texts of similar lengths."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from ldata import Ragged, Source, UserError
 from ldata.common import SPLITS, check_choice, warn
+from ldata.modeling import RANKING_METRICS
 from ldata.recipes.embed_same_task.evaluation.benchmarks import PLAIN, WITH_EXAMPLES, Benchmark, Retrieval, Similarity
 from ldata.recipes.embed_same_task.reading import recognition
 from ldata.recipes.embed_same_task.reading.joins import JoinedIds
@@ -30,14 +31,16 @@ class _Query(NamedTuple):
     text: str
     prompt: str | None
     grades: Mapping[str, float]
+    id: object
 
 
 @dataclass(frozen=True)
 class RetrievalOptions:
-    """The data module's `eval` and `retrieval_eval_rows`."""
+    """The data module's `eval`, `retrieval_eval_rows` and `retrieval_metrics`."""
 
     sets: Sequence["EvaluationSet"]
     held_out_rows: int
+    metrics: Sequence[str] = RANKING_METRICS
 
 
 @dataclass(frozen=True)
@@ -121,9 +124,11 @@ class EvaluationSet:
 
     def _from_judgements(self, encoder: TextEncoder, item: JoinedIds, examples: _Examples | None) -> Retrieval:
         corpus, rows = item.judgements(self._column_map())
-        queries = [_Query(text, self.prompt, grades) for text, grades in self._sound_rows(item, rows)]
+        queries = []
+        for number, (query_id, text, grades) in enumerate(self._sound_rows(item, rows)):
+            queries.append(_Query(text, self.prompt, grades, number if query_id is None else query_id))
         self._check_not_empty(queries)
-        return self._retrieval(encoder, queries, corpus, examples, NORMAL)
+        return replace(self._retrieval(encoder, queries, corpus, examples, NORMAL), document_ids=list(corpus))
 
     def _from_records(self, encoder: TextEncoder, inputs: Sequence[Input], examples: _Examples | None) -> Retrieval:
         records = list(self._read_records(inputs))
@@ -131,7 +136,7 @@ class EvaluationSet:
         grades_by_query: dict[tuple[str, str | None], dict[str, float]] = defaultdict(dict)
         for record in records:
             grades_by_query[record.query, self.prompt or record.prompt] |= dict.fromkeys(record.pos, 1.0)
-        queries = [_Query(text, prompt, grades) for (text, prompt), grades in grades_by_query.items()]
+        queries = [_Query(*key, grades, number) for number, (key, grades) in enumerate(grades_by_query.items())]
         corpus = {text: text for record in records for text in record.pos + record.neg}  # each text is its own key
         return self._retrieval(encoder, queries, corpus, examples, records[0].type or NORMAL)
 
@@ -159,7 +164,9 @@ class EvaluationSet:
         is_classification = task_type == CLASS
         itself = [-1 if is_classification else index_of_text.get(text, -1) for text in texts]
         forms = self._query_forms(encoder, texts, prompts, examples)
-        return Retrieval(forms, passages, grades, itself, is_classification)
+        return Retrieval(
+            forms, passages, grades, itself, [query.id for query in queries], range(len(corpus)), is_classification
+        )
 
     def _query_forms(
         self, encoder: TextEncoder, texts: Sequence[str], prompts: Sequence[str | None], examples: _Examples | None

@@ -175,7 +175,7 @@ class JoinedIds(DerivedInput):
     def judgements(self, columns: ColumnMap) -> tuple[dict[str, str], Iterator[tuple[int, Any]]]:
         """Returns the corpus and the numbered rows, for evaluation.
 
-        Each row is a `BadRow`, or else the pair of its query's text and the grades of its positives by their ids.
+        Each row is a `BadRow`, or else its query's id, if any, its text, and the grades of its positives by their ids.
         """
         corpus = self.corpus()
         queries = _read_texts(self.others[self.corpora :], None)
@@ -186,7 +186,7 @@ class JoinedIds(DerivedInput):
             row = _with_texts(ids, queries, corpus)
             if isinstance(row, BadRow):
                 return row
-            return row[shape_of(row).query or "query"], dict(zip(ids.pos, ids.grades, strict=True))
+            return ids.query, row[shape_of(row).query or "query"], dict(zip(ids.pos, ids.grades, strict=True))
 
         return corpus, ((number, query_and_grades(ids)) for number, ids in self._read_ids(columns))
 
