@@ -183,7 +183,7 @@ def _without_unused_newer_options(make: partial[Any]) -> partial[Any]:
     own = inspect.signature(make.func).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values()):
         return make
-    defaults = {}
+    defaults: dict[str, Any] = {}
     for base in filter(is_part_of_ldata, reversed(make.func.__mro__[1:])):
         defaults |= {name: parameter.default for name, parameter in inspect.signature(base).parameters.items()}
     options = {}

@@ -70,7 +70,7 @@ class Retrieval:
         embeddings = torch.cat([searcher.embed_all(ids) for ids in self.queries.values()])
         nearest = searcher.nearest(embeddings, self.corpus, depth + 1)  # one more, for the query's own text
         by_form = [values.chunk(len(self.queries)) for values in nearest]
-        metrics = {}
+        metrics: dict[str, float] = {}
         for prefix, scores, indices in zip(self.queries, *by_form, strict=True):
             rankings = [self._ranking(query, indices[query], scores[query], depth) for query in range(len(indices))]
             of_queries = list(map(self._score_query, rankings, self.grades))
