@@ -24,6 +24,8 @@ retrieval_metrics: null  # such as [ndcg@10,map@100]; null: ndcg@10, mrr@10, rec
 positive_score: null  # the least score of a pair that matches; null: 0.8 of a scale that ends at 1 or at 5
 labels_as: auto  # for rows of text and label: classification or clustering
 
+query_prefix: null  # such as "query: ", in place of the prompts and the template below
+passage_prefix: null
 use_prompts: true
 use_special_tokens: true
 query_instruction_for_retrieval: null  # for rows without a prompt

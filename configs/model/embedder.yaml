@@ -3,7 +3,7 @@ _target_: ldata.EmbedObjective
 name: sentence-transformers/all-MiniLM-L6-v2
 lr: 2e-5
 dropout: null  # null: the model's own
-sentence_pooling_method: null  # cls, mean or last_token; null: the model's own
+sentence_pooling_method: null  # such as cls, mean, last_token or max; null: the model's own, with its Dense layers
 temperature: 0.02
 normalized: true
 negatives_cross_device: true

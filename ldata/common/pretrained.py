@@ -88,16 +88,21 @@ class Pretrained:
         """Returns the entries of `from_pretrained` that change what is made of the files."""
         return {key: value for key, value in self.from_pretrained.items() if key not in LOCATION_ARGUMENTS}
 
-    def read_json(self, file: str) -> Any:
-        """Returns the content of one of its files, or None if that cannot be had."""
+    def find_file(self, file: str) -> Path | None:
+        """Returns the local path of one of its files, which is downloaded if need be, or None if it cannot be had."""
         from transformers.utils import cached_file
 
         try:
             path = cached_file(self.name, file, **self.file_arguments())
         except (OSError, ValueError):  # if the whole name is wrong, loading says so
             return None
+        return Path(path) if path else None
+
+    def read_json(self, file: str) -> Any:
+        """Returns the content of one of its files, or None if that cannot be had."""
+        path = self.find_file(file)
         try:
-            return json.loads(Path(path).read_bytes()) if path else None
+            return json.loads(path.read_bytes()) if path else None
         except ValueError as error:
             raise UserError(f"{file} of {self} is no JSON ({first_line(error)}). Restore the file.") from error
 

@@ -21,7 +21,9 @@ from .models import load_model as load_model
 from .models import load_weights as load_weights
 from .models import loading_onto as loading_onto
 from .pooling import POOLING_METHODS as POOLING_METHODS
+from .pooling import count_dense_layers as count_dense_layers
 from .pooling import pool as pool
+from .pooling import read_dense_layers as read_dense_layers
 from .pooling import read_pooling as read_pooling
 from .pooling import write_pooling as write_pooling
 from .ranking import DEEPEST_RANK as DEEPEST_RANK

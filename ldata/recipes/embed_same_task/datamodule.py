@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +27,7 @@ from ldata import (
     hook,
     pipeline_of,
 )
-from ldata.common import SPLITS, Array, check_choice, check_int, check_number
+from ldata.common import SPLITS, Array, check_choice, check_int, check_number, warn
 from ldata.datamodule import Collator, RowView
 from ldata.modeling import RANKING_METRICS, deepest_rank
 from ldata.recipes.embed_same_task.checks import check_collator, check_company, count_tasks
@@ -98,6 +98,9 @@ class EmbedSameTaskDataModule(DataModule):
         icl_suffix_str: Replaces the template's `\\n<response>`.
         passage_instruction_for_retrieval: An instruction for the passages that are not templated like queries.
         passage_instruction_format: Joins that instruction and a passage.
+        query_prefix: A plain text before every query, such as e5's "query: ". It replaces the template, the rows'
+            prompts and, unless the collator's `max_examples` is set, the in-context examples.
+        passage_prefix: The same for the passages that are not templated like queries.
         **options: See `DataModule`.
     """
 
@@ -126,13 +129,19 @@ class EmbedSameTaskDataModule(DataModule):
         icl_suffix_str: str | None = None,
         passage_instruction_for_retrieval: str | None = None,
         passage_instruction_format: str = "{}{}",
+        query_prefix: str | None = None,
+        passage_prefix: str | None = None,
         **options: Any,
     ) -> None:
         sampler, collator = sampler or SameTaskSampler(), collator or InContextCollator()
+        if query_prefix is not None and isinstance(collator, InContextCollator) and collator.max_examples is None:
+            collator = replace(collator, max_examples=0)
         super().__init__(source, tokenizer, sampler=sampler, collator=collator, **options)
         template = Template.from_options(
             use_prompts,
             use_special_tokens,
+            query_prefix,
+            passage_prefix,
             query_instruction_for_retrieval=query_instruction_for_retrieval,
             query_instruction_format=query_instruction_format,
             icl_suffix_str=icl_suffix_str,
@@ -153,6 +162,7 @@ class EmbedSameTaskDataModule(DataModule):
         self.__retrieval = RetrievalOptions(sets, retrieval_eval_rows, tuple(dict.fromkeys(metrics)))
         self.__renderer = Renderer(template, self.tokenizer)
         self.__group_sizes = GroupSizes(train_group_size, symmetric_train_group_size, max_class_neg)
+        self.__query_prefix = query_prefix
         self.__positive_score = positive_score
         self.__labels_as = labels_as
         self.__max_stored_negatives = max_stored_negatives
@@ -222,6 +232,9 @@ class EmbedSameTaskDataModule(DataModule):
 
     @hook
     def make_tasks(self, store: Store, options: Mapping[str, Any]) -> list[Task]:
+        prompted = [name for name in options if options[name].prompt is not None]
+        if prompted and not self.__renderer.template.use_prompts:
+            warn(f"data.tasks.{prompted[0]}.prompt is not used under data.use_prompts=false or data.query_prefix.")
         facts, sizes = read_row_facts(store), self.__group_sizes
         return [describe_task(name, facts[name], store, options[name], sizes, self.__renderer) for name in options]
 
@@ -271,6 +284,8 @@ class EmbedSameTaskDataModule(DataModule):
     @hook
     def describe_report(self, report: Mapping[str, Any]) -> Summary:
         lines = []
+        if self.__query_prefix is not None:
+            lines.append(f"data.query_prefix puts {self.__query_prefix!r} before every query, in place of any prompt")
         if report.get("negatives_left_out"):
             lines.append(f"data.max_stored_negatives leaves out {report['negatives_left_out']:,} negatives")
         return Summary(lines, _TASK_COLUMNS)

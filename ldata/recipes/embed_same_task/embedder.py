@@ -88,12 +88,21 @@ def write_embedder(folder: Path, encoder: Encoder, texts: TextEncoder, prompts: 
     lengths = texts.lengths
     module = write_tokenizer_and_prompts(folder, texts, prompts, normalized=encoder.normalized)
     longest = max(lengths.query_max_len, lengths.passage_max_len)
-    write_pooling(folder, encoder.pooling, encoder.width, normalized=encoder.normalized, max_length=longest, **module)
+    write_pooling(
+        folder,
+        encoder.pooling,
+        encoder.hidden_size,
+        normalized=encoder.normalized,
+        max_length=longest,
+        dense_layers=encoder.dense_layers,
+        **module,
+    )
     settings = {
         "template": asdict(texts.renderer.template),
         "prompts": prompts,
         **{name: getattr(lengths, name) for name in _LENGTHS if hasattr(lengths, name)},
-        "sentence_pooling_method": encoder.pooling,
+        # None stands for the folder's own modules, as a method that is named would leave the Dense layers out.
+        "sentence_pooling_method": None if encoder.dense_layers else encoder.pooling,
         "normalized": encoder.normalized,
     }
     write_settings(folder, _RECIPE, settings)

@@ -3,7 +3,7 @@
 import inspect
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,17 @@ from torch import Tensor
 
 from ldata import Pretrained, Ragged, UserError
 from ldata.common import Array, check_choice, check_flag, warn
-from ldata.modeling import POOLING_METHODS, Backbone, MicroBatch, load_model, pool, read_pooling, to_device
+from ldata.modeling import (
+    POOLING_METHODS,
+    Backbone,
+    MicroBatch,
+    count_dense_layers,
+    load_model,
+    pool,
+    read_dense_layers,
+    read_pooling,
+    to_device,
+)
 from ldata.text import ModelInputs
 
 TOKENS_WITHOUT_GRADIENT = 1 << 14  # in one pass
@@ -42,10 +52,11 @@ def arrange(parts: Sequence[EncoderInput], embeddings: Sequence[Tensor], wanted:
 
 
 class Encoder(torch.nn.Module):
-    """A Hugging Face model with its pooling.
+    """A Hugging Face model with its pooling, and the Dense layers that follow it in a sentence-transformers model.
 
     Args:
-        pooling: By default what the model's sentence-transformers config says, or else what suits the model.
+        pooling: By default what the model's sentence-transformers config says, or else what suits the model. A method
+            that is given replaces the model's Dense layers too, since those were trained on its own pooling.
         normalized: Whether embeddings have length 1.
     """
 
@@ -58,7 +69,8 @@ class Encoder(torch.nn.Module):
         dtype: str = "float32",
     ) -> None:
         super().__init__()
-        check_choice("model.sentence_pooling_method", pooling, (*POOLING_METHODS, None))
+        for method in pooling.split("+") if isinstance(pooling, str) else [pooling]:
+            check_choice("model.sentence_pooling_method", method, (*POOLING_METHODS, None))
         check_flag("model.normalized", normalized)
         self.model = load_model(name, dropout, dtype)
         if any(kind.endswith("ForSequenceClassification") for kind in self.model.config.architectures or ()):
@@ -67,9 +79,10 @@ class Encoder(torch.nn.Module):
                 "which it was not trained for. Choose an embedding model, or give this one as mine.cross_encoder."
             )
         is_causal = any(getattr(module, "is_causal", False) is True for module in self.model.modules())
-        self.pooling = pooling or read_pooling(name) or ("last_token" if is_causal else "mean")
+        self.pooling = pooling or read_pooling(name, allows_dense=True) or ("last_token" if is_causal else "mean")
         self.normalized = normalized
-        if is_causal and self.pooling == "cls":
+        methods = self.pooling.split("+")
+        if is_causal and "cls" in methods:
             raise UserError(
                 f"model.sentence_pooling_method=cls reads the first token, which in the causal model {name} sees no "
                 "other. Use last_token or mean."
@@ -80,7 +93,15 @@ class Encoder(torch.nn.Module):
         self._arguments = {"use_cache": False} if takes_cache else {}
         # A model that also sees images has the sizes of its text part in a config of their own.
         text_config = self.model.config.get_text_config()
-        self.width: int = text_config.hidden_size
+        self.hidden_size: int = text_config.hidden_size
+        self.width = len(methods) * self.hidden_size
+        self.dense_layers: Any = torch.nn.Sequential()
+        if pooling is None:
+            self.dense_layers = read_dense_layers(name, self.width).to(self.model.device)
+        elif count_dense_layers(name):
+            warn(f"The Dense layers of {name} are left out. To keep them, remove model.sentence_pooling_method.")
+        if self.dense_layers:
+            self.width = self.dense_layers[-1].linear.out_features
         self.backbone = Backbone(self.model)
         self.backbone.try_unpadded(torch.arange(200, 232) % text_config.vocab_size)
 
@@ -100,6 +121,8 @@ class Encoder(torch.nn.Module):
         if micro_batch.is_padded:
             hidden = hidden.index_select(0, to_device(micro_batch.places(), device))
         pooled = pool(hidden, to_device(torch.from_numpy(micro_batch.lengths), device), self.pooling)
+        with torch.autocast(device.type, enabled=False):  # the layers are small, and the loss magnifies any rounding
+            pooled = self.dense_layers(pooled)
         return torch.nn.functional.normalize(pooled, dim=-1) if self.normalized else pooled
 
     @torch.no_grad()

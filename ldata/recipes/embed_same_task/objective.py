@@ -40,8 +40,8 @@ class EmbedObjective(Objective):
     Args:
         name: A Hub id or folder.
         data: The data module, for its tokenizer, template, lengths and task names.
-        sentence_pooling_method: "cls", "mean" or "last_token". By default what the model's sentence-transformers
-            config says, or else the last token of a causal model and the mean of any other.
+        sentence_pooling_method: One of `POOLING_METHODS`, or several as in "cls+mean". By default the pooling and
+            Dense layers of a sentence-transformers model, else the last token of a causal model, and else the mean.
         temperature: Divides the similarities.
         normalized: Whether embeddings have length 1. False also sets the temperature to 1.
         negatives_cross_device: Whether in-batch negatives come from all ranks, as they would on one.

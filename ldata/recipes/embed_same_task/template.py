@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from ldata import Ragged, Tokenizer, UserError
-from ldata.common import Array, check_flag
+from ldata.common import Array, check_flag, warn
 
 _MARKERS = ("<instruct>", "<query>", "<response>")
 _WITH_MARKERS = ("<instruct>{}\n<query>{}", "\n<response>")
@@ -26,14 +26,32 @@ class Template:
     passage_instruction_format: str
 
     @staticmethod
-    def from_options(use_prompts: bool, use_special_tokens: bool, **texts: str | None) -> "Template":
+    def from_options(
+        use_prompts: bool,
+        use_special_tokens: bool,
+        query_prefix: str | None = None,
+        passage_prefix: str | None = None,
+        **texts: str | None,
+    ) -> "Template":
         """Checks the data module's options and fills in their defaults. Raises `UserError` if one is invalid.
 
         Args:
-            **texts: The five options that are strings, by name.
+            query_prefix: Stands for an instruction that all queries get, with nothing around it.
+            passage_prefix: The same for passages.
+            **texts: The five other options that are strings, by name.
         """
         check_flag("data.use_prompts", use_prompts)
         check_flag("data.use_special_tokens", use_special_tokens)
+        if query_prefix is not None:
+            texts |= _as_prefix("query", query_prefix, texts) | {"icl_suffix_str": ""}
+            use_prompts = False
+        elif texts["query_instruction_format"] is None and str(texts["query_instruction_for_retrieval"]).endswith(" "):
+            warn(
+                "data.query_instruction_for_retrieval ends in a space as a prefix does, but goes into a template with "
+                "further text around it. For a plain prefix such as e5's, set data.query_prefix instead."
+            )
+        if passage_prefix is not None:
+            texts |= _as_prefix("passage", passage_prefix, texts)
         query_format, suffix = _WITH_MARKERS if use_special_tokens else _WITHOUT_MARKERS
         defaults = {"query_instruction_format": query_format, "icl_suffix_str": suffix}
         options: dict = {name: _text_option(name, text, defaults.get(name)) for name, text in texts.items()}
@@ -170,6 +188,16 @@ def cut(ids: Ragged, limit: int, ending: Array, has_ending: Array) -> list[Ragge
     loses_ending = has_ending & (ids.lengths > limit)
     heads = ids.head(np.where(loses_ending, limit - len(ending), limit))
     return [heads, Ragged.repeat(ending, len(ids)).only(loses_ending)]
+
+
+def _as_prefix(side: str, prefix: str, texts: dict[str, str | None]) -> dict[str, str | None]:
+    """Returns the options that put a plain prefix before each "query" or "passage". They must not be set already."""
+    instruction, pattern = f"{side}_instruction_for_retrieval", f"{side}_instruction_format"
+    replaced = (instruction, pattern, "icl_suffix_str") if side == "query" else (instruction, pattern)
+    for name in replaced:
+        if texts[name] not in (None, "", "{}{}"):
+            raise UserError(f"data.{side}_prefix replaces the template, so data.{name} is not used. Remove one.")
+    return {instruction: _text_option(f"{side}_prefix", prefix, None), pattern: "{}{}"}
 
 
 def _text_option(name: str, text: str | None, default: str | None) -> str | None:

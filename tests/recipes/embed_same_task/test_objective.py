@@ -243,8 +243,10 @@ def test_pooling_comes_from_the_models_own_config(make, tiny_model, tmp_path):
     assert pooling({"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False}) == "cls"
     assert pooling({"pooling_mode": "lasttoken"}) == "last_token"
     assert pooling({"pooling_mode": "max"}, sentence_pooling_method="mean") == "mean"
-    with pytest.raises(ldata.UserError, match=r"pooling_mode_max_tokens.*model\.sentence_pooling_method"):
-        pooling({"pooling_mode_max_tokens": True})
+    with pytest.raises(ldata.UserError, match=r"pooling_mode_median.*model\.sentence_pooling_method"):
+        pooling({"pooling_mode_median": True})
+    # sentence-transformers joins flags in an order of its own, whatever that of the file.
+    assert pooling({"pooling_mode_mean_tokens": True, "pooling_mode_max_tokens": True}) == "max+mean"
 
 
 @pytest.mark.parametrize(

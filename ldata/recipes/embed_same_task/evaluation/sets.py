@@ -93,7 +93,10 @@ class EvaluationSet:
     def load(self, encoder: TextEncoder, cache_dir: Path) -> Benchmark:
         """Reads and tokenises the set. Returns a `Similarity` for scored pairs, and a `Retrieval` for anything else."""
         if self.prompt is not None and not encoder.renderer.template.use_prompts:
-            raise UserError(f"data.eval.{self.name}.prompt is not used under data.use_prompts=false. Remove one.")
+            raise UserError(
+                f"data.eval.{self.name}.prompt is not used under data.use_prompts=false or data.query_prefix. "
+                "Remove one."
+            )
         try:
             return self._load(encoder, cache_dir)
         except UserError as error:
