@@ -16,7 +16,7 @@ def main(config: DictConfig) -> None:
     from ldata.datamodule.base import pipeline_of
     from ldata.recipes.embed_same_task.mining import Miner
     from ldata.recipes.embed_same_task.objective import EmbedObjective
-    from ldata.runner.assembly import build_objective, start_from
+    from ldata.runner.assembly import build_objective, check_template, start_from
 
     options = build(config, "mine")
     data = build(config, "data")
@@ -25,6 +25,7 @@ def main(config: DictConfig) -> None:
     if not isinstance(objective, EmbedObjective):
         raise UserError("ldata.mine finds negatives for +data=embed_same_task. Choose no other recipe.")
     start_from(config, objective)
+    check_template(config, data)
     uses_gpu = torch.cuda.is_available() and config.trainer.accelerator != "cpu"
     device = torch.device("cuda" if uses_gpu else "cpu")
     miner = Miner(options, data, objective.encoder, device)

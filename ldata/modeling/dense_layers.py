@@ -1,13 +1,15 @@
 """The Dense module of sentence-transformers, which some embedders apply after their pooling, and its files."""
 
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.modeling_utils import load_state_dict
 
-from ldata.common.errors import UserError
+from ldata.common.errors import UserError, first_line
 from ldata.common.files import write_json
 from ldata.common.pretrained import Pretrained
 
@@ -61,7 +63,10 @@ class Dense(nn.Module):
         if not name.startswith("torch.nn.") or not (isinstance(activation, type) and issubclass(activation, nn.Module)):
             raise UserError(f"{place} has the activation {name}, which is no module of torch.nn. {_FIX}")
         layer = cls(config, activation())
-        layer.load_state_dict(load_state_dict(str(weights)))
+        try:
+            layer.load_state_dict(load_state_dict(str(weights)))
+        except (OSError, RuntimeError, SafetensorError, UnpicklingError) as error:
+            raise UserError(f"{weights} does not load ({first_line(error)}). Restore the file.") from error
         return layer
 
     def write(self, folder: Path) -> None:

@@ -56,6 +56,4 @@ def warn_about_other_template(folder: Path, settings: Mapping[str, Any]) -> None
         if name in settings and settings[name] != value
     ]
     if overrides:
-        warn(
-            f"{folder} was trained with another template. To evaluate it as it was trained, set {', '.join(overrides)}."
-        )
+        warn(f"{folder} was trained with another template. To use it as it was trained, set {', '.join(overrides)}.")

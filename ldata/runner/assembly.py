@@ -21,6 +21,7 @@ from ldata.common.files import local_folder
 from ldata.common.randomness import derive_key
 from ldata.datamodule.base import DataModule, pipeline_of
 from ldata.datamodule.lightning_internals import start_method
+from ldata.modeling.exports import warn_about_other_template
 from ldata.modeling.models import loading_onto
 from ldata.objectives.base import Objective
 from ldata.objectives.strategies import check_strategy
@@ -103,6 +104,12 @@ def start_from(config: DictConfig, objective: Objective) -> None:
     """Loads the weights of the checkpoint `init_from` into the objective, if that setting is given."""
     if config.init_from:
         load_weights(Path(str(config.init_from)).expanduser(), objective)
+
+
+def check_template(config: DictConfig, data: DataModule) -> None:
+    """Warns if `model.name` is an export that was trained with another template than the data module has."""
+    if name := config.model.get("name"):
+        warn_about_other_template(Path(str(name)).expanduser(), pipeline_of(data).settings.template)
 
 
 def choose_output_dir(config: DictConfig) -> Path:

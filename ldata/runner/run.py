@@ -13,11 +13,18 @@ from ldata.common import ranks
 from ldata.common.errors import UserError, first_line
 from ldata.datamodule.base import DataModule, pipeline_of, use_only_for_evaluation
 from ldata.modeling.devices import tf32
-from ldata.modeling.exports import warn_about_other_template
 from ldata.objectives.base import Objective
 from ldata.objectives.sizing import ways_to_save_memory
 from ldata.runner import cluster, hardware, outputs
-from ldata.runner.assembly import assemble, build_objective, check_intervals, choose_output_dir, start, start_from
+from ldata.runner.assembly import (
+    assemble,
+    build_objective,
+    check_intervals,
+    check_template,
+    choose_output_dir,
+    start,
+    start_from,
+)
 from ldata.runner.best import BestCheckpoint
 from ldata.runner.checkpoints import check_resume, find_resume, follow_checkpoint, load_weights
 from ldata.runner.config import build
@@ -89,6 +96,7 @@ def _train(config: DictConfig) -> None:
         check_resume(checkpoint, data, objective)
     else:
         start_from(config, objective)
+        check_template(config, data)
     if trainer.is_global_zero:
         print_summary(data)
         log.info("%s", hardware.describe(trainer, objective, data.num_workers))
@@ -125,7 +133,7 @@ def _evaluate(config: DictConfig) -> None:
     objective = build_objective(config, data, trainer.strategy.root_device)
     _set_up(data, "test")
     start_from(config, objective)
-    warn_about_other_template(Path(str(config.model.name)).expanduser(), pipeline_of(data).settings.template)
+    check_template(config, data)
     if trainer.is_global_zero:
         log.info("%s", hardware.describe(trainer, objective, data.num_workers))
         _log_what_is_measured(data)

@@ -66,7 +66,10 @@ class Embedder:
             prompt: The instruction that the rows of the task had. See `prompts`.
             examples: (query, response) pairs. As many of the first as fit go before each query.
         """
-        if self._texts.renderer.template.instruction(prompt) is None and all(self.prompts.values()):
+        instruction = self._texts.renderer.template.instruction(prompt)
+        if prompt is not None and prompt != instruction:
+            warn("`prompt` is not used, as the model was trained with data.query_prefix or data.use_prompts=false.")
+        if instruction is None and all(self.prompts.values()):
             warn("The model was trained with instructions, and these queries have none. Pass one of `prompts`.")
         _refuse_single_string(texts)
         if len(texts) == 0:

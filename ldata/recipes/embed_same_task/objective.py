@@ -95,7 +95,9 @@ class EmbedObjective(Objective):
         self.__collator = data.collator
         self.__contrast = Contrast(self.temperature, normalized, kd_loss_type, mrl_dims)
         self.__holds_one_sub_batch = bool(data.collator.sub_batch_size) and self.micro_batch_tokens is None
-        trained_prompts = settings_if_export(Path(name).expanduser()).get("prompts")
+        exported = settings_if_export(Path(name).expanduser())
+        # If one instruction stood for all prompts, as a prefix does, then no set needs a prompt of its own.
+        trained_prompts = exported.get("prompts") if exported.get("template", {}).get("use_prompts") else None
         self.__evaluator = RetrievalEvaluator(data, trained_prompts, rankings_dir=rankings_dir)
         self.__masked: dict[str, Tensor] = {}
         new_tokens = fit_vocabulary(self.encoder.model, data.tokenizer)

@@ -10,6 +10,7 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import ldata
+from ldata import mine
 from ldata.modeling import POOLING_METHODS, pool, read_pooling
 from tests.support import embed_module, embed_rows, final_weights, unpadded, write_rows
 
@@ -139,6 +140,9 @@ def test_what_ldata_cannot_reproduce_is_refused(save_base, layers, options, mess
 def test_a_damaged_dense_layer_is_named(save_base):
     base = save_base(*HEADS["root"])
     config = Path(base, "2_Dense/config.json")
+    Path(base, "2_Dense/model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(ldata.UserError, match=r"2_Dense/model\.safetensors does not load"):
+        ldata.EmbedObjective(base, data_for(base))
     config.write_text(json.dumps(json.loads(config.read_text()) | {"activation_function": "my_code.Swish"}))
     with pytest.raises(ldata.UserError, match=r"the activation my_code\.Swish"):
         ldata.EmbedObjective(base, data_for(base))
@@ -171,6 +175,21 @@ def test_two_prefixes_give_the_texts_that_a_model_such_as_e5_expects(tiny_model,
         embedder.embed_queries(TEXTS), peer.encode([f"query: {text}" for text in TEXTS], convert_to_tensor=True)
     )
     assert_equal(embedder.embed_passages(TEXTS), theirs(tmp_path / "export"))
+
+
+def test_an_export_that_is_used_without_its_prefix_is_warned_of(tiny_model, command, tmp_path):
+    source = write_rows(tmp_path / "rows.jsonl", embed_rows(8, negatives=0))
+    data = ldata.EmbedSameTaskDataModule(source, tiny_model(), split=ldata.NoSplit(), query_prefix="query: ")
+    ldata.EmbedObjective(tiny_model(), data).export(tmp_path / "export")
+    with pytest.warns(ldata.DataWarning, match="`prompt` is not used"):
+        ldata.Embedder.load(tmp_path / "export").embed_queries(TEXTS, prompt="Other: ")
+
+    settings = [f"data.source.path={source}", "data/split=none", f"model.name={tmp_path}/export"]
+    message = 'another template.*data.query_instruction_for_retrieval="query: "'
+    with pytest.warns(ldata.DataWarning, match=message):
+        command("+data=embed_same_task", *settings, "trainer.max_steps=1", f"output_dir={tmp_path}/run")
+    with pytest.warns(ldata.DataWarning, match=message):
+        command(*settings, f"mine.output={tmp_path}/mined.jsonl", main=mine.main, choices=mine.CHOICES)
 
 
 def test_options_that_a_prefix_would_overrule_are_named(tmp_path):

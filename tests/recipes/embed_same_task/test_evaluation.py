@@ -15,6 +15,7 @@ from scipy.stats import spearmanr
 import ldata
 from ldata import evaluate
 from ldata.modeling.ranking import score_rankings, spearman
+from ldata.recipes.embed_same_task.evaluation.run_files import RunFiles
 from tests.ranks import run_on_two_ranks
 from tests.support import BYTE_BPE, WORDS, embed_module, embed_rows, final_weights, metrics_of, write_rows
 
@@ -186,6 +187,12 @@ def test_trec_eval_gives_the_logged_figures_from_the_run_files(command, settings
             assert qrels == {str(n): {str(key): grade for key, grade in own.items()} for n, own in enumerate(GRADES)}
             assert {len(found) for found in run.values()} == {200}
     assert qrels == {"q%20a": {"doc%203%25": 1}}
+
+
+def test_fractional_grades_in_run_files_are_warned_of(tmp_path):
+    with pytest.warns(ldata.DataWarning, match="fractional grades"):
+        RunFiles(tmp_path).write("", ["q"], ["d"], [{0: 0.3}], [{0: 0.9}], [{"ndcg@10": 1.0}])
+    assert (tmp_path / "qrels.trec").read_text() == "q 0 d 0.9\n"
 
 
 def test_a_cross_encoder_as_the_model_is_warned_of(tiny_model, tmp_path):

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from ldata import UserError
-from ldata.common import open_whole
+from ldata.common import open_whole, warn
 
 _NOT_IN_AN_ID = re.compile(r"[\s%]")  # white space divides a line's fields
 
@@ -34,6 +34,8 @@ class RunFiles:
             prefix: That of the metrics, such as "with_examples/", which makes a subfolder.
             rankings: The similarity of each document that was found, by its index and the best first.
         """
+        if any(grade != int(grade) for relevant in grades for grade in relevant.values()):
+            warn(f"{self.folder.name} has fractional grades, and trec_eval reads only whole ones. Scale them first.")
         queries = list(map(_as_field, query_ids))
         run = (
             f"{query} Q0 {_as_field(document_ids[index])} {rank} {score:.9g} ldata"
