@@ -178,13 +178,14 @@ def _without_unused_newer_options(make: partial[Any]) -> partial[Any]:
 
     A constructor that lists its arguments thus goes on working when a later release adds keys to the config.
     """
-    if not isinstance(make.func, type):
+    bases = list(filter(is_part_of_ldata, make.func.__mro__[1:])) if isinstance(make.func, type) else []
+    if not bases:
         return make
     own = inspect.signature(make.func).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in own.values()):
         return make
     defaults: dict[str, Any] = {}
-    for base in filter(is_part_of_ldata, reversed(make.func.__mro__[1:])):
+    for base in reversed(bases):
         defaults |= {name: parameter.default for name, parameter in inspect.signature(base).parameters.items()}
     options = {}
     for name, value in make.keywords.items():
