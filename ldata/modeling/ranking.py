@@ -48,7 +48,8 @@ def score_ranking(
     ranking: Sequence[int], relevant: Mapping[int, float], metrics: Sequence[str] = RANKING_METRICS
 ) -> dict[str, float]:
     """Returns each metric for one query, given the documents that were found and the gain of each relevant one."""
-    gain_at_rank = {rank: relevant[document] for rank, document in enumerate(ranking, 1) if document in relevant}
+    found = ranking[: deepest_rank(metrics)]
+    gain_at_rank = {rank: relevant[document] for rank, document in enumerate(found, 1) if document in relevant}
     scores = {}
     for name in metrics:
         measure, _, cutoff = name.partition("@")

@@ -74,6 +74,8 @@ def test_every_measure_at_any_cut_off_is_trec_evals(grades, ranking, cutoff):
 def test_an_unknown_metric_is_refused(metrics):
     with pytest.raises(ldata.UserError, match=r"data.retrieval_metrics is .*such as \[ndcg@10,map@100\]"):
         embed_module(embed_rows(2), retrieval_metrics=metrics)
+    with pytest.raises(ldata.UserError, match="metrics is"):
+        score_rankings([[0]], [{0: 1}], metrics)
 
 
 @given(pairs=st.lists(st.tuples(st.integers(0, 4), st.integers(0, 4))))
