@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ldata.common.errors import UserError, first_line
-from ldata.common.pretrained import Pretrained
+from ldata.common.pretrained import ADAPTER_CONFIG, Pretrained
 from ldata.modeling.adapter_exports import merged_copy, tied_names, write_adapter
 from ldata.modeling.lora import LoRA, WantedTokens, add_targets, continued_config, new_config
 from ldata.modeling.models import missing_weights
@@ -191,7 +191,7 @@ class Adapter:
         """Returns whether the adapter can do without the appended rows, and so fits its base as that is."""
         if not self._appended or not set(self._appended) <= set(idle_tokens) or self._weights_that_the_base_lacks():
             return False
-        if self._base.adapter and self._base.adapter.read_json("adapter_config.json").get("trainable_token_indices"):
+        if self._base.adapter and self._base.adapter.read_json(ADAPTER_CONFIG).get("trainable_token_indices"):
             return False  # an earlier run may have trained them
         for name, ids in self._rows.items():
             places = [place for place, index in enumerate(ids) if index in self._appended]

@@ -52,9 +52,9 @@ class Dense(nn.Module):
         weights = model.find_file(f"{path}/{_WEIGHTS}") or model.find_file(f"{path}/{_OLDER_WEIGHTS}")
         if config is None or weights is None:
             raise UserError(f"{place} lacks its config.json or its {_WEIGHTS}. {_FIX}")
-        if {config.get("module_input_name") or _EMBEDDING, config.get("module_output_name") or _EMBEDDING} != {
-            _EMBEDDING
-        }:
+        input_name = config.get("module_input_name") or _EMBEDDING
+        output_name = config.get("module_output_name") or _EMBEDDING
+        if input_name != _EMBEDDING or output_name != _EMBEDDING:
             raise UserError(f"{place} does not turn the pooled embedding into the final one. {_FIX}")
         if config["in_features"] != width:
             raise UserError(f"{place} takes {config['in_features']} dimensions, and would get {width}. {_FIX}")

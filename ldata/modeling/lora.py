@@ -85,7 +85,7 @@ def new_config(model: Any, lora: LoRA, new_modules: Sequence[str]) -> Any:
     from peft import LoraConfig
     from transformers.pytorch_utils import Conv1D
 
-    targets = [lora.target_modules] if isinstance(lora.target_modules, str) else list(lora.target_modules)
+    targets = _targets_of(lora)
     takes_all = targets == ["all-linear"]
     if not takes_all:
         _check_targets(model, targets)
@@ -104,7 +104,7 @@ def new_config(model: Any, lora: LoRA, new_modules: Sequence[str]) -> Any:
 def continued_config(config: Any, lora: LoRA, new_modules: Sequence[str]) -> Any:
     """Returns a saved adapter's config, and refuses an option that asks for an adapter of another form."""
     default = LoRA()
-    targets = [lora.target_modules] if isinstance(lora.target_modules, str) else list(lora.target_modules)
+    targets = _targets_of(lora)
     saved_targets = config.target_modules
     if not isinstance(saved_targets, str):  # which is a regular expression
         saved_targets = sorted({name.rpartition(".")[2] for name in saved_targets or ()})
@@ -136,6 +136,10 @@ def add_targets(config: Any, names: Sequence[str]) -> None:
         config.target_modules = "|".join([f"(?:{config.target_modules})", *map(re.escape, names)])
     else:
         config.target_modules = {*config.target_modules, *names}
+
+
+def _targets_of(lora: LoRA) -> list[str]:
+    return [lora.target_modules] if isinstance(lora.target_modules, str) else list(lora.target_modules)
 
 
 def _check_targets(model: Any, targets: Sequence[str]) -> None:

@@ -173,9 +173,12 @@ def _pooling_modes(config: dict[str, Any]) -> list[str]:
     if modes:
         return [modes] if isinstance(modes, str) else modes
     flags = [key for key, is_on in config.items() if key.startswith("pooling_mode_") and is_on]
+    if not flags:
+        return ["no pooling mode"]  # which `read_pooling` refuses in these words
     mode_by_flag = {names.flag: names.mode for names in _NAMES.values()}
+    known = [mode for flag, mode in mode_by_flag.items() if flag in flags]
     unknown = [flag for flag in flags if flag not in mode_by_flag]
-    return [mode for flag, mode in mode_by_flag.items() if flag in flags] + unknown or ["no pooling mode"]
+    return known + unknown
 
 
 def _pooling_config(method: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from ldata.common import resume
+from ldata.common.cached_properties import forget_cached_properties
 from ldata.common.errors import UserError, some, warn
 from ldata.common.hooks import hooks_of
 from ldata.common.replicas import Replicas
@@ -139,9 +140,7 @@ class Pipeline:
 
     def _use_encoding_version(self, version: int) -> None:
         self._encoding_version = version
-        for name in list(vars(self)):
-            if isinstance(getattr(type(self), name, None), cached_property):
-                del vars(self)[name]
+        forget_cached_properties(self)
 
     # From the source to the store
 

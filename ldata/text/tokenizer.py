@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import tokenizers
 
+from ldata.common.cached_properties import forget_cached_properties
 from ldata.common.errors import UserError, warn
 from ldata.common.files import digest_of
 from ldata.common.pretrained import Pretrained
@@ -92,9 +93,7 @@ class Tokenizer:
         `chat_template_from` is a file, or a model, whose tokenizer also gives the tokens that its template spells.
         """
         changed = copy.copy(self)
-        for name in list(vars(changed)):
-            if isinstance(getattr(type(self), name, None), cached_property):
-                del vars(changed)[name]
+        forget_cached_properties(changed)
         changed.markers = (*self.markers, *markers)
         changed.added_tokens = (*self.added_tokens, *tokens)
         changed.chat_template_from = chat_template_from or self.chat_template_from

@@ -106,9 +106,9 @@ class PaddedCollator:
         pad_options: Any = {"multiple_of": self.pad_to_multiple_of, "limit": context.max_length}
 
         def like_labels(values: Ragged, padding: int = 0) -> Tensor:
-            return pad(values if input_lengths is None else values.skip(input_lengths), padding, **pad_options)[
-                "input_ids"
-            ]
+            if input_lengths is not None:
+                values = values.skip(input_lengths)
+            return pad(values, padding, **pad_options)["input_ids"]
 
         batch = InstructBatch(**pad(ids, rows.tokenizer.pad_id, **pad_options), labels=like_labels(labels, IGNORED))
         return _with_label_weights(batch, rows, like_labels)

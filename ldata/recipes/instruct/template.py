@@ -92,9 +92,9 @@ class Renderer:
             end_tokens=labelling.end_of_turn_tokens,
             today=labelling.today,
         )
-        self._first_chat = None
+        self._version_1_chat = None
         if version == 1:
-            self._first_chat = version_1.ChatTemplate(tokenizer, template.chat_template, self._protect)
+            self._version_1_chat = version_1.ChatTemplate(tokenizer, template.chat_template, self._protect)
 
     def render(self, conversation: Conversation, *, end_of_turn: bool, max_length: int | None) -> list[Rendered]:
         """Returns the conversation as one text, or as several if the chat template changes answers once more follow.
@@ -108,10 +108,11 @@ class Renderer:
             turns.insert(0, Turn("system", self.template.system_prompt))
             if conversation.shape == "completion":  # with a system turn, its prompt is no longer the whole text
                 conversation = replace(conversation, shape="instruction")
-        weights = self._weights_of_answers(turns)
-        if not self._first_chat:
+        are_context = self._which_are_context(turns)
+        weights = self._weights_of_answers(turns, are_context)
+        if not self._version_1_chat:
             turns = without_undeclared_nulls(turns, conversation.tools)
-            if all(self._which_are_context(turns)):
+            if all(are_context):
                 raise UnwantedRow("none of its answers is to be trained.", "zero_weight")
 
         form = self._form(conversation)
@@ -122,8 +123,8 @@ class Renderer:
             sequences = [replace(_one_sequence(text, spans), notes=_left_out_of_blocks(turns, weights))]
 
         requests = _requests(turns, conversation)
-        # Version 1 makes room for the first answer, trained or not.
-        are_context = [False] * len(weights) if self._first_chat else self._which_are_context(turns)
+        if self._version_1_chat:  # it makes room for the first answer, trained or not
+            are_context = [False] * len(weights)
         context = conversation.input or conversation.columns.get("input", "")
         renderings = []
         for sequence in sequences:
@@ -179,12 +180,12 @@ class Renderer:
         """The tokens with which a trained model ends an answer."""
         endings = [self.eos]
         if self.uses_chat:
-            endings += [self._first_chat.end_of_turn] if self._first_chat else self.chat.end_tokens()
+            endings += [self._version_1_chat.end_of_turn] if self._version_1_chat else self.chat.end_tokens()
         return sorted({int(ids[-1]) for ids in self._tokenizer.encode(endings)})
 
     def check(self) -> None:
         """Refuses options for a chat template that would have no effect."""
-        if self.uses_chat and not self._first_chat:
+        if self.uses_chat and not self._version_1_chat:
             self.chat.check()
             return
         for name in ("chat_template_kwargs", "end_of_turn_tokens"):
@@ -194,12 +195,12 @@ class Renderer:
                     "with data.template=auto."
                 )
 
-    def _weights_of_answers(self, turns: Sequence[Turn]) -> list[float]:
+    def _weights_of_answers(self, turns: Sequence[Turn], are_context: Sequence[bool]) -> list[float]:
         """Returns the weight of each assistant turn. One that is only context counts as much as the prompt."""
         answers = [turn for turn in turns if turn.role == "assistant"]
         return [
             turn.weight * self.labelling.prompt_weight if is_context else turn.weight
-            for turn, is_context in zip(answers, self._which_are_context(turns), strict=True)
+            for turn, is_context in zip(answers, are_context, strict=True)
         ]
 
     def _which_are_context(self, turns: Sequence[Turn]) -> list[bool]:
@@ -214,8 +215,8 @@ class Renderer:
     def _chat_sequences(
         self, conversation: Conversation, turns: list[Turn], weights: Sequence[float], max_length: int | None
     ) -> list[MarkedSequence]:
-        if self._first_chat:
-            return [_one_sequence(*self._first_chat.render(conversation, turns))]
+        if self._version_1_chat:
+            return [_one_sequence(*self._version_1_chat.render(conversation, turns))]
         trains_prompt = self.labelling.prompt_weight > 0
         # An answer without labels must be located only to keep the prompt's weight off it.
         numbers = [number for number, weight in enumerate(weights) if weight or trains_prompt]
