@@ -31,6 +31,7 @@ from .recipes.bert_corpus.collator import TokenMaskCollator as TokenMaskCollator
 from .recipes.bert_corpus.collator import WholeWordMaskCollator as WholeWordMaskCollator
 from .recipes.bert_corpus.datamodule import BertCorpusDataModule as BertCorpusDataModule
 from .recipes.bert_corpus.objective import MaskedLMObjective as MaskedLMObjective
+from .recipes.embed_same_task.clustering.sampler import ClusteredSampler as ClusteredSampler
 from .recipes.embed_same_task.collator import ContrastiveCollator as ContrastiveCollator
 from .recipes.embed_same_task.collator import EmbedBatch as EmbedBatch
 from .recipes.embed_same_task.collator import InContextCollator as InContextCollator

@@ -17,15 +17,19 @@ def main(config: DictConfig) -> None:
     from ldata.recipes.embed_same_task.mining import Miner
     from ldata.recipes.embed_same_task.objective import EmbedObjective
     from ldata.runner.assembly import build_objective, check_template, start_from
+    from ldata.runner.checkpoints import follow_weights
+    from ldata.runner.report.summary import log_origins
 
     options = build(config, "mine")
     data = build(config, "data")
+    follow_weights(config.init_from, data)
     targets = options.targets(pipeline_of(data).scan().inputs)
     objective = build_objective(config, data)
     if not isinstance(objective, EmbedObjective):
         raise UserError("ldata.mine finds negatives for +data=embed_same_task. Choose no other recipe.")
     start_from(config, objective)
     check_template(config, data)
+    log_origins(data)
     uses_gpu = torch.cuda.is_available() and config.trainer.accelerator != "cpu"
     device = torch.device("cuda" if uses_gpu else "cpu")
     miner = Miner(options, data, objective.encoder, device)

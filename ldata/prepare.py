@@ -4,11 +4,12 @@ from omegaconf import DictConfig
 
 from ldata.runner import cli
 from ldata.runner.config import build
-from ldata.runner.report.summary import print_summary
 
 
 def main(config: DictConfig) -> None:
     """Prepares the data that a composed config describes, and prints its summary."""
+    from ldata.runner.report.summary import print_summary  # imports torch, which --help need not wait for
+
     data = build(config, "data")
     data.prepare_data()
     print_summary(data)

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, get_worker
 
 from ldata.common import resume
 from ldata.common.errors import DataWarning
+from ldata.common.hooks import hooks_of
 from ldata.common.replicas import Replicas
 from ldata.datamodule.lightning_internals import has_reached_end_of_epoch
 from ldata.datamodule.workers import obey_only_the_rank, signals_held_back
@@ -26,8 +27,9 @@ class Batches(Dataset):
         replicas: None until the first batch is asked for, unless the user has stated the layout.
     """
 
-    def __init__(self, module: Any, split: str, replicas: Replicas | None) -> None:
+    def __init__(self, module: Any, pipeline: Pipeline, split: str, replicas: Replicas | None) -> None:
         self.module = module
+        self.pipeline = pipeline
         self.split = split
         self.replicas = replicas
 
@@ -45,6 +47,10 @@ class Steps(DistributedSampler):
 
     def __init__(self, count: int) -> None:
         self.count = count
+
+    def parts_of_pass(self) -> Iterator[int | None]:
+        """Yields before each iteration that one pass is made of: the training epoch of its steps, if it has one."""
+        yield None
 
     def __len__(self) -> int:
         return self.count
@@ -67,6 +73,9 @@ class OwnLoopSteps(Steps):
             self._skipped = max(self.start // self.count - epoch, 0)
         self.epoch = epoch + self._skipped
 
+    def parts_of_pass(self) -> Iterator[int | None]:
+        yield self.epoch
+
     def __iter__(self) -> Iterator[Any]:
         epoch = self.epoch
         first = self.start % self.count if epoch == self.start // self.count else 0
@@ -83,14 +92,25 @@ class TrainerSteps(Steps):
     def __init__(self, count: int, trainer: Trainer) -> None:
         super().__init__(count)
         self.trainer = trainer
+        self._part: range | None = None
 
     @property
     def processed(self) -> int:
         return self.trainer.fit_loop.epoch_loop.batch_progress.total.processed  # type: ignore[attr-defined]
 
-    def __iter__(self) -> Iterator[Any]:
+    def parts_of_pass(self) -> Iterator[int | None]:
+        # After a resume, or under `limit_train_batches`, a pass may reach into the next epoch. Workers must not fetch
+        # its batches before that epoch is started.
         start = self.processed
-        return (divmod(index, self.count) for index in range(start, start + self.count))
+        next_epoch = (start // self.count + 1) * self.count
+        for part in (range(start, next_epoch), range(next_epoch, start + self.count)):
+            if part:
+                self._part = part
+                yield part.start // self.count
+
+    def __iter__(self) -> Iterator[Any]:
+        indices = self._part or range(self.processed, self.processed + self.count)
+        return (divmod(index, self.count) for index in indices)
 
     def set_epoch(self, epoch: int) -> None:
         loop: Any = self.trainer.fit_loop
@@ -117,26 +137,36 @@ class Loader(DataLoader):
         # restores its counters (through `estimated_stepping_batches`), and workers would prefetch from step 0.
         asked = time.perf_counter()
         self.before_first_batch()
-        with signals_held_back():
-            batches = super().__iter__()
-        for batch in batches:
-            self.seconds_waited += time.perf_counter() - asked
-            yield batch
-            asked = time.perf_counter()
+        steps = self.sampler if isinstance(self.sampler, Steps) else Steps(0)  # `overfit_batches` replaces it
+        for epoch in steps.parts_of_pass():
+            if epoch is not None:
+                self.start_epoch(epoch)
+                asked = time.perf_counter()  # more workers would not shorten that wait
+            with signals_held_back():
+                batches = super().__iter__()
+            for batch in batches:
+                self.seconds_waited += time.perf_counter() - asked
+                yield batch
+                asked = time.perf_counter()
         if isinstance(self.sampler, OwnLoopSteps):
             self.sampler.epoch += 1
 
     def before_first_batch(self) -> None:
         if self.dataset.replicas is None:
-            trainer = self.dataset.module.trainer
-            found = Replicas.of_ranks() if trainer is None else Replicas.of_trainer(trainer)
+            found = self._running_replicas()
             self.dataset.replicas = Replicas(found.index, found.count)  # a process group cannot go to a worker
+
+    def start_epoch(self, epoch: int) -> None:
+        plan = self.dataset.pipeline.plans["train"]
+        hooks_of(plan).start_epoch(epoch, self._running_replicas())
+
+    def _running_replicas(self) -> Replicas:
+        trainer = self.dataset.module.trainer
+        return Replicas.of_ranks() if trainer is None else Replicas.of_trainer(trainer)
 
 
 class TrainerLoader(Loader):
     """Has the two methods by which Lightning recognises a loader that can resume."""
-
-    pipeline: Pipeline
 
     def state_dict(self) -> dict[str, Any]:
         return {}
@@ -149,7 +179,7 @@ class TrainerLoader(Loader):
         steps = self.sampler
         is_resuming = isinstance(steps, TrainerSteps) and steps.processed and steps.trainer.ckpt_path is not None
         # Lightning files a data module's state under its class name, and says nothing when it finds none.
-        if is_resuming and not self.pipeline.has_checked_state:
+        if is_resuming and not self.dataset.pipeline.has_checked_state:
             raise resume.other_class_error(type(self.dataset.module).__qualname__)
 
 
@@ -157,7 +187,7 @@ def make_loader(
     module: Any, pipeline: Pipeline, split: str, replicas: Replicas | None, start_step: int | None
 ) -> Loader:
     """Returns the loader of a data module's split. See `DataModule.dataloader`."""
-    batches = Batches(module, split, replicas)
+    batches = Batches(module, pipeline, split, replicas)
     trainer = module.trainer
     is_fitting = trainer is not None and trainer.state.fn == "fit" and not trainer.state.stopped
     options: dict[str, Any] = {
@@ -173,9 +203,7 @@ def make_loader(
         return Loader(batches, sampler=Steps(len(batches)), **options)
     if not is_fitting or start_step is not None:
         return Loader(batches, sampler=OwnLoopSteps(len(batches), start_step or 0), **options)
-    loader = TrainerLoader(batches, sampler=TrainerSteps(len(batches), trainer), **options)
-    loader.pipeline = pipeline
-    return loader
+    return TrainerLoader(batches, sampler=TrainerSteps(len(batches), trainer), **options)
 
 
 def placeholder_loader() -> DataLoader:

@@ -1,5 +1,6 @@
 from .backbone import Backbone as Backbone
 from .devices import to_device as to_device
+from .exports import EXPORT_FORMAT as EXPORT_FORMAT
 from .exports import read_settings as read_settings
 from .exports import settings_if_export as settings_if_export
 from .exports import write_settings as write_settings
@@ -24,6 +25,7 @@ from .pooling import POOLING_METHODS as POOLING_METHODS
 from .pooling import count_dense_layers as count_dense_layers
 from .pooling import pool as pool
 from .pooling import read_dense_layers as read_dense_layers
+from .pooling import read_modules as read_modules
 from .pooling import read_pooling as read_pooling
 from .pooling import write_pooling as write_pooling
 from .ranking import DEEPEST_RANK as DEEPEST_RANK

@@ -9,6 +9,7 @@ from ldata.common.errors import UserError, check_format, first_line, warn
 from ldata.common.files import write_json
 
 EXPORT_FORMAT = 1
+"""The version of the format of `ldata.json`."""
 _FILE = "ldata.json"
 
 

@@ -34,7 +34,7 @@ POOLING_METHODS = ("cls", "mean", "last_token", "max", "mean_sqrt_len", "weighte
 """The ways in which `pool` makes one vector of a text."""
 
 
-def pool(hidden: Tensor, lengths: Tensor, method: str) -> Tensor:
+def pool(hidden: Tensor, lengths: Tensor, method: str, first_positions: Tensor | None = None) -> Tensor:
     """Returns an embedding for each text, as float32 [texts, width].
 
     For lengths of 3 and 2, "cls" takes the tokens 0 and 3, and "last_token" takes 2 and 4. "mean_sqrt_len" divides the
@@ -44,11 +44,13 @@ def pool(hidden: Tensor, lengths: Tensor, method: str) -> Tensor:
         hidden: The hidden states of texts that lie end to end, as [tokens, width].
         lengths: The tokens of each text.
         method: One of `POOLING_METHODS`, or several whose results are concatenated, as in "cls+mean".
+        first_positions: If the start of each text has been removed from `hidden`, the number of those tokens. The
+            weights of "weighted_mean" count on from there.
     """
-    return torch.cat([_pool_by(each, hidden, lengths) for each in method.split("+")], dim=1)
+    return torch.cat([_pool_by(each, hidden, lengths, first_positions) for each in method.split("+")], dim=1)
 
 
-def _pool_by(method: str, hidden: Tensor, lengths: Tensor) -> Tensor:
+def _pool_by(method: str, hidden: Tensor, lengths: Tensor, first_positions: Tensor | None) -> Tensor:
     def reduce(values: Tensor, reduction: str) -> Tensor:
         # `unsafe` only leaves out a check of the lengths, which would read them from the device.
         return torch.segment_reduce(values.float(), reduction, lengths=lengths, unsafe=True)
@@ -68,19 +70,21 @@ def _pool_by(method: str, hidden: Tensor, lengths: Tensor) -> Tensor:
     if method == "max":  # segment_reduce would give a negative gradient in full to each of several equal values
         lowest = torch.full((len(lengths) + 1, hidden.shape[1]), -torch.inf, device=hidden.device)
         return lowest.scatter_reduce(0, text_of_token[:, None].expand_as(hidden), hidden.float(), "amax")[:-1]
-    weights = (tokens - nn.functional.pad(ends, (1, 0))[text_of_token] + 1).float()[:, None]
+    if first_positions is not None:
+        starts = starts - first_positions
+    weights = (tokens - nn.functional.pad(starts, (0, 1))[text_of_token] + 1).float()[:, None]
     return reduce(hidden * weights, "sum") / reduce(weights, "sum")
 
 
-def read_pooling(model_name: str | os.PathLike[str] | Pretrained, *, allows_dense: bool = False) -> str | None:
+def read_pooling(model_name: str | os.PathLike[str] | Pretrained, *, whole_model: bool = False) -> str | None:
     """Returns the pooling method in a model's sentence-transformers config, or None if it has no such config.
 
     Raises a `UserError` if the model makes its embedding in a way that `pool` does not reproduce.
 
     Args:
-        allows_dense: Whether Dense layers may follow the pooling, because the caller applies `read_dense_layers`.
+        whole_model: Whether the caller applies any Dense layers, and leaves prompts out of the pooling if need be.
     """
-    source, modules = _modules_of(model_name)
+    source, modules = read_modules(model_name)
     if not modules:
         return None
     config = source.read_json(f"{dict(modules)['Pooling']}/config.json") or {}
@@ -89,11 +93,11 @@ def read_pooling(model_name: str | os.PathLike[str] | Pretrained, *, allows_dens
     kinds = [kind for kind, _ in modules if kind != "Transformer"]
     if kinds[-1] == "Normalize":
         kinds.pop()
-    dense_layers = ["Dense"] * kinds.count("Dense") if allows_dense else []
+    dense_layers = ["Dense"] * kinds.count("Dense") if whole_model else []
     unknown = [mode for mode in modes if mode not in method_by_mode]
     if kinds != ["Pooling", *dense_layers]:
         unknown.append(f"the modules {', '.join(kind for kind, _ in modules)}")
-    if not config.get("include_prompt", True):
+    if not whole_model and not config.get("include_prompt", True):
         unknown.append("include_prompt=false")
     if unknown:
         raise UserError(
@@ -106,12 +110,12 @@ def read_pooling(model_name: str | os.PathLike[str] | Pretrained, *, allows_dens
 
 def count_dense_layers(model_name: str | os.PathLike[str] | Pretrained) -> int:
     """Returns how many Dense modules a model's sentence-transformers config lists."""
-    return sum(kind == "Dense" for kind, _ in _modules_of(model_name)[1])
+    return sum(kind == "Dense" for kind, _ in read_modules(model_name)[1])
 
 
 def read_dense_layers(model_name: str | os.PathLike[str] | Pretrained, width: int) -> nn.Sequential:
     """Returns the Dense modules of a sentence-transformers model, of which the first takes embeddings of that width."""
-    source, modules = _modules_of(model_name)
+    source, modules = read_modules(model_name)
     layers = nn.Sequential()
     for kind, path in modules:
         if kind == "Dense":
@@ -129,6 +133,7 @@ def write_pooling(
     normalized: bool,
     max_length: int,
     dense_layers: Iterable[Any] = (),
+    include_prompt: bool = True,
     **module: Any,
 ) -> None:
     """Writes the files with which sentence-transformers loads the model in `folder` as an embedder.
@@ -139,6 +144,7 @@ def write_pooling(
         normalized: Whether embeddings are scaled to a length of 1.
         max_length: The most tokens of a text.
         dense_layers: As `read_dense_layers` returns them.
+        include_prompt: Whether a prompt's tokens are pooled with the text's.
         module: Further entries for `sentence_bert_config.json`.
     """
     modules = [("Transformer", ""), ("Pooling", "1_Pooling")]
@@ -153,12 +159,18 @@ def write_pooling(
         for index, (kind, path) in enumerate(modules)
     ]
     write_json(folder / "modules.json", listed)
-    write_json(folder / "1_Pooling" / "config.json", {"word_embedding_dimension": width, **_pooling_config(method)})
+    pooling = {"word_embedding_dimension": width, **_pooling_config(method)}
+    if not include_prompt:
+        pooling["include_prompt"] = False
+    write_json(folder / "1_Pooling" / "config.json", pooling)
     write_json(folder / "sentence_bert_config.json", {"max_seq_length": max_length, "do_lower_case": False, **module})
 
 
-def _modules_of(model_name: str | os.PathLike[str] | Pretrained) -> tuple[Pretrained, list[tuple[str, str]]]:
-    """Returns the adapter or else the model that has a pooling, with the kind and path of each of its modules."""
+def read_modules(model_name: str | os.PathLike[str] | Pretrained) -> tuple[Pretrained, list[tuple[str, str]]]:
+    """Returns where a model's sentence-transformers config lies, and the kind and path of each module that it lists.
+
+    That is with its adapter, if it has one with a pooling. A model without a pooling has no modules.
+    """
     pretrained = Pretrained.of(model_name)
     for source in filter(None, (pretrained.adapter, pretrained)):
         listed = source.read_json("modules.json") or []

@@ -118,6 +118,12 @@ class Pipeline:
             )
         self._use_encoding_version(version)
 
+    def follow_weights(self, saved: Mapping[str, Any]) -> None:
+        """Does the same for a checkpoint that is only used, and not resumed, if the options allow its version."""
+        version = saved["settings"].get(_VERSION, 1)
+        if version != self.encoding_version and version in hooks_of(self.recipe).encoding_versions():
+            self._use_encoding_version(version)
+
     def _choose_encoding_version(self) -> int:
         preferred, *earlier = hooks_of(self.recipe).encoding_versions()
         self._encoding_version = preferred
@@ -205,10 +211,8 @@ class Pipeline:
     @cached_property
     def _encoding(self) -> dict[str, Any]:
         """All but the inputs that decides what is stored. Its digest is the store's key, so no name here may change."""
-        # Stores and checkpoints of the first version do not name it.
-        version = {_VERSION: self.encoding_version} if self.encoding_version > 1 else {}
         return {
-            **version,
+            **(self._named_version if self.settings.keys_version else {}),
             "recipe": input_format_of(self.recipe).name,
             "code of parse, split_key and encode": user_code_digest(self.recipe, _ENCODING_HOOKS),
             "data.tokenizer": self.recipe.tokenizer.digest,
@@ -216,6 +220,11 @@ class Pipeline:
             **self.settings.encoding,
             **self.recipe.encoding_settings(),
         }
+
+    @property
+    def _named_version(self) -> dict[str, int]:
+        """Stores and checkpoints of the first version do not name it."""
+        return {_VERSION: self.encoding_version} if self.encoding_version > 1 else {}
 
     def _options_of(self, task: str) -> TaskOptions:
         return hooks_of(self.recipe).task_options_type().of_task(task, self.task_options)
@@ -337,6 +346,7 @@ class Pipeline:
             "data.source": inputs,
             "task order": list(inputs),
             "data.max_example_num_per_dataset": self.recipe.max_example_num_per_dataset,
+            **self._named_version,
             **self._encoding,
             **resume.settings_of("data.split", self.recipe.split),
         }

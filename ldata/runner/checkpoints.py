@@ -146,6 +146,14 @@ def follow_checkpoint(path: Path, data: DataModule, option: str = "resume") -> N
         pipeline_of(data).follow_checkpoint(saved)
 
 
+def follow_weights(setting: Any, data: DataModule) -> None:
+    """Makes the data encode text as it was encoded for the checkpoint `init_from`, if that is given."""
+    if setting is None:
+        return
+    if saved := _read("init_from", Path(str(setting)).expanduser()).get(type(data).__qualname__):
+        pipeline_of(data).follow_weights(saved)
+
+
 def check_resume(path: Path, data: DataModule, objective: Objective) -> None:
     """Raises a `UserError` if the checkpoint was made with other data or settings.
 

@@ -26,9 +26,9 @@ from ldata.runner.assembly import (
     start_from,
 )
 from ldata.runner.best import BestCheckpoint
-from ldata.runner.checkpoints import check_resume, find_resume, follow_checkpoint, load_weights
+from ldata.runner.checkpoints import check_resume, find_resume, follow_checkpoint, follow_weights, load_weights
 from ldata.runner.config import build
-from ldata.runner.report.summary import print_summary
+from ldata.runner.report.summary import log_origins, print_summary
 from ldata.runner.saving import check_finite
 from ldata.runner.throughput import Throughput
 from ldata.runner.watchdog import ending_together
@@ -64,6 +64,7 @@ def export(config: DictConfig) -> None:
     data = build(config, "data")
     if (output_dir / "export").exists():
         raise UserError(f"output_dir: this would overwrite {output_dir / 'export'}. Choose another folder.")
+    follow_weights(config.init_from, data)
     objective = build_objective(config, data)
     start_from(config, objective)
     outputs.write_export(output_dir, objective)
@@ -130,12 +131,14 @@ def _evaluate(config: DictConfig) -> None:
     output_dir, data, metrics, trainer = assemble(config)
     outputs.check_nothing_is_overwritten(output_dir, None)
     use_only_for_evaluation(data)
+    follow_weights(config.init_from, data)
     objective = build_objective(config, data, trainer.strategy.root_device)
     _set_up(data, "test")
     start_from(config, objective)
     check_template(config, data)
     if trainer.is_global_zero:
         log.info("%s", hardware.describe(trainer, objective, data.num_workers))
+        log_origins(data)
         _log_what_is_measured(data)
         outputs.write_config(output_dir, config)
     _measure(trainer, objective, data, metrics, output_dir)

@@ -70,7 +70,9 @@ def _restore_interpolations(recipe: dict[str, Any], saved: dict[str, Any]) -> No
     for node, key, resolved, interpolation in (
         (recipe["model"], "optimizer", saved["optimizer"], "${optimizer}"),
         (recipe["model"], "samples_dir", f"{saved['output_dir']}/samples", "${output_dir}/samples"),
+        (recipe["data"], "loss", recipe["model"].get("loss"), "${oc.select:model.loss,null}"),
         (recipe["data"], "seed", saved["seed"], "${seed}"),
+        (recipe["data"].get("sampler") or {}, "output_dir", saved["output_dir"], "${output_dir}"),
     ):
-        if node.get(key) == resolved:
+        if key in node and node[key] == resolved:
             node[key] = interpolation

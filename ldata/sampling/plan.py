@@ -7,8 +7,10 @@ from typing import Protocol
 
 import numpy as np
 
+from ldata.common.hooks import hook
 from ldata.common.ragged import Array
 from ldata.common.randomness import derive_key, permute
+from ldata.common.replicas import Replicas
 from ldata.sampling.blocks import Blocks, interleave
 from ldata.sampling.packing import Packs
 from ldata.sampling.pools import Pool
@@ -74,6 +76,14 @@ class BasePlan(ABC):
     def has_each_once(self, count: int) -> bool:
         """Returns whether an epoch is known to hold each of that many rows exactly once."""
         return False
+
+    @hook
+    def start_epoch(self, epoch: int, replicas: Replicas) -> None:
+        """Runs on all replicas before a loader reads its first batch of a training epoch, and after all earlier steps.
+
+        It is for work that they share. It does not run in loader workers, nor for `batch_at`.
+        """
+        return
 
 
 def with_defaults(plan: Plan) -> BasePlan:

@@ -7,6 +7,7 @@ from .columns import mapped_fields as mapped_fields
 from .columns import plain_column_name as plain_column_name
 from .columns import unknown_shape as unknown_shape
 from .derived import DerivedInput as DerivedInput
+from .derived import WithFields as WithFields
 from .fields import Row as Row
 from .inputs import Advance as Advance
 from .inputs import Input as Input

@@ -52,6 +52,11 @@ class DerivedCache:
             return DerivedCache()
         return self.depending_on(*(settings_of("", component) for component in components))
 
+    def kept(self, key: Any) -> Any:
+        """Returns the result that `get` has kept under that key, or None if there is none."""
+        entry = None if self.folder is None else _read(self._path(self.folder, key))
+        return None if entry is None else entry["result"]
+
     def get(self, key: Any, compute: Callable[[], Result]) -> Result:
         """Returns the kept result, or else computes and keeps it. The warnings of `compute` are given each time.
 
@@ -61,7 +66,7 @@ class DerivedCache:
         """
         if self.folder is None:
             return compute()
-        path = derived_path(self.folder, digest_of([RULES_VERSION, self.key, key]))
+        path = self._path(self.folder, key)
         entry = _read(path)
         if entry is None:
             with locked(path):  # so that one rank does the work, and needs the memory for it
@@ -71,6 +76,9 @@ class DerivedCache:
         for message in entry["warnings"]:
             warn(message)
         return entry["result"]
+
+    def _path(self, folder: Path, key: Any) -> Path:
+        return derived_path(folder, digest_of([RULES_VERSION, self.key, key]))
 
 
 def _compute_and_keep(path: Path, compute: Callable[[], Result]) -> Result:

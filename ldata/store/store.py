@@ -92,7 +92,9 @@ class Store:
 
         is_large = len(self) + _ROWS_PER_OPENING * len(row_shards) >= _WORTH_A_CACHE
         content = [[stored.manifest.digest, stored.input.task, stored.input.split] for stored in self.inputs]
-        self.cache = DerivedCache(derived_folder(folder) if is_large else None).depending_on(content)
+        # The first also keeps the results of a small store, for what takes long however few the rows are.
+        self.lasting_cache = DerivedCache(derived_folder(folder)).depending_on(content)
+        self.cache = self.lasting_cache if is_large else DerivedCache()
 
     @cached_property
     def tasks(self) -> dict[str, list[StoredInput]]:

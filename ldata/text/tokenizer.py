@@ -71,6 +71,8 @@ class Tokenizer:
         self.cache_dir = Path(cache_dir).expanduser() if cache_dir else cache_dir
         self.added_tokens: tuple[str, ...] = ()
         self.chat_template_from: str | None = None
+        self.lower_case = False
+        self.default_arguments: Mapping[str, Any] = {}
         options = {"revision": revision, "trust_remote_code": trust_remote_code, "from_pretrained": from_pretrained}
         self.__options = Pretrained.of({"name": "", **options}, "data.tokenizer")
 
@@ -86,17 +88,29 @@ class Tokenizer:
         return self.extended(markers=markers)
 
     def extended(
-        self, *, markers: Sequence[str] = (), tokens: Sequence[str] = (), chat_template_from: str | None = None
+        self,
+        *,
+        markers: Sequence[str] = (),
+        tokens: Sequence[str] = (),
+        chat_template_from: str | None = None,
+        lower_case: bool = False,
+        defaults: Mapping[str, Any] | None = None,
     ) -> "Tokenizer":
         """Returns a new tokenizer with further special tokens, further ordinary tokens, or another chat template.
 
-        `chat_template_from` is a file, or a model, whose tokenizer also gives the tokens that its template spells.
+        Args:
+            chat_template_from: A file, or a model, whose tokenizer also gives the tokens that its template spells.
+            lower_case: Makes it turn all text into lower case first.
+            defaults: Arguments for loading it, where its own `from_pretrained` has none of the same name.
         """
         changed = copy.copy(self)
         forget_cached_properties(changed)
         changed.markers = (*self.markers, *markers)
         changed.added_tokens = (*self.added_tokens, *tokens)
         changed.chat_template_from = chat_template_from or self.chat_template_from
+        changed.lower_case = lower_case or self.lower_case
+        if not callable(self.name):
+            changed.default_arguments = {**self.default_arguments, **(defaults or {})}
         return changed
 
     def with_chat_template(self, template: str | None) -> "PreTrainedTokenizerFast":
@@ -122,7 +136,7 @@ class Tokenizer:
     def origin(self) -> Pretrained:
         """Where it is loaded from, and with which options."""
         name = self.name.name_or_path if callable(self.name) else self.name
-        arguments = dict(self.__options.from_pretrained)
+        arguments = {**self.default_arguments, **self.__options.from_pretrained}
         if self.cache_dir:
             arguments["cache_dir"] = self.cache_dir
         return replace(self.__options, name=Pretrained.of(name).name, from_pretrained=arguments)
@@ -135,6 +149,8 @@ class Tokenizer:
             raise UserError(f"data.tokenizer.name: {self} is not a fast tokenizer. Use one with a tokenizer.json.")
         loaded.backend_tokenizer.no_truncation()
         loaded.backend_tokenizer.no_padding()
+        if self.lower_case:
+            _lower_case_first(loaded.backend_tokenizer)
         self.__own_size = len(loaded)
         if self.chat_template_from:
             borrow_chat_template(loaded, self.chat_template_from, self.cache_dir)
@@ -223,7 +239,7 @@ class Tokenizer:
         spec = self._spec()
         rules = [spec[part] for part in ("normalizer", "pre_tokenizer", "model")]
         parts = [*rules, spec["added_tokens"], [ids.tolist() for ids in self.frame]]
-        if arguments := self.__options.content_arguments():  # `tgt_lang` and `eos_token` show in none of those
+        if arguments := self.origin.content_arguments():  # `tgt_lang` and `eos_token` show in none of those
             parts.append(json.dumps(arguments, sort_keys=True, default=str))
         return digest_of(parts)
 
@@ -385,3 +401,13 @@ class Tokenizer:
         if not self.name:
             raise UserError("model.name is not set. Set it to a Hub id or a folder.")
         return load_tokenizer(self.origin)
+
+
+def _lower_case_first(backend: tokenizers.Tokenizer) -> None:
+    """Puts lower-casing before the steps of a tokenizer's normaliser, unless it is one of them."""
+    own: Any = backend.normalizer
+    is_sequence = isinstance(own, tokenizers.normalizers.Sequence)
+    steps = list(own) if is_sequence else [own]
+    if not any(isinstance(step, tokenizers.normalizers.Lowercase) for step in steps):
+        steps = [tokenizers.normalizers.Lowercase(), *(step for step in steps if step is not None)]
+        backend.normalizer = tokenizers.normalizers.Sequence(steps)

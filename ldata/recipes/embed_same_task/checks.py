@@ -8,9 +8,12 @@ import numpy as np
 
 from ldata import BasePlan, Prepared, Task, UserError
 from ldata.common import Array, blocks, warn
+from ldata.recipes.embed_same_task.clustering.sampler import ClusteredSampler
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator, InContextCollator
+from ldata.recipes.embed_same_task.loss_names import INFONCE
+from ldata.recipes.embed_same_task.reading.grades import least_positive_score
 from ldata.recipes.embed_same_task.records import CLUSTERING
-from ldata.recipes.embed_same_task.tasks import kind_of
+from ldata.recipes.embed_same_task.tasks import first_instruction, kind_of
 from ldata.sampling import TaskRows
 from ldata.store import Store
 
@@ -50,6 +53,15 @@ def check_company(plans: Mapping[str, BasePlan], replicas: int = 1) -> None:
             warn(f"{problem} It counts as solved.")
 
 
+def check_clustering(sampler: ClusteredSampler, plan: BasePlan) -> None:
+    """Warns if clustering would leave the batches as they are, or make other clusters than the user has asked for."""
+    pools = [pool for pool in plan.pools if kind_of(pool.tasks[0]).in_batch_negatives and pool.steps > 1]
+    if plan.pools and not pools:
+        warn("data/sampler=clustered changes nothing, as no task has in-batch negatives and more than one batch.")
+    elif pools and (sampler.cluster_size or 0) > max(pool.batch_size for pool in pools):
+        warn(f"data.sampler.cluster_size={sampler.cluster_size} is more than a batch, so each batch is one cluster.")
+
+
 def check_collator(collator: ContrastiveCollator, splits: Mapping[str, TaskRows], store: Store) -> None:
     """Raises `UserError` if the collator's options cannot work with the rows, and warns of options without effect."""
     for tasks in splits.values():
@@ -62,7 +74,12 @@ def check_collator(collator: ContrastiveCollator, splits: Mapping[str, TaskRows]
                 _check_examples(collator, task, row_ids, store)
         _warn_of_unused_example_options(collator, training_tasks, store)
     _warn_of_unused_template(training_tasks, store)
-    _warn_of_unused_distillation(collator, training_tasks, store)
+    for task in training_tasks:
+        _warn_of_joined_prompt(task, store)
+    contrastive_tasks = {task: row_ids for task, row_ids in training_tasks.items() if kind_of(task).loss == INFONCE}
+    _warn_of_unused_distillation(collator, contrastive_tasks, store)
+    for row_ids in contrastive_tasks.values():
+        _warn_of_low_positives(row_ids, store)
 
 
 def count_tasks(collator: ContrastiveCollator, prepared: Prepared) -> dict[str, dict[str, Any]]:
@@ -129,6 +146,8 @@ def _check_room(collator: ContrastiveCollator, task: Task, row_ids: Array, store
 def _check_examples(collator: InContextCollator, task: Task, row_ids: Array, store: Store) -> None:
     """Refuses a clustering row that has no answer as an example, and warns if no example of the task ever fits."""
     kind = kind_of(task)
+    if not kind.renderer.template.include_prompt:
+        raise UserError("data.include_prompt=false does not go with examples. Set data.collator.max_examples=0.")
     room = collator.example_room(kind.renderer)
     instructed_ids = row_ids[store.read("instructed", row_ids) > 0]
     shortest = None
@@ -175,12 +194,42 @@ def _warn_of_unused_template(tasks: TaskRows, store: Store) -> None:
         )
 
 
+def _warn_of_joined_prompt(task: Task, store: Store) -> None:
+    """Warns if a row's prompt stands in for a base model's prefix, and so runs into the text."""
+    prefixes = kind_of(task).renderer.template.prefixes
+    prompt = first_instruction(store, task)
+    if "query" in prefixes and prompt and prompt not in prefixes.values() and not prompt[-1].isspace():
+        warn(
+            f"The prompt of task {task.name} replaces the base model's prefix, and no space parts it from the text. "
+            "End it with one, set data.query_instruction_format, or keep the prefix with data.use_prompts=false."
+        )
+
+
 def _warn_of_unused_distillation(collator: ContrastiveCollator, tasks: TaskRows, store: Store) -> None:
     scored = [task.name for task, row_ids in tasks.items() if store.read("scored", row_ids).any()]
-    if collator.knowledge_distillation and not scored:
+    if collator.knowledge_distillation and tasks and not scored:
         warn("data.collator.knowledge_distillation is on, but no training row has pos_scores and neg_scores.")
     if scored and not collator.knowledge_distillation:
         warn(f"The teacher scores of {', '.join(scored)} are unused. Set data.collator.knowledge_distillation=true.")
+
+
+def _warn_of_low_positives(row_ids: Array, store: Store) -> None:
+    """Warns of a row of scored candidates whose file was not read as such, so that all of them are positives."""
+    for block in blocks(len(row_ids), _ROWS_AT_ONCE):
+        block_ids = row_ids[block]
+        block_ids = block_ids[(store.read("scored", block_ids) > 0) & (store.read("negatives", block_ids) == 0)]
+        if not len(block_ids):
+            continue
+        scores = store.read("scores", block_ids)
+        starts = np.cumsum(scores.lengths) - scores.lengths
+        best, worst = np.maximum.reduceat(scores.flat(), starts), np.minimum.reduceat(scores.flat(), starts)
+        has_low_positive = worst < least_positive_score(best, worst)
+        if has_low_positive.any():
+            warn(
+                f"{store.place(block_ids[has_low_positive.argmax()])}: a text that is far below the best in pos_scores "
+                "is trained as a positive. Move such texts to 'neg', or train on the scores with model.loss=cosent."
+            )
+            return
 
 
 def _has_examples(collator: ContrastiveCollator, task: Task, row_ids: Array, store: Store) -> bool:

@@ -1,5 +1,7 @@
 """Draws each row's passages and examples, and lays them out as tensors. No text is tokenised here."""
 
+import copy
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, NotRequired, TypedDict
 
@@ -9,13 +11,24 @@ import torch
 from ldata import Ragged, Randomness, Rows, UserError, hook, hooks_of, pad
 from ldata.common import MAY_CHANGE, Array, blocks, check_choice, check_flag, check_int, check_number
 from ldata.recipes.embed_same_task.known_positives import EmbedContext
+from ldata.recipes.embed_same_task.loss_names import INFONCE
 from ldata.recipes.embed_same_task.tasks import EmbedKind, kind_of
 from ldata.recipes.embed_same_task.template import Renderer, cut
 from ldata.text import ModelInputs
 
 LENGTH_OPTIONS = ("query_max_len", "passage_max_len")
+SAVED_LENGTHS = (*LENGTH_OPTIONS, "example_query_max_len", "example_passage_max_len", "reserved_query_len")
 _SLICES = 3
 _DECODER_EXAMPLES = 5
+
+
+class _Default(int):
+    """A length that the user has not chosen, so that a base model's may replace it. It works as any other number."""
+
+
+_DEFAULT_LENGTH = _Default(256)
+_DEFAULT_EXAMPLE_QUERY_LENGTH = _Default(64)
+_DEFAULT_EXAMPLE_PASSAGE_LENGTH = _Default(96)
 
 
 class EmbedBatch(TypedDict):
@@ -34,7 +47,9 @@ class EmbedBatch(TypedDict):
     no_in_batch_neg_flag: bool
     messages: list[str]  # ["not in-batch"] or ["normal"]: the same flag, as the bge-en-icl model reads it
     task: str
+    loss: str  # that of the task; under any but "infonce", `teacher_scores` has what is trained on
     global_rows: int  # real rows over all ranks, which is what a loss divides by
+    prompt_lengths: NotRequired[torch.Tensor]  # int64 [B + B * G]; tokens of each query and passage that are not pooled
     row_ids: NotRequired[torch.Tensor]  # int64 [B]; -1 for filler; added by the data module
 
 
@@ -71,7 +86,8 @@ class ContrastiveCollator:
     """Makes an `EmbedBatch` that has each row's query, one of its positives and G - 1 of its negatives.
 
     Args:
-        query_max_len: Tokens in a query, everything included. The suffix and the closing token survive a cut.
+        query_max_len: Tokens in a query, everything included. The suffix and the closing token survive a cut. If it is
+            not given, or None, it is the base model's, and 256 for a model that has saved none.
         passage_max_len: The same for a passage.
         knowledge_distillation: Whether batches carry teacher scores.
         shuffle_ratio: The chance that a training positive of over 100 characters has its thirds permuted.
@@ -80,8 +96,8 @@ class ContrastiveCollator:
         padding_side: "right" suits every model. "left" adds `position_ids`.
     """
 
-    query_max_len: int = 256
-    passage_max_len: int = 256
+    query_max_len: int = _DEFAULT_LENGTH
+    passage_max_len: int = _DEFAULT_LENGTH
     knowledge_distillation: bool = False
     shuffle_ratio: float = 0.0
     sub_batch_size: int | None = field(default=None, metadata=MAY_CHANGE)
@@ -89,6 +105,9 @@ class ContrastiveCollator:
     padding_side: str = field(default="right", metadata=MAY_CHANGE)
 
     def __post_init__(self) -> None:
+        for option in SAVED_LENGTHS:
+            if getattr(self, option, 0) is None:  # as the configs have it
+                object.__setattr__(self, option, getattr(InContextCollator, option))
         for option in ("query_max_len", "passage_max_len", "pad_to_multiple_of"):
             check_int(f"data.collator.{option}", getattr(self, option))
         check_int("data.collator.sub_batch_size", self.sub_batch_size, 0, optional=True)
@@ -102,9 +121,9 @@ class ContrastiveCollator:
         if other_kinds:
             raise UserError(f"A batch mixes tasks of two kinds ({kind}; {other_kinds[0]}). Keep them apart in `plan`.")
         group = draw_group(self, rows, rng, kind.group_size)
-        scores, scored = self.__teacher_scores(rows, group.slots)
+        scores, scored = self.__teacher_scores(rows, group.slots, kind)
         identities = rows.texts.identities(group.references.ravel())
-        return EmbedBatch(
+        batch = EmbedBatch(
             query=self.__pad(self.__queries(rows, rng, kind), self.query_max_len, kind.renderer),
             passage=self.__pad(self.__passages(rows, rng, kind, group), self.passage_max_len, kind.renderer),
             passage_mask=torch.from_numpy((group.is_filled & rows.is_real[:, None]).ravel()),
@@ -115,8 +134,13 @@ class ContrastiveCollator:
             no_in_batch_neg_flag=not kind.in_batch_negatives,
             messages=["normal" if kind.in_batch_negatives else "not in-batch"],
             task="+".join(task.name for task in rows.tasks),
+            loss=kind.loss,
             global_rows=len(rows.global_batch),
         )
+        if not kind.renderer.template.include_prompt:
+            openings = np.concatenate([rows["query_opening"], rows["passage_opening"].repeat(kind.group_size)])
+            batch["prompt_lengths"] = torch.from_numpy(kind.renderer.prompt_lengths(openings))
+        return batch
 
     @hook
     def draw_negatives(self, rows: Rows, rng: Randomness, count: int) -> Array:
@@ -173,23 +197,25 @@ class ContrastiveCollator:
     def __passages(self, rows: Rows, rng: Randomness, kind: EmbedKind, group: Group) -> Ragged:
         ids = rows.texts.tokens(group.references.ravel())
         ending, has_ending = kind.passage_ending(rows["instructed"] > 0)
-        if self.shuffle_ratio and rows.training:
+        if self.shuffle_ratio and rows.training and not kind.is_graded:
             is_long = rows["long_positives"].pick(group.slots[:, :1])[:, 0] > 0
             chosen = is_long & (rng.uniform("shuffle")[:, 0] < self.shuffle_ratio)
             ending_lengths = np.where(has_ending, len(ending), 0)
             ids = _shuffle_positives(ids, chosen, rows["passage_opening"], ending_lengths, rng)
         return kind.renderer.finish(ids, self.passage_max_len, ending, has_ending.repeat(kind.group_size))
 
-    def __teacher_scores(self, rows: Rows, slots: Array) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    def __teacher_scores(
+        self, rows: Rows, slots: Array, kind: EmbedKind
+    ) -> tuple[torch.Tensor | None, torch.Tensor | None]:
         """Returns the batch's `teacher_scores` and `teacher_mask`."""
-        if not self.knowledge_distillation:
+        if kind.loss == INFONCE and not self.knowledge_distillation:
             return None, None
         # By the global batch, so that all ranks agree on whether there are any.
         if not (rows["scored"].any() or rows.global_batch["scored"].any()):
             return None, None
         scored = (rows["scored"] > 0) & rows.is_real
         scores = np.zeros(slots.shape, np.float32)
-        scores[scored] = rows["scores"].take(scored).pick(slots[scored])
+        scores[scored] = rows["scores"].take(scored).pick(slots[scored]) / kind.top_grade
         return torch.from_numpy(scores.ravel()), torch.from_numpy(scored)
 
     def __pad(self, ids: Ragged, limit: int, renderer: Renderer) -> ModelInputs | list[ModelInputs]:
@@ -218,8 +244,8 @@ class InContextCollator(ContrastiveCollator):
 
     max_examples: int | None = None
     retrieval_use_examples: bool = True
-    example_query_max_len: int = 64
-    example_passage_max_len: int = 96
+    example_query_max_len: int = _DEFAULT_EXAMPLE_QUERY_LENGTH
+    example_passage_max_len: int = _DEFAULT_EXAMPLE_PASSAGE_LENGTH
     reserved_query_len: int | None = None
 
     def __post_init__(self) -> None:
@@ -231,6 +257,8 @@ class InContextCollator(ContrastiveCollator):
         check_int("data.collator.reserved_query_len", self.reserved_query_len, optional=True)
 
     def uses_examples(self, kind: EmbedKind) -> bool:
+        if kind.is_graded:  # an example would answer with a text that may be no match
+            return False
         return self.most_examples(kind.renderer) > 0 and (self.retrieval_use_examples or kind.type.symmetric)
 
     def most_examples(self, renderer: Renderer) -> int:
@@ -297,8 +325,21 @@ class InContextCollator(ContrastiveCollator):
         return np.minimum(self.example_room(renderer), renderer.room(self.query_max_len) - lengths)
 
 
+def with_lengths(collator: ContrastiveCollator, lengths: Mapping[str, int]) -> ContrastiveCollator:
+    """Returns the collator with a base model's lengths in place of those that the user has not chosen."""
+    unset = [name for name in lengths if isinstance(getattr(collator, name, 0), _Default | None)]
+    if all(getattr(collator, name) == lengths[name] for name in unset):
+        return collator
+    changed = copy.copy(collator)  # `replace` would call a constructor, which a subclass may have changed
+    for name in unset:
+        object.__setattr__(changed, name, lengths[name])
+    return changed
+
+
 def draw_group(collator: ContrastiveCollator, rows: Rows, rng: Randomness, group_size: int) -> Group:
-    """Draws a positive and `group_size - 1` negatives for each row."""
+    """Draws a positive and `group_size - 1` negatives for each row, or in a graded task any of its passages."""
+    if kind_of(rows.tasks[0]).is_graded:
+        return _draw_graded(rows, rng, group_size)
     positive = _draw_positives(rows, rng)[:, None]
     available = rows["negatives"][:, None]
     draw_negatives = hooks_of(collator).draw_negatives
@@ -324,6 +365,15 @@ def count_tokens(collator: ContrastiveCollator, rows: Rows) -> Array:
     if examples:
         query_lengths = query_lengths + examples.ids.lengths
     return query_lengths.clip(max=collator.query_max_len) + passage_lengths.sum(axis=1)
+
+
+def _draw_graded(rows: Rows, rng: Randomness, group_size: int) -> Group:
+    """Draws without replacement. A row with fewer passages than that has them all, and then empty slots."""
+    available = rows["passages"].lengths[:, None]
+    drawn = np.sort(rng.sample("graded", np.maximum(available, group_size), group_size), axis=1)
+    is_filled = drawn < available
+    slots = np.where(is_filled, drawn, 0)
+    return Group(slots, references=rows["passages"].pick(slots), is_filled=is_filled)
 
 
 def _draw_positives(rows: Rows, rng: Randomness) -> Array:

@@ -51,9 +51,12 @@ def encode_records(records: Sequence[EmbedRecord], renderer: Renderer, most_nega
 
 
 def _encode(records: Sequence[EmbedRecord], renderer: Renderer) -> dict[str, Any]:
-    instructions = [renderer.template.instruction(record.prompt) for record in records]
-    retrieval_instruction = renderer.template.passage_instruction_for_retrieval
     templated = [bool(record.type and record.type.templated_passages) for record in records]
+    instructions = [
+        renderer.template.instruction(record.prompt, symmetric=is_templated)
+        for record, is_templated in zip(records, templated, strict=True)
+    ]
+    retrieval_instruction = renderer.template.passage_instruction_for_retrieval
 
     queries = []
     as_passages = []

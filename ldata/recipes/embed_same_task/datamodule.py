@@ -3,17 +3,16 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from ldata import (
     BasePlan,
     DataModule,
     EvaluationSpec,
     InputFormat,
+    Plan,
     Prepared,
     RecipeSettings,
     Rows,
@@ -25,12 +24,16 @@ from ldata import (
     Tokenizer,
     UserError,
     hook,
+    hooks_of,
     pipeline_of,
 )
 from ldata.common import SPLITS, Array, check_choice, check_int, check_number, warn
 from ldata.datamodule import Collator, RowView
 from ldata.modeling import RANKING_METRICS, deepest_rank
-from ldata.recipes.embed_same_task.checks import check_collator, check_company, count_tasks
+from ldata.recipes.embed_same_task.base_model import BaseModel
+from ldata.recipes.embed_same_task.checks import check_clustering, check_collator, check_company, count_tasks
+from ldata.recipes.embed_same_task.clustering.plan import ClusteredPlan, EpochFiles
+from ldata.recipes.embed_same_task.clustering.sampler import ClusteredSampler, describe_clustering
 from ldata.recipes.embed_same_task.collator import (
     LENGTH_OPTIONS,
     ContrastiveCollator,
@@ -40,28 +43,37 @@ from ldata.recipes.embed_same_task.collator import (
 )
 from ldata.recipes.embed_same_task.columns import encode_records
 from ldata.recipes.embed_same_task.evaluation.sets import EvaluationSet, RetrievalOptions
+from ldata.recipes.embed_same_task.graded_tasks import describe_scored_task
 from ldata.recipes.embed_same_task.known_positives import EmbedContext
+from ldata.recipes.embed_same_task.loss_names import COSINE_MSE, INFONCE, LOSSES
 from ldata.recipes.embed_same_task.reading import recognition
+from ldata.recipes.embed_same_task.reading.grades import read_row, reading_for
 from ldata.recipes.embed_same_task.reading.labelled_texts import LABELS_AS
-from ldata.recipes.embed_same_task.reading.shapes import as_query_pos_neg
 from ldata.recipes.embed_same_task.records import FIELDS, EmbedRecord, parse_record
 from ldata.recipes.embed_same_task.tasks import (
     EmbedTaskOptions,
     GroupSizes,
     describe_task,
+    first_instruction,
+    kind_of,
     read_row_facts,
 )
-from ldata.recipes.embed_same_task.template import Renderer, Template
+from ldata.recipes.embed_same_task.template import WITHOUT_OPTION, Renderer
+from ldata.recipes.embed_same_task.template_options import TemplateOptions
+from ldata.recipes.embed_same_task.text_setup import Setup
 from ldata.recipes.embed_same_task.texts import TextEncoder
 from ldata.recipes.embed_same_task.view import view_contrastive
+from ldata.sampling import TaskRows
 from ldata.sources import Input, Locations, Row
 from ldata.store import DerivedCache, Store, column_map_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
+_VERSIONS = (2, 1)
 _TASK_COLUMNS = {
     "type": "type",
+    "loss": "loss",
     "group_size": "group",
     "in_batch_negatives": "in-batch",
     "examples": "examples",
@@ -76,6 +88,9 @@ class EmbedSameTaskDataModule(DataModule):
     A row is `{"query": ..., "pos": [...]}` and may have `neg`, `pos_scores` and `neg_scores`, `prompt`, `type`,
     `category`, `batch_size` and `train_group_size`. A file is a task. Batches are `EmbedBatch`es.
 
+    If the tokenizer is that of a sentence-transformers model or of an export, then every option below that shapes text
+    and is left at its default, and the collator's lengths, are that model's.
+
     Args:
         sampler: By default `SameTaskSampler()`.
         collator: By default `InContextCollator()`.
@@ -83,16 +98,19 @@ class EmbedSameTaskDataModule(DataModule):
         symmetric_train_group_size: The same for `symmetric_sts` and `symmetric_clustering`.
         max_class_neg: The most negatives for a query of a `symmetric_class` task.
         max_stored_negatives: Keeps only the first so many of each row's negatives, so that the rest are not tokenised.
-        tasks: Beside the options of every recipe: `train_group_size`, `no_in_batch_neg`, `prompt` and `type`.
+        tasks: Beside the options of every recipe: `train_group_size`, `no_in_batch_neg`, `prompt`, `type`, `loss` and
+            `top_grade`.
+        loss: The loss of the tasks without one of their own, by default "infonce". It decides how rows are read.
         eval: Sets that are scored whole at each validation, by name: a path, or the options of `EvaluationSet`.
         retrieval_eval_rows: So many of each task's held-out rows are also scored as one corpus.
         retrieval_metrics: What is measured of each ranking, such as `["ndcg@10", "map@100"]`. By default nDCG and MRR
             at 10, and recall at 10 and 100.
         positive_score: The least score of a pair that matches; by default 0.8 of a scale that ends at 1 or at 5.
         labels_as: What texts with labels become: "classification" or "clustering"; "auto" takes the first for names.
-        use_prompts: Whether a row's `prompt` is its instruction. A query without an instruction goes in bare.
-        use_special_tokens: Chooses the template with the new tokens `<instruct>`, `<query>` and `<response>`, rather
-            than the one in plain words.
+        use_prompts: Whether a row's `prompt` is its instruction. By default it is. A query without an instruction
+            goes in bare.
+        use_special_tokens: Chooses the template with the new tokens `<instruct>`, `<query>` and `<response>`, which is
+            the default, rather than the one in plain words.
         query_instruction_for_retrieval: The instruction of rows without a prompt.
         query_instruction_format: Replaces the template's `<instruct>{}\\n<query>{}`: instruction, then text.
         icl_suffix_str: Replaces the template's `\\n<response>`.
@@ -101,6 +119,10 @@ class EmbedSameTaskDataModule(DataModule):
         query_prefix: A plain text before every query, such as e5's "query: ". It replaces the template, the rows'
             prompts and, unless the collator's `max_examples` is set, the in-context examples.
         passage_prefix: The same for the passages that are not templated like queries.
+        include_prompt: False leaves the tokens before a text out of the pooling. By default they are pooled.
+        do_lower_case: Whether texts are put into lower case, whatever the tokenizer does. By default they are not.
+        encoding_version: 1 is the first release's, which takes nothing from the base model. By default it is 2, unless
+            a checkpoint, or a store whose source is gone, has version 1.
         **options: See `DataModule`.
     """
 
@@ -122,8 +144,8 @@ class EmbedSameTaskDataModule(DataModule):
         retrieval_metrics: Sequence[str] | None = None,
         positive_score: float | None = None,
         labels_as: str = "auto",
-        use_prompts: bool = True,
-        use_special_tokens: bool = True,
+        use_prompts: bool | str = "auto",
+        use_special_tokens: bool | str = "auto",
         query_instruction_for_retrieval: str | None = None,
         query_instruction_format: str | None = None,
         icl_suffix_str: str | None = None,
@@ -131,24 +153,29 @@ class EmbedSameTaskDataModule(DataModule):
         passage_instruction_format: str = "{}{}",
         query_prefix: str | None = None,
         passage_prefix: str | None = None,
+        include_prompt: bool | str = "auto",
+        do_lower_case: bool | str = "auto",
+        loss: str | None = None,
+        encoding_version: int | None = None,
         **options: Any,
     ) -> None:
         sampler, collator = sampler or SameTaskSampler(), collator or InContextCollator()
-        if query_prefix is not None and isinstance(collator, InContextCollator) and collator.max_examples is None:
-            collator = replace(collator, max_examples=0)
         super().__init__(source, tokenizer, sampler=sampler, collator=collator, **options)
-        template = Template.from_options(
-            use_prompts,
-            use_special_tokens,
-            query_prefix,
-            passage_prefix,
+        self.__template_options = TemplateOptions.checked(
+            use_prompts=use_prompts,
+            use_special_tokens=use_special_tokens,
+            query_prefix=query_prefix,
+            passage_prefix=passage_prefix,
             query_instruction_for_retrieval=query_instruction_for_retrieval,
             query_instruction_format=query_instruction_format,
             icl_suffix_str=icl_suffix_str,
             passage_instruction_for_retrieval=passage_instruction_for_retrieval,
             passage_instruction_format=passage_instruction_format,
+            include_prompt=include_prompt,
+            do_lower_case=do_lower_case,
         )
-        self.tokenizer = self.tokenizer.with_markers(template.markers)
+        check_choice("model.loss", loss, (*LOSSES, None))
+        check_choice("data.encoding_version", encoding_version, (*_VERSIONS, None))
         if positive_score is not None:
             check_number("data.positive_score", positive_score, -math.inf)
         check_choice("data.labels_as", labels_as, LABELS_AS)
@@ -160,14 +187,50 @@ class EmbedSameTaskDataModule(DataModule):
         metrics = RANKING_METRICS if retrieval_metrics is None else retrieval_metrics
         deepest_rank(metrics, "data.retrieval_metrics")  # which checks them
         self.__retrieval = RetrievalOptions(sets, retrieval_eval_rows, tuple(dict.fromkeys(metrics)))
-        self.__renderer = Renderer(template, self.tokenizer)
+        self.__versions = (encoding_version,) if encoding_version else _VERSIONS
+        self.__epoch_files = EpochFiles(sampler.output_dir if isinstance(sampler, ClusteredSampler) else None)
+        self.__loss = loss or INFONCE
         self.__group_sizes = GroupSizes(train_group_size, symmetric_train_group_size, max_class_neg)
         self.__query_prefix = query_prefix
         self.__positive_score = positive_score
         self.__labels_as = labels_as
         self.__max_stored_negatives = max_stored_negatives
 
+    # The tokenizer and the collator depend on the base model's files, which the constructor must not read.
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The tokenizer, with the template's markers and the base model's settings."""
+        return self.__setup().renderer.tokenizer
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Tokenizer) -> None:
+        vars(self)["tokenizer"] = tokenizer
+        self.__setups: dict[int, Setup] = {}
+
+    @property
+    def collator(self) -> Collator | None:
+        """The collator, with the base model's lengths."""
+        return self.__setup().collator
+
+    @collator.setter
+    def collator(self, collator: Collator | None) -> None:
+        vars(self)["collator"] = collator
+        self.__setups = {}
+
     # What objectives and evaluators need
+
+    @hook
+    def base_model(self) -> BaseModel:
+        """Returns the settings that are taken from the model which lies with the tokenizer."""
+        return self.__setup().base
+
+    @hook
+    def loss_names(self) -> list[str]:
+        """Returns the general loss, and then each other one that `tasks` names."""
+        options: Any = pipeline_of(self).task_options
+        of_tasks = [getattr(entry, "loss", None) for entry in options.values()]
+        return list(dict.fromkeys([self.__loss, *filter(None, of_tasks)]))
 
     @hook
     def text_encoder(self) -> TextEncoder:
@@ -180,11 +243,7 @@ class EmbedSameTaskDataModule(DataModule):
     def task_prompts(self) -> dict[str, str | None]:
         """Returns the instruction of each trained task's first row, or None where that has none."""
         prepared = pipeline_of(self).prepared
-        prompts = {}
-        for task in prepared.splits.rows["train"]:
-            first_row = next(stored.first_row for stored in prepared.store.tasks[task.name] if stored.manifest.rows)
-            prompts[task.name] = prepared.read("instruction", np.array([first_row]))[0] or None
-        return prompts
+        return {task.name: first_instruction(prepared.store, task) for task in prepared.splits.rows["train"]}
 
     @hook
     def retrieval_options(self) -> RetrievalOptions:
@@ -194,18 +253,27 @@ class EmbedSameTaskDataModule(DataModule):
     # Preparing
 
     @hook
+    def encoding_versions(self) -> Sequence[int]:
+        return self.__versions
+
+    @hook
     def input_format(self) -> InputFormat:
+        adapt_settings: dict[str, Any] = {"positive_score": self.__positive_score, "labels_as": self.__labels_as}
+        if pipeline_of(self).encoding_version > 1:
+            adapt_settings["finds_candidates"] = True
+        if self.__loss != INFONCE:
+            adapt_settings["reading"] = reading_for(self.__loss)
         return InputFormat(
             name="EmbedSameTaskDataModule",
             known_columns=(*self.fields, *recognition.KNOWN_COLUMNS),
             adapt=self.__adapt,
-            adapt_settings={"positive_score": self.__positive_score, "labels_as": self.__labels_as},
+            adapt_settings=adapt_settings,
             describe_row=recognition.describe,
             columns_across_records=("instruction",),
         )
 
     def parse(self, row: Row) -> EmbedRecord:
-        return parse_record(as_query_pos_neg(row, self.__positive_score))
+        return parse_record(read_row(row, reading_for(self.__loss), self.__positive_score))
 
     def split_key(self, record: EmbedRecord) -> str:
         return " ".join(record.query.casefold().split())
@@ -215,14 +283,18 @@ class EmbedSameTaskDataModule(DataModule):
 
     @hook
     def recipe_settings(self) -> RecipeSettings:
-        options = asdict(self.__renderer.template)
+        options = self.__renderer.template.as_saved()
         if self.__positive_score is not None:
             options["positive_score"] = self.__positive_score
         if self.__max_stored_negatives is not None:
             options["max_stored_negatives"] = self.__max_stored_negatives
         lengths = {f"collator.{name}": getattr(self.collator, name, None) for name in LENGTH_OPTIONS}
         encoding = {f"data.{name}": value for name, value in options.items()}
-        return RecipeSettings(encoding=encoding, template=options | lengths)
+        if self.__loss != INFONCE:
+            encoding["how model.loss reads rows"] = reading_for(self.__loss)
+        options = {name: value for name, value in options.items() if name not in WITHOUT_OPTION}
+        origins = list(self.__setup().origins())
+        return RecipeSettings(encoding=encoding, template=options | lengths, origins=origins, keys_version=False)
 
     # Batches
 
@@ -236,7 +308,16 @@ class EmbedSameTaskDataModule(DataModule):
         if prompted and not self.__renderer.template.use_prompts:
             warn(f"data.tasks.{prompted[0]}.prompt is not used under data.use_prompts=false or data.query_prefix.")
         facts, sizes = read_row_facts(store), self.__group_sizes
-        return [describe_task(name, facts[name], store, options[name], sizes, self.__renderer) for name in options]
+        tasks = []
+        for name, own in options.items():
+            loss = own.loss or self.__loss
+            if own.top_grade is not None and loss != COSINE_MSE:
+                raise UserError(f"data.tasks.{name}.top_grade is for {COSINE_MSE}, and the loss is {loss}. Remove it.")
+            if loss == INFONCE:
+                tasks.append(describe_task(name, facts[name], store, own, sizes, self.__renderer))
+            else:
+                tasks.append(describe_scored_task(name, loss, facts[name], store, own, sizes, self.__renderer))
+        return tasks
 
     @hook
     def evaluation_spec(self) -> EvaluationSpec:
@@ -246,9 +327,17 @@ class EmbedSameTaskDataModule(DataModule):
     def batch_context(self, prepared: Prepared) -> EmbedContext:
         return EmbedContext.of(prepared)
 
+    def plan(self, split: str, tasks: TaskRows) -> Plan:
+        plan = super().plan(split, tasks)
+        if split == "train" and isinstance(self.sampler, ClusteredSampler) and isinstance(plan, BasePlan):
+            return ClusteredPlan(plan, self, self.sampler, self.__epoch_files)
+        return plan
+
     @hook
     def check_plans(self, prepared: Prepared, plans: Mapping[str, BasePlan]) -> None:
         check_company(plans)
+        if isinstance(self.sampler, ClusteredSampler):
+            check_clustering(self.sampler, plans["train"])
         if isinstance(self.collator, ContrastiveCollator):
             check = partial(check_collator, self.collator, prepared.splits.rows, prepared.store)
             self.__cache_for_collator(prepared).get("checks", check)
@@ -267,6 +356,21 @@ class EmbedSameTaskDataModule(DataModule):
     def row_costs(self, rows: Rows) -> Array | None:
         return count_tokens(self.collator, rows) if isinstance(self.collator, ContrastiveCollator) else None
 
+    def state_dict(self) -> dict[str, Any]:
+        """Returns the settings that decide the training batches, and any clustered batches of the current epoch."""
+        state = super().state_dict()
+        plan = pipeline_of(self).plans["train"]
+        if isinstance(plan, ClusteredPlan) and (clusters := plan.state_dict()):
+            state["clusters"] = clusters
+        return state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        if "clusters" in state_dict and (self.trainer is None or self.trainer.state.fn == "fit"):
+            plan = pipeline_of(self).plans["train"]
+            if isinstance(plan, ClusteredPlan):
+                plan.load_state_dict(state_dict["clusters"])
+
     # The summary and the preview
 
     def report(self) -> dict[str, Any]:
@@ -279,6 +383,9 @@ class EmbedSameTaskDataModule(DataModule):
             count = partial(count_tasks, self.collator, prepared)
             for name, counts in self.__cache_for_collator(prepared).get("task counts", count).items():
                 report["tasks"][name] |= counts
+        if hooks_of(self).loss_names() != [INFONCE]:
+            for task in prepared.tasks:
+                report["tasks"][task.name]["loss"] = kind_of(task).loss
         return report
 
     @hook
@@ -286,6 +393,8 @@ class EmbedSameTaskDataModule(DataModule):
         lines = []
         if self.__query_prefix is not None:
             lines.append(f"data.query_prefix puts {self.__query_prefix!r} before every query, in place of any prompt")
+        if isinstance(self.sampler, ClusteredSampler):
+            lines.append(describe_clustering(self.sampler))
         if report.get("negatives_left_out"):
             lines.append(f"data.max_stored_negatives leaves out {report['negatives_left_out']:,} negatives")
         return Summary(lines, _TASK_COLUMNS)
@@ -297,7 +406,27 @@ class EmbedSameTaskDataModule(DataModule):
         return super().view_batch(batch, rows)
 
     def __adapt(self, inputs: list[Input]) -> list[Input]:
-        return recognition.adapt(inputs, column_map_of(self), self.__positive_score, self.__labels_as)
+        pipeline = pipeline_of(self)
+
+        def reading_of(task: str) -> str:
+            entries: Any = pipeline.task_options
+            options = hooks_of(self).task_options_type().of_task(task, entries)
+            return reading_for(options.loss or self.__loss)
+
+        settings = (column_map_of(self), self.__positive_score, self.__labels_as, reading_of)
+        return recognition.adapt(inputs, *settings, finds_candidates=pipeline.encoding_version > 1)
+
+    @property
+    def __renderer(self) -> Renderer:
+        return self.__setup().renderer
+
+    def __setup(self) -> Setup:
+        version = pipeline_of(self).encoding_version
+        if version not in self.__setups:
+            tokenizer, collator = vars(self)["tokenizer"], vars(self)["collator"]
+            base = BaseModel.read(tokenizer.origin) if version > 1 else BaseModel()
+            self.__setups[version] = Setup.of(base, self.__template_options, tokenizer, collator)
+        return self.__setups[version]
 
     def __cache_for_collator(self, prepared: Prepared) -> DerivedCache:
         kinds = [str(task.kind) for task in prepared.tasks]

@@ -2,30 +2,24 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from ldata import Pretrained, Tokenizer, UserError
+from ldata import Pretrained, Tokenizer, UserError, hook
 from ldata.common import warn
 from ldata.modeling import read_settings, write_pooling, write_settings
-from ldata.recipes.embed_same_task.collator import InContextCollator
+from ldata.recipes.embed_same_task.base_model import RECIPE, BaseModel
+from ldata.recipes.embed_same_task.collator import SAVED_LENGTHS, InContextCollator
 from ldata.recipes.embed_same_task.encoder import Encoder
 from ldata.recipes.embed_same_task.evaluation.search import Searcher
 from ldata.recipes.embed_same_task.sentence_transformers import write_tokenizer_and_prompts
-from ldata.recipes.embed_same_task.template import Renderer, Template
+from ldata.recipes.embed_same_task.similarities import Output, similarity_matrix
+from ldata.recipes.embed_same_task.template_options import TemplateOptions
+from ldata.recipes.embed_same_task.text_setup import Setup
 from ldata.recipes.embed_same_task.texts import TextEncoder
-
-_RECIPE = "embed_same_task"
-_LENGTHS = (
-    "query_max_len",
-    "passage_max_len",
-    "example_query_max_len",
-    "example_passage_max_len",
-    "reserved_query_len",
-)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,15 +42,19 @@ class Embedder:
 
         `trust_remote_code` lets the Python code run that the folder has if its base model came with some.
         """
-        settings = read_settings(Path(folder).expanduser(), _RECIPE)
+        settings = read_settings(Path(folder).expanduser(), RECIPE)
         model = Pretrained.of({"name": folder, "trust_remote_code": trust_remote_code})
-        encoder = Encoder(model, settings["sentence_pooling_method"], settings["normalized"]).to(device).eval()
-        renderer = Renderer(Template(**settings["template"]), Tokenizer(folder, trust_remote_code=trust_remote_code))
-        lengths = InContextCollator(**{name: settings[name] for name in _LENGTHS if name in settings})
-        return cls(encoder, TextEncoder(renderer, lengths), settings["prompts"])
+        texts, output = saved_text_encoder(model)
+        encoder = Encoder(model, settings["sentence_pooling_method"], output).to(device).eval()
+        return cls(encoder, texts, settings["prompts"])
 
     def embed_queries(
-        self, texts: Sequence[str], prompt: str | None = None, examples: Sequence[tuple[str, str]] = ()
+        self,
+        texts: Sequence[str],
+        prompt: str | None = None,
+        examples: Sequence[tuple[str, str]] = (),
+        *,
+        symmetric: bool = False,
     ) -> Tensor:
         """Returns float32 [texts, width] on the CPU: the embeddings of queries.
 
@@ -65,8 +63,9 @@ class Embedder:
         Args:
             prompt: The instruction that the rows of the task had. See `prompts`.
             examples: (query, response) pairs. As many of the first as fit go before each query.
+            symmetric: Whether they are texts of such a task. A base model's prompt for queries is not for those.
         """
-        instruction = self._texts.renderer.template.instruction(prompt)
+        instruction = self._texts.renderer.template.instruction(prompt, symmetric=symmetric)
         if prompt is not None and prompt != instruction:
             warn("`prompt` is not used, as the model was trained with data.query_prefix or data.use_prompts=false.")
         if instruction is None and all(self.prompts.values()):
@@ -74,7 +73,7 @@ class Embedder:
         _refuse_single_string(texts)
         if len(texts) == 0:
             return torch.empty(0, self._encoder.width)
-        ids = self._texts.queries(list(texts), [prompt] * len(texts), examples)
+        ids = self._texts.queries(list(texts), [prompt] * len(texts), examples, symmetric=symmetric)
         return Searcher(self._encoder.embed).embed_all(ids)
 
     def embed_passages(self, texts: Sequence[str]) -> Tensor:
@@ -85,30 +84,47 @@ class Embedder:
         ids = self._texts.passages(list(texts))
         return Searcher(self._encoder.embed).embed_all(ids)
 
+    @hook
+    def similarity(self, queries: Tensor, passages: Tensor) -> Tensor:
+        """Returns [queries, passages]: the model's own similarity of those embeddings, which is mostly the cosine."""
+        return similarity_matrix(queries, passages, self._encoder.output.similarity)
 
-def write_embedder(folder: Path, encoder: Encoder, texts: TextEncoder, prompts: dict[str, str | None]) -> None:
+
+def saved_text_encoder(model: Pretrained) -> tuple[TextEncoder, Output]:
+    """Returns how a model encodes texts and finishes their embeddings, going by its own files alone."""
+    base = BaseModel.read(model)
+    options = {name: getattr(model, name) for name in ("revision", "trust_remote_code")}
+    tokenizer = Tokenizer(model.name, from_pretrained=model.location_arguments(), **options)
+    setup = Setup.of(base, TemplateOptions({}), tokenizer, InContextCollator())
+    return TextEncoder(setup.renderer, setup.collator), base.output or Output()
+
+
+def write_embedder(
+    folder: Path, encoder: Encoder, texts: TextEncoder, prompts: dict[str, str | None], base: BaseModel
+) -> None:
     """Writes all of an export but the model's weights."""
     lengths = texts.lengths
-    module = write_tokenizer_and_prompts(folder, texts, prompts, normalized=encoder.normalized)
+    module = write_tokenizer_and_prompts(folder, texts, prompts, encoder.output, base)
     longest = max(lengths.query_max_len, lengths.passage_max_len)
     write_pooling(
         folder,
         encoder.pooling,
         encoder.hidden_size,
-        normalized=encoder.normalized,
+        normalized=encoder.output.unit_length,
         max_length=longest,
         dense_layers=encoder.dense_layers,
+        include_prompt=texts.renderer.template.include_prompt,
         **module,
     )
     settings = {
-        "template": asdict(texts.renderer.template),
+        "template": texts.renderer.template.as_saved(),
         "prompts": prompts,
-        **{name: getattr(lengths, name) for name in _LENGTHS if hasattr(lengths, name)},
+        **{name: getattr(lengths, name) for name in SAVED_LENGTHS if hasattr(lengths, name)},
         # None stands for the folder's own modules, as a method that is named would leave the Dense layers out.
         "sentence_pooling_method": None if encoder.dense_layers else encoder.pooling,
         "normalized": encoder.normalized,
     }
-    write_settings(folder, _RECIPE, settings)
+    write_settings(folder, RECIPE, settings)
 
 
 def _refuse_single_string(texts: Sequence[str]) -> None:

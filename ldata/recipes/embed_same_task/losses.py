@@ -1,9 +1,9 @@
-"""The contrastive losses, and the embedded batch that they are computed from.
+"""InfoNCE, and the embedded batch that all losses are computed from.
 
 In all shapes here, B is the number of this rank's queries, and G the number of passages in each query's group.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -12,6 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 from torch.utils.checkpoint import checkpoint
+
+from ldata import Replicas
+from ldata.recipes.embed_same_task.graded_losses import Pairs, graded_loss, margin_loss
+from ldata.recipes.embed_same_task.loss_names import INFONCE, MARGIN_MSE
 
 KD_LOSSES = ("kl_div", "m3_kd_loss")
 _LOGITS_AT_ONCE = 1 << 21
@@ -73,6 +77,28 @@ class Rivals(NamedTuple):
     first_row: int
 
 
+class RivalQueries(NamedTuple):
+    """What the symmetric loss scores each of B positives against: all N queries that share negatives.
+
+    Attributes:
+        embeddings: float32 [N, width].
+        counts: bool [B, N]. It is false for filler, and for another query of which that passage is a known positive.
+    """
+
+    embeddings: Tensor
+    counts: Tensor
+
+    @staticmethod
+    def of(embeddings: Tensor, groups: Groups, rivals: Rivals, sharing: Replicas) -> "RivalQueries":
+        """Returns those for this rank's groups, filler included. All ranks must call it."""
+        rows, group_size = groups.ids.shape
+        is_known = _Pool(rivals.ids[::group_size]).is_known(groups.known, rows)  # [B queries, N positives]
+        own = slice(rivals.first_row, rivals.first_row + rows)
+        counts = ~sharing.gather(is_known)[:, own].T & rivals.present[::group_size]
+        counts[:, own] |= torch.eye(rows, dtype=torch.bool, device=counts.device)
+        return RivalQueries(embeddings, counts)
+
+
 class Scores(NamedTuple):
     """What the shipped loss finds for each query. All are zero or false in a filler row.
 
@@ -89,28 +115,67 @@ class Scores(NamedTuple):
 
 @dataclass(frozen=True)
 class Contrast:
-    """The shipped loss: InfoNCE, with distillation for the queries that have teacher scores.
+    """The shipped losses. Calling it gives InfoNCE, with distillation for the queries that have teacher scores.
 
     Args:
         temperature: Divides the similarities.
         normalized: Whether embeddings have length 1, which they then get again after being cut to a width.
         kd_loss_type: One of `KD_LOSSES`.
         widths: The Matryoshka widths that the loss is averaged over. None uses whole embeddings.
+        cosent_scale: Multiplies the similarities in CoSENT and AnglE.
     """
 
-    temperature: float
+    temperature: float | Tensor
     normalized: bool
     kd_loss_type: str
     widths: Sequence[int] | None
+    cosent_scale: float = 20.0
 
-    def __call__(self, queries: Tensor, groups: Groups, rivals: Rivals | None) -> Scores:
-        """Returns the scores of `queries`, which are [B, width]. `solved` and `masked` are those at the widest."""
-        widths = sorted(self.widths or [queries.shape[1]])
-        by_width = [self._at_width(width, queries, groups, rivals) for width in widths]
+    def __call__(
+        self, queries: Tensor, groups: Groups, rivals: Rivals | None, rival_queries: RivalQueries | None = None
+    ) -> Scores:
+        """Returns the scores of `queries`, which are [B, width]. With `rival_queries`, the loss is symmetric."""
+
+        def at_width(width: int) -> Scores:
+            return self._infonce(width, queries, groups, rivals, rival_queries)
+
+        return self._over_widths(at_width, queries)
+
+    def margins(self, queries: Tensor, groups: Groups) -> Scores:
+        """Returns the scores under MarginMSE, which takes each query's own passages alone."""
+        assert groups.teacher is not None, "A batch of such a task has scores."
+        teacher = groups.teacher
+        is_masked = (_is_known(groups.ids, groups.known) & groups.present)[:, 1:]
+        is_negative = groups.present[:, 1:] & ~is_masked
+
+        def at_width(width: int) -> Scores:
+            passages = self._truncate(groups.embeddings, width)
+            similarities = torch.bmm(passages, self._truncate(queries, width)[..., None])[..., 0]
+            leads = similarities[:, 0] > hide(similarities[:, 1:].detach(), is_negative).amax(dim=1)
+            loss = margin_loss(similarities, teacher, is_negative)
+            return Scores(loss, solved=leads & groups.present[:, 0], masked=is_masked.sum(dim=1))
+
+        return self._over_widths(at_width, queries)
+
+    def grades(self, name: str, groups: Groups, pairs: Pairs) -> Scores:
+        """Returns the scores under a graded loss. That is one of the whole batch, so each query gets the same."""
+        is_real = groups.present[:, 0]
+
+        def at_width(width: int) -> Scores:
+            loss = graded_loss(name, pairs, width, self.cosent_scale) * is_real
+            return Scores(loss, solved=torch.zeros_like(is_real), masked=torch.zeros_like(groups.ids[:, 0]))
+
+        return self._over_widths(at_width, pairs.queries)
+
+    def _over_widths(self, at_width: Callable[[int], Scores], queries: Tensor) -> Scores:
+        """Returns the mean loss over the Matryoshka widths, with `solved` and `masked` at the widest."""
+        by_width = [at_width(width) for width in sorted(self.widths or [queries.shape[1]])]
         mean_loss = torch.stack([scores.loss for scores in by_width]).mean(dim=0)
         return by_width[-1]._replace(loss=mean_loss)
 
-    def _at_width(self, width: int, queries: Tensor, groups: Groups, rivals: Rivals | None) -> Scores:
+    def _infonce(
+        self, width: int, queries: Tensor, groups: Groups, rivals: Rivals | None, rival_queries: RivalQueries | None
+    ) -> Scores:
         queries = self._truncate(queries, width) / self.temperature
         is_masked = _is_known(groups.ids, groups.known) & groups.present
         is_masked[:, 0] = False  # the positive is a known positive too
@@ -129,6 +194,10 @@ class Contrast:
             masked = masked + masked_rivals
 
         loss = torch.logaddexp(rivals_logsumexp, logits.logsumexp(dim=1)) - logits[:, 0]
+        if rival_queries is not None:
+            reverse_logits = passages[:, 0] @ self._truncate(rival_queries.embeddings, width).T / self.temperature
+            reverse_loss = hide(reverse_logits, rival_queries.counts[: len(queries)]).logsumexp(dim=1) - logits[:, 0]
+            loss = (loss + reverse_loss) / 2
         if groups.teacher is not None and groups.scored is not None:
             targets = hide(groups.teacher, is_candidate).softmax(dim=1)
             if self.kd_loss_type == "kl_div":
@@ -168,12 +237,18 @@ class Embedded:
             `embeddings` [N * G, width], with `ids` and `present` [N * G]. None in a task without in-batch negatives.
             Their gradient flows back to the rank that they came from.
         contrast: The shipped loss, which is called as `contrast(queries, groups, rivals)`.
+        loss_name: The loss of the batch's task.
+        pairs: In a graded task, the pairs of all ranks with their grades. None in any other.
+        rival_queries: Under `model.symmetric`, the queries of all ranks. None otherwise.
     """
 
     queries: Tensor
     groups: Groups
     rivals: Rivals | None
     contrast: Contrast
+    loss_name: str = INFONCE
+    pairs: Pairs | None = None
+    rival_queries: RivalQueries | None = None
 
     @property
     def positives(self) -> Tensor:
@@ -222,7 +297,11 @@ class Embedded:
     @cached_property
     def scores(self) -> Scores:
         """The shipped loss's results for each query: `loss`, `solved` and `masked`, each [B]."""
-        return self.contrast(self.queries, self.groups, self.rivals)
+        if self.pairs is not None:
+            return self.contrast.grades(self.loss_name, self.groups, self.pairs)
+        if self.loss_name == MARGIN_MSE:
+            return self.contrast.margins(self.queries, self.groups)
+        return self.contrast(self.queries, self.groups, self.rivals, self.rival_queries)
 
 
 def is_repeat(ids: Tensor) -> Tensor:

@@ -32,8 +32,10 @@ from ldata.recipes.embed_same_task.cross_encoder import CrossEncoder
 from ldata.recipes.embed_same_task.datamodule import EmbedSameTaskDataModule
 from ldata.recipes.embed_same_task.encoder import Encoder
 from ldata.recipes.embed_same_task.evaluation.search import Searcher, top_matches
+from ldata.recipes.embed_same_task.loss_names import GRADED_LOSSES
 from ldata.recipes.embed_same_task.reading.joins import JoinedIds, passage_of
 from ldata.recipes.embed_same_task.records import EmbedRecord
+from ldata.recipes.embed_same_task.similarities import similarity_matrix
 from ldata.sources import Input
 from ldata.store import column_map_of, parse_rows, sound_rows, split_keys
 
@@ -135,10 +137,12 @@ class Miner:
     """
 
     def __init__(self, options: Mining, data: EmbedSameTaskDataModule, encoder: Encoder, device: torch.device) -> None:
+        if any(loss in GRADED_LOSSES for loss in hooks_of(data).loss_names()):
+            raise UserError("ldata.mine needs positives, and a graded loss has none. Mine without a `loss` option.")
         self._options = options
         self._data = data
         self._text_encoder = hooks_of(data).text_encoder()
-        self._searcher = Searcher(encoder.to(device).eval().embed)
+        self._searcher = Searcher(encoder.to(device).eval().embed, similarity=encoder.output.similarity)
         self._device = device
         self._teacher = None if options.cross_encoder is None else CrossEncoder(options.cross_encoder, device)
         self._extra_passages = list(self._read_extra_passages())
@@ -210,7 +214,7 @@ class Miner:
     def _embed_passages(self, texts: list[str], first_record: EmbedRecord) -> Tensor:
         log.info("Embedding %s passages", f"{len(texts):,}")
         if first_record.type and first_record.type.templated_passages:
-            ids = self._text_encoder.queries(texts, [first_record.prompt] * len(texts))
+            ids = self._text_encoder.queries(texts, [first_record.prompt] * len(texts), symmetric=True)
         else:
             ids = self._text_encoder.passages(texts)
         return self._searcher.embed_all(ids)
@@ -231,13 +235,15 @@ class Miner:
 
     def _search(self, rows: Sequence[EmbedRecord], corpus: _Corpus, searched: int) -> list[list[str]]:
         """Returns each row's candidates among the first `searched` passages of the corpus."""
-        ids = self._text_encoder.queries([row.query for row in rows], [row.prompt for row in rows])
+        symmetric = bool(rows[0].type and rows[0].type.templated_passages)
+        ids = self._text_encoder.queries([row.query for row in rows], [row.prompt for row in rows], symmetric=symmetric)
+        similarity = self._searcher.similarity
         queries = self._searcher.embed_all(ids).to(self._device)
         index_blocks = torch.arange(searched).split(_PASSAGES_AT_ONCE)
         embedding_blocks = corpus.embeddings[:searched].split(_PASSAGES_AT_ONCE)
         # Known positives take no rank, so the search goes that much deeper.
         depth = self._options.range_max + max(len(corpus.known_positives[row.query]) for row in rows)
-        scores, indices = top_matches(queries, zip(index_blocks, embedding_blocks, strict=True), depth)
+        scores, indices = top_matches(queries, zip(index_blocks, embedding_blocks, strict=True), depth, similarity)
 
         candidates = []
         for row, query, row_scores, row_indices in zip(rows, queries, scores.tolist(), indices.tolist(), strict=True):
@@ -245,7 +251,8 @@ class Miner:
             matches = [(corpus.texts[index], score) for index, score in zip(row_indices, row_scores, strict=True)]
             ranked = [(text, score) for text, score in matches if text not in known]
             positives = corpus.embeddings[[corpus.index_of[text] for text in row.pos]]
-            candidates.append(self._select(row, ranked, least_positive=float((positives @ query).min())))
+            least_positive = float(similarity_matrix(query[None], positives, similarity).min())
+            candidates.append(self._select(row, ranked, least_positive))
         return candidates
 
     def _select(self, row: EmbedRecord, ranked: list[tuple[str, float]], least_positive: float) -> list[str]:

@@ -1,8 +1,10 @@
 """The objective of `+data=embed_same_task`."""
 
+import logging
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from ldata.modeling import (
     Batch,
     cached_terms,
     check_length,
+    evaluating,
     fit_vocabulary,
     settings_if_export,
     to_device,
@@ -29,27 +32,56 @@ from ldata.recipes.embed_same_task.datamodule import EmbedSameTaskDataModule
 from ldata.recipes.embed_same_task.embedder import write_embedder
 from ldata.recipes.embed_same_task.encoder import TOKENS_WITHOUT_GRADIENT, Encoder, EncoderInput, arrange, texts_of
 from ldata.recipes.embed_same_task.evaluation.evaluator import RetrievalEvaluator
-from ldata.recipes.embed_same_task.losses import KD_LOSSES, Contrast, Embedded, Groups, Rivals, Scores, is_repeat
+from ldata.recipes.embed_same_task.graded_losses import Pairs
+from ldata.recipes.embed_same_task.loss_names import GRADED_LOSSES, INFONCE
+from ldata.recipes.embed_same_task.losses import (
+    KD_LOSSES,
+    Contrast,
+    Embedded,
+    Groups,
+    RivalQueries,
+    Rivals,
+    Scores,
+    is_repeat,
+)
+from ldata.recipes.embed_same_task.objective_options import (
+    check_widths,
+    choose_output,
+    warn_if_settings_are_not_taken,
+    warn_of_options_for_other_losses,
+)
+from ldata.recipes.embed_same_task.sentence_transformers_5 import write_for_version_5
+from ldata.recipes.embed_same_task.template import PromptedIds
+
+log = logging.getLogger(__name__)
 
 _DEFAULT_TEMPERATURE = 0.02
+_LOWEST_LEARNED_TEMPERATURE = 0.01  # as in CLIP, whose training became unstable below it
+_DEFAULT_COSENT_SCALE = 20.0
 
 
 class EmbedObjective(Objective):
-    """InfoNCE over the batch's passages, plus distillation where a batch has teacher scores.
+    """Trains an embedder with each task's loss: by default InfoNCE, plus distillation where rows have teacher scores.
 
     Args:
         name: A Hub id or folder.
         data: The data module, for its tokenizer, template, lengths and task names.
         sentence_pooling_method: One of `POOLING_METHODS`, or several as in "cls+mean". By default the pooling and
             Dense layers of a sentence-transformers model, else the last token of a causal model, and else the mean.
-        temperature: Divides the similarities.
-        normalized: Whether embeddings have length 1. False also sets the temperature to 1.
+        loss: The data module's `loss`, which needs it to read the rows. It need not be given here too.
+        temperature: Divides the similarities in InfoNCE.
+        learn_temperature: Trains the temperature from that value on. It does not fall below 0.01.
+        symmetric: Whether InfoNCE also finds each positive's query among the batch's queries, for half of the loss.
+        cosent_scale: Multiplies the similarities in "cosent" and "angle".
+        normalized: True gives embeddings of length 1. False compares them by the dot product, at a temperature of 1.
+            "auto" keeps what a sentence-transformers model does. For any other it is true, but for "margin_mse".
         negatives_cross_device: Whether in-batch negatives come from all ranks, as they would on one.
         mask_false_negatives: Whether a query's known positives, and the repeats within a group, count for nothing.
         kd_loss_type: "kl_div" adds a cross-entropy to the teacher over a query's own passages. "m3_kd_loss" takes each
             of those for the target in turn, weighted by the teacher.
         mrl_dims: The loss is the mean of those for the first so many dimensions of the embeddings.
         rankings_dir: A folder for each retrieval set's TREC run file and the metrics of its queries.
+        export_sentence_transformers_5: Adds a subfolder to the export, with a form of it for that version.
         **options: See `Objective`. The tokens beyond `micro_batch_tokens` cost a second forward pass. At "auto", the
             collator's `sub_batch_size`, if it has one, is all that is held at once.
     """
@@ -61,39 +93,72 @@ class EmbedObjective(Objective):
         *,
         sentence_pooling_method: str | None = None,
         temperature: float = _DEFAULT_TEMPERATURE,
-        normalized: bool = True,
+        normalized: bool | str = "auto",
+        loss: str | None = None,
+        learn_temperature: bool = False,
+        symmetric: bool = False,
+        cosent_scale: float = _DEFAULT_COSENT_SCALE,
         negatives_cross_device: bool = True,
         mask_false_negatives: bool = True,
         kd_loss_type: str = "kl_div",
         mrl_dims: Sequence[int] | None = None,
         rankings_dir: str | os.PathLike[str] | None = None,
+        export_sentence_transformers_5: bool = False,
         lr: float = 2e-5,
         **options: Any,
     ) -> None:
         super().__init__(data, lr=lr, **options)
         check_number("model.temperature", temperature, 1e-6)
+        check_number("model.cosent_scale", cosent_scale, 1e-6)
+        check_flag("model.learn_temperature", learn_temperature)
+        check_flag("model.symmetric", symmetric)
         check_flag("model.negatives_cross_device", negatives_cross_device)
         check_flag("model.mask_false_negatives", mask_false_negatives)
+        check_flag("model.export_sentence_transformers_5", export_sentence_transformers_5)
         check_choice("model.kd_loss_type", kd_loss_type, KD_LOSSES)
         if not isinstance(data, EmbedSameTaskDataModule) or not isinstance(data.collator, ContrastiveCollator):
             raise UserError("The embedder needs +data=embed_same_task, with data/collator=in_context or contrastive.")
-        if not normalized and temperature not in (_DEFAULT_TEMPERATURE, 1):
-            warn(f"model.normalized=false sets the temperature to 1, so model.temperature={temperature} is not used.")
-        self.temperature = temperature if normalized else 1.0
-        self.negatives_cross_device = negatives_cross_device
-        self.mask_false_negatives = mask_false_negatives
-        pretrained = hooks_of(self).locate_model(name)
-        self.encoder = Encoder(pretrained, sentence_pooling_method, normalized, self.dropout, weights_dtype(self.lora))
-        for option in LENGTH_OPTIONS:
-            check_length(self.encoder.model, f"data.collator.{option}", getattr(data.collator, option))
-        _check_widths(mrl_dims, self.encoder.width)
+        losses = hooks_of(data).loss_names()
+        if loss not in (None, losses[0]):
+            raise UserError(
+                f"The objective has the loss {loss}, and the data is read for {losses[0]}. Give it to both."
+            )
+        if symmetric and kd_loss_type != KD_LOSSES[0]:
+            raise UserError(f"model.kd_loss_type={kd_loss_type} has no symmetric form. Set model.symmetric=false.")
         if kd_loss_type != KD_LOSSES[0] and not data.collator.knowledge_distillation:
             warn(
                 "model.kd_loss_type is not used without teacher scores. Set data.collator.knowledge_distillation=true."
             )
+        changed = {
+            "temperature": temperature != _DEFAULT_TEMPERATURE,
+            "learn_temperature": learn_temperature,
+            "symmetric": symmetric,
+            "cosent_scale": cosent_scale != _DEFAULT_COSENT_SCALE,
+        }
+        warn_of_options_for_other_losses([option for option, is_changed in changed.items() if is_changed], losses)
+
+        pretrained = hooks_of(self).locate_model(name)
+        base = hooks_of(data).base_model()
+        warn_if_settings_are_not_taken(pretrained, data)
+        output, origin = choose_output(normalized, base, losses)
+        self.encoder = Encoder(pretrained, sentence_pooling_method, output, self.dropout, weights_dtype(self.lora))
+        log.info("Embeddings: %s; %s (%s)", self.encoder.describe_pooling(), output, origin)
+        for option in LENGTH_OPTIONS:
+            check_length(self.encoder.model, f"data.collator.{option}", getattr(data.collator, option))
+        check_widths(mrl_dims, self.encoder.width)
+        if not self.encoder.normalized and temperature not in (_DEFAULT_TEMPERATURE, 1):
+            warn(f"model.normalized=false sets the temperature to 1, so model.temperature={temperature} is not used.")
+        self.temperature = temperature if self.encoder.normalized else 1.0
+        self.negatives_cross_device = negatives_cross_device
+        self.mask_false_negatives = mask_false_negatives
         self.__data = data
-        self.__collator = data.collator
-        self.__contrast = Contrast(self.temperature, normalized, kd_loss_type, mrl_dims)
+        self.__contrast = Contrast(self.temperature, self.encoder.normalized, kd_loss_type, mrl_dims, cosent_scale)
+        self.__symmetric = symmetric
+        self.__log_temperature: Tensor | None = None
+        if learn_temperature:
+            check_number("model.temperature, to be learned,", self.temperature, _LOWEST_LEARNED_TEMPERATURE)
+            self.__log_temperature = torch.nn.Parameter(torch.tensor(math.log(self.temperature)))
+        self.__exports_for_version_5 = export_sentence_transformers_5
         self.__holds_one_sub_batch = bool(data.collator.sub_batch_size) and self.micro_batch_tokens is None
         exported = settings_if_export(Path(name).expanduser())
         # If one instruction stood for all prompts, as a prefix does, then no set needs a prompt of its own.
@@ -117,6 +182,8 @@ class EmbedObjective(Objective):
     def loss_terms(self, batch: Batch) -> Iterator[tuple[Tensor, bool]]:
         is_present = self.__present_passages(batch)
         parts, text_of_slot = self.__micro_batches(batch, is_present)
+        if self.__log_temperature is not None:
+            self.__log_temperature.data.clamp_(min=math.log(_LOWEST_LEARNED_TEMPERATURE))
 
         def loss(embeddings: Sequence[Tensor]) -> Tensor:
             total, scores = self.__score(batch, is_present, arrange(parts, embeddings, text_of_slot))
@@ -128,7 +195,10 @@ class EmbedObjective(Objective):
 
     @hook
     def step_figures(self) -> Mapping[str, Tensor]:
-        return self.__masked if self.mask_false_negatives else {}
+        figures = dict(self.__masked) if self.mask_false_negatives else {}
+        if self.__log_temperature is not None:  # the ranks' figures are added up
+            figures["temperature"] = self.__log_temperature.detach().exp() / Replicas.of(self).count
+        return figures
 
     @hook
     def memory_spec(self) -> MemorySpec:
@@ -139,7 +209,7 @@ class EmbedObjective(Objective):
     def trial_pass(self, rows: int, length: int) -> tuple[Tensor, int]:
         text = self.__data.tokenizer.ordinary_ids[:1].repeat(length)
         [part] = self.encoder.cut(Ragged.repeat(text, rows), None)
-        return self.encoder(part).sum(), rows * length
+        return self.encoder(part).sum() / self.__current_contrast().temperature, rows * length
 
     def check_trainer(self, trainer: Trainer) -> None:
         super().check_trainer(trainer)
@@ -158,6 +228,9 @@ class EmbedObjective(Objective):
             "model.mask_false_negatives": self.mask_false_negatives,
             "model.kd_loss_type": self.__contrast.kd_loss_type,
             "model.mrl_dims": self.__contrast.widths,
+            "model.learn_temperature": self.__log_temperature is not None,
+            "model.symmetric": self.__symmetric,
+            "model.cosent_scale": self.__contrast.cosent_scale,
         }
 
     # Evaluation and export
@@ -170,7 +243,9 @@ class EmbedObjective(Objective):
         embeddings = arrange(parts, [self.encoder(part) for part in parts], text_of_slot)
         total, scores = self.__score(batch, is_present, embeddings)
         rows = hooks_of(self).count_rows(batch)
-        metrics = {"loss": (total, rows), "accuracy": (scores.solved.sum(), rows)}
+        metrics = {"loss": (total, rows)}
+        if batch.get("loss") not in GRADED_LOSSES:  # which have no positive to find
+            metrics["accuracy"] = (scores.solved.sum(), rows)
         return metrics | {f"{batch['task']}/{name}": value for name, value in metrics.items()}
 
     def metric_names(self) -> Sequence[str]:
@@ -185,13 +260,16 @@ class EmbedObjective(Objective):
         """Returns the metrics of the `RetrievalEvaluator`."""
         if self.trainer.sanity_checking:
             return {}
+        split = "test" if self.trainer.testing else "validation"
+        embed, similarity = hooks_of(self).embed_ids, self.encoder.output.similarity
+        return self.__evaluator.score_ids(embed, Replicas.of(self), split, similarity=similarity)
+
+    @hook
+    def embed_ids(self, ids: Ragged) -> Tensor:
+        """Returns [texts, width] for finished ids, without dropout or a gradient, to score or to cluster them."""
         most_tokens = min(self.micro_batch_tokens or TOKENS_WITHOUT_GRADIENT, TOKENS_WITHOUT_GRADIENT)
-
-        def embed(ids: Ragged) -> Tensor:
-            with self.trainer.precision_plugin.forward_context():  # for the model alone, and not for the scores
-                return self.encoder.embed(ids, most_tokens)
-
-        return self.__evaluator.score_ids(embed, Replicas.of(self), "test" if self.trainer.testing else "validation")
+        with evaluating(self.encoder), self.trainer.precision_plugin.forward_context():
+            return self.encoder.embed(ids, most_tokens)
 
     def derived_names(self) -> Sequence[str]:
         return self.__evaluator.metric_names()
@@ -202,7 +280,18 @@ class EmbedObjective(Objective):
         # The markers are added before the data is read, and only a text with an instruction gets them.
         idle_tokens = () if any(prompts.values()) else self.__data.tokenizer.added_ids
         for each in self.encoder.backbone.save(Path(folder), idle_tokens=idle_tokens):
-            write_embedder(each, self.encoder, data.text_encoder(), prompts)
+            write_embedder(each, self.encoder, data.text_encoder(), prompts, data.base_model())
+        if self.__exports_for_version_5:
+            write_for_version_5(Path(folder), data.text_encoder(), prompts)
+
+    @property
+    def __collator(self) -> ContrastiveCollator:
+        return hooks_of(self.__data).text_encoder().lengths
+
+    def __current_contrast(self) -> Contrast:
+        if self.__log_temperature is None:
+            return self.__contrast
+        return replace(self.__contrast, temperature=self.__log_temperature.exp())
 
     def __present_passages(self, batch: Batch) -> Tensor:
         """Returns bool [B * G]: the passages that are encoded and count."""
@@ -226,6 +315,8 @@ class EmbedObjective(Objective):
         for slot in (queries + np.flatnonzero(is_wanted[queries:])).tolist():
             text_of_slot[slot] = first_slots.setdefault(texts[slot].tobytes(), slot)
         distinct = texts.only(text_of_slot == slots)
+        if "prompt_lengths" in batch:
+            distinct = PromptedIds.of(distinct, batch["prompt_lengths"].numpy())
         return self.encoder.cut(distinct, self.micro_batch_tokens, self.__collator.sub_batch_size), text_of_slot
 
     def __parts_that_fit(self, parts: Sequence[EncoderInput]) -> int:
@@ -254,35 +345,50 @@ class EmbedObjective(Objective):
             teacher=None if teacher is None else teacher.view(rows, -1).float(),
             scored=batch["teacher_mask"],
         )
-        rivals = None
-        if not batch["no_in_batch_neg_flag"]:
-            sharing = Replicas.of(self) if self.negatives_cross_device else Replicas()
-            rivals = Rivals(
-                sharing.gather(passages), sharing.gather(ids), sharing.gather(is_present), sharing.index * rows
-            )
+        embedded = self.__with_other_ranks(batch, queries, groups)
         with torch.autocast(self.device.type, enabled=False):  # a temperature of 0.02 magnifies rounding fifty times
-            if not real_rows:  # a user's loss never sees filler, which could give it a NaN
-                scores = self.__contrast(queries, groups, rivals)
-                return scores.loss.sum(), scores
-            groups = Groups(*(None if values is None else values[:real_rows] for values in groups))  # type: ignore[arg-type]
-            embedded = Embedded(queries[:real_rows], groups, rivals, self.__contrast)
-            losses, scores = hooks_of(self).loss_per_query(embedded), embedded.scores
-        if losses.shape != (real_rows,):
+            if real_rows:  # a user's loss never sees filler, which could give it a NaN
+                groups = Groups(*(None if values is None else values[:real_rows] for values in groups))  # type: ignore[arg-type]
+                embedded = replace(embedded, queries=queries[:real_rows], groups=groups)
+                losses = hooks_of(self).loss_per_query(embedded)
+            else:
+                losses = embedded.scores.loss
+            scores = embedded.scores
+        if real_rows and losses.shape != (real_rows,):
             raise UserError(
                 f"{type(self).__name__}.loss_per_query gave the shape {list(losses.shape)} for {real_rows} queries. "
                 "Return one value for each, as with reduction='none'."
             )
-        if rivals is None:
-            return losses.sum(), scores
-        # Every rank must send the passages' gradients back, whether or not its own loss has used them.
-        return losses.sum() + rivals.embeddings[:0].sum(), scores
+        # Every rank must send a gradient back for all that is shared, whether or not its own loss has used it.
+        return losses.sum() + sum(tensor.flatten()[:0].sum() for tensor in _shared_tensors(embedded)), scores
+
+    def __with_other_ranks(self, batch: Batch, queries: Tensor, groups: Groups) -> Embedded:
+        """Returns this rank's embeddings, with all that the task's loss needs of the other ranks'."""
+        embedded = Embedded(queries, groups, None, self.__current_contrast(), batch.get("loss", INFONCE))
+        sharing = Replicas.of(self) if self.negatives_cross_device else Replicas()
+        is_graded = embedded.loss_name in GRADED_LOSSES
+        if batch["no_in_batch_neg_flag"] and not is_graded:
+            return embedded
+        all_queries = None
+        if is_graded or self.__symmetric:  # in one exchange, so that all ranks make the same ones going backward
+            all_rows = sharing.gather(torch.cat([queries[:, None], groups.embeddings], dim=1))
+            all_queries, all_passages = all_rows[:, 0], all_rows[:, 1:]
+        else:
+            all_passages = sharing.gather(groups.embeddings)
+        present = sharing.gather(groups.present)
+        if is_graded and all_queries is not None and groups.teacher is not None:
+            return replace(embedded, pairs=Pairs(all_queries, all_passages, sharing.gather(groups.teacher), present))
+        ids = sharing.gather(groups.ids)
+        rivals = Rivals(all_passages.flatten(0, 1), ids.flatten(), present.flatten(), sharing.index * len(queries))
+        rival_queries = None if all_queries is None else RivalQueries.of(all_queries, groups, rivals, sharing)
+        return replace(embedded, rivals=rivals, rival_queries=rival_queries)
 
 
-def _check_widths(widths: Any, width: int) -> None:
-    if widths is None:
-        return
-    is_list = isinstance(widths, list | tuple) and len(widths) > 0
-    if not is_list or not all(type(each) is int and 0 < each <= width for each in widths):
-        raise UserError(f"model.mrl_dims is {widths!r}. Set it to widths up to the model's, such as [64,{width}].")
-    if width not in widths:
-        warn(f"model.mrl_dims lacks the model's own {width}, so whole embeddings are not trained as such.")
+def _shared_tensors(embedded: Embedded) -> Iterator[Tensor]:
+    """Yields the tensors whose gradients the ranks exchange."""
+    if embedded.rivals is not None:
+        yield embedded.rivals.embeddings
+    if embedded.pairs is not None:
+        yield embedded.pairs.queries
+    if isinstance(embedded.contrast.temperature, Tensor):
+        yield embedded.contrast.temperature

@@ -2,13 +2,15 @@
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from tokenizers.processors import TemplateProcessing
 
 from ldata.common import write_json
+from ldata.recipes.embed_same_task.base_model import BaseModel
+from ldata.recipes.embed_same_task.similarities import Output
 from ldata.recipes.embed_same_task.template import Renderer, Template
 from ldata.recipes.embed_same_task.texts import TextEncoder
 
@@ -17,21 +19,30 @@ _FORWARD = {"method": "forward", "method_output_name": "last_hidden_state"}
 
 
 def write_tokenizer_and_prompts(
-    folder: Path, encoder: TextEncoder, instructions: Mapping[str, str | None], *, normalized: bool
+    folder: Path, encoder: TextEncoder, instructions: Mapping[str, str | None], output: Output, base: BaseModel
 ) -> dict[str, Any]:
     """Writes the tokenizer and `config_sentence_transformers.json`, and returns the transformer module's settings.
 
     Args:
         instructions: The instruction of each task, by the task's name.
+        base: The model that was trained. Its further prompts are kept, unless they would now get a suffix.
     """
-    lengths = encoder.lengths
-    prompts, endings = _prompts_and_endings(encoder.renderer.template, instructions)
-    settings = {"model_type": "SentenceTransformer", "similarity_fn_name": "cosine" if normalized else "dot"}
-    write_json(folder / "config_sentence_transformers.json", settings | {"prompts": prompts})
+    lengths, template = encoder.lengths, encoder.renderer.template
+    inherited = {name: text for name, text in base.prompts.items() if name not in ("query", "document")}
+    prompts, endings = _prompts_and_endings(template, instructions, taken_names=(*_RESERVED, *inherited))
+    if not any(endings.values()):
+        prompts |= inherited
+    settings: dict[str, Any] = {"model_type": "SentenceTransformer", "similarity_fn_name": output.similarity}
+    settings["prompts"] = prompts
+    if base.default_prompt_name in prompts:
+        settings["default_prompt_name"] = base.default_prompt_name
+    if output.truncate_dim:
+        settings["truncate_dim"] = output.truncate_dim
+    write_json(folder / "config_sentence_transformers.json", settings)
 
-    # Each of these needs a newer sentence-transformers, so it is there only where the result depends on it.
-    module: dict[str, Any] = {}
-    tokenizer = _framing_tokenizer(encoder.renderer)
+    module: dict[str, Any] = {"do_lower_case": template.do_lower_case}
+    tokenizer = tokenizer_with_frame(encoder.renderer, *(ids.tolist() for ids in encoder.renderer.frame))
+    # Each of these needs sentence-transformers 6, so it is there only where the result depends on it.
     if lengths.query_max_len != lengths.passage_max_len:
         module |= {"query_length": lengths.query_max_len, "document_length": lengths.passage_max_len}
     if any(endings.values()):  # a prompt can only go before a text
@@ -43,14 +54,14 @@ def write_tokenizer_and_prompts(
 
 
 def _prompts_and_endings(
-    template: Template, instructions: Mapping[str, str | None]
+    template: Template, instructions: Mapping[str, str | None], taken_names: Collection[str]
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Returns what goes before a text, by the prompt's name, and what goes after a "query" and a "document"."""
     default_instruction = template.query_instruction_for_retrieval
     distinct_instructions = set(instructions.values())
     if default_instruction is None and len(distinct_instructions) == 1:
         [default_instruction] = distinct_instructions
-    by_name = {f"task {task}" if task in _RESERVED else task: text for task, text in instructions.items()}
+    by_name = {f"task {task}" if task in taken_names else task: text for task, text in instructions.items()}
     by_name["query"] = default_instruction
 
     before, between, after = template.query_instruction_format.split("{}")
@@ -67,12 +78,12 @@ def _prompts_and_endings(
     return prompts, endings
 
 
-def _framing_tokenizer(renderer: Renderer) -> Any:
-    """Returns a copy of the tokenizer that itself appends the end-of-text token that training appended."""
+def tokenizer_with_frame(renderer: Renderer, opening_ids: list[int], closing_ids: list[int]) -> Any:
+    """Returns a copy of the tokenizer that itself puts those ids around a text, and cuts it as training did."""
     tokenizer: Any = copy.deepcopy(renderer.tokenizer.pretrained)
     tokenizer.padding_side = "right"
     tokenizer.chat_template = None
-    opening_ids, closing_ids = (ids.tolist() for ids in renderer.frame)
+    tokenizer.truncation_side = renderer.template.truncation_side
     _, default_closing = renderer.tokenizer.frame
     if closing_ids != default_closing.tolist():
         opening = tokenizer.convert_ids_to_tokens(opening_ids)

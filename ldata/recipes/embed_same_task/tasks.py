@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ldata import Task, UserError
-from ldata.common import Array, check_choice, check_flag, check_int, warn
+from ldata.common import Array, check_choice, check_flag, check_int, check_number, warn
 from ldata.recipes.embed_same_task.columns import NO_TYPE
+from ldata.recipes.embed_same_task.loss_names import GRADED_LOSSES, INFONCE, LOSSES
+from ldata.recipes.embed_same_task.reading.grades import READING, reading_for
 from ldata.recipes.embed_same_task.records import CLASS, NORMAL, ONLY_1NEG, TASK_TYPES, TaskType
 from ldata.recipes.embed_same_task.template import Renderer
 from ldata.sampling import TaskOptions
@@ -23,12 +25,24 @@ _LIKE_NEGATIVES = re.compile("negative|hard_neg|^negs$", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class EmbedKind:
-    """What all rows of a batch have in common."""
+    """What all rows of a batch have in common.
+
+    Attributes:
+        loss: The name of the task's loss.
+        top_grade: The batch's `teacher_scores` are divided by this.
+    """
 
     type: TaskType
     group_size: int
     in_batch_negatives: bool
     renderer: Renderer = field(compare=False, repr=False)
+    loss: str = INFONCE
+    top_grade: float = 1.0
+
+    @property
+    def is_graded(self) -> bool:
+        """Whether a query's passages are told apart by their grades alone, so that none is its positive."""
+        return self.loss in GRADED_LOSSES
 
     def passage_ending(self, instructed: Array) -> tuple[Array, Array]:
         """Returns the ids that close a passage, and bool [rows] for whether each row's passages have them.
@@ -42,6 +56,9 @@ class EmbedKind:
         return self.renderer.passage.ending, np.full(len(instructed), has_instruction)
 
     def __str__(self) -> str:
+        if self.loss != INFONCE:
+            scale = f", grades up to {self.top_grade:g}" if self.top_grade != 1 else ""
+            return f"{self.type.name}, groups of {self.group_size}, {self.loss}{scale}"
         negatives = "in-batch negatives" if self.in_batch_negatives else "no in-batch negatives"
         return f"{self.type.name}, groups of {self.group_size}, {negatives}"
 
@@ -54,9 +71,11 @@ class EmbedTaskOptions(TaskOptions):
     no_in_batch_neg: bool | None = None
     prompt: str | None = None
     type: str | None = None
+    loss: str | None = None
+    top_grade: float | None = None
 
     def row_fields(self) -> dict[str, Any]:
-        values = {"prompt": self.prompt, "type": self.type}
+        values = {"prompt": self.prompt, "type": self.type, READING: self.loss and reading_for(self.loss)}
         return {name: value for name, value in values.items() if value is not None}
 
     @classmethod
@@ -65,6 +84,10 @@ class EmbedTaskOptions(TaskOptions):
             check_flag(option, value)
         elif name == "type":
             check_choice(option, value, [task_type.name for task_type in TASK_TYPES])
+        elif name == "loss":
+            check_choice(option, value, LOSSES)
+        elif name == "top_grade":
+            check_number(option, value, 1e-6)
         elif name == "prompt":
             if not isinstance(value, str):
                 raise UserError(f"{option} is {value!r}. Make it a string, quoted as '{option}=\"...\"'.")
@@ -164,6 +187,12 @@ def kind_of(task: Task) -> EmbedKind:
     if not isinstance(task.kind, EmbedKind):
         raise UserError("This data/collator makes contrastive batches. Use it with +data=embed_same_task.")
     return task.kind
+
+
+def first_instruction(store: Store, task: Task) -> str | None:
+    """Returns the instruction of the task's first row, or None if that has none."""
+    first_row = next(stored.first_row for stored in store.tasks[task.name] if stored.manifest.rows)
+    return store.read("instruction", np.array([first_row]))[0] or None
 
 
 def _warn_of_surprises(name: str, facts: RowFacts, inputs: Sequence[StoredInput], options: EmbedTaskOptions) -> None:

@@ -1,66 +1,53 @@
 """How queries and passages become token ids. Training and inference both go through this module."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from ldata import Ragged, Tokenizer, UserError
-from ldata.common import Array, check_flag, warn
+from ldata import Ragged, Tokenizer
+from ldata.common import Array
 
 _MARKERS = ("<instruct>", "<query>", "<response>")
-_WITH_MARKERS = ("<instruct>{}\n<query>{}", "\n<response>")
-_WITHOUT_MARKERS = ("Instruct: {}\nQuery: {}", "\nResponse:")
+WITH_MARKERS = ("<instruct>{}\n<query>{}", "\n<response>")
+WITHOUT_MARKERS = ("Instruct: {}\nQuery: {}", "\nResponse:")
+PLAIN = "{}{}"
+# Stores, checkpoints and exports name these only where they are not the default, as those of the first release do.
+_NAMED_IF_SET = ("prefixes", "include_prompt", "do_lower_case", "truncation_side", "appends_end_token")
+WITHOUT_OPTION = ("prefixes", "truncation_side", "appends_end_token")  # only a base model, or a prefix, sets these
 
 
 @dataclass(frozen=True)
 class Template:
-    """The options of `EmbedSameTaskDataModule` that shape text, with their defaults filled in."""
+    """The options of `EmbedSameTaskDataModule` that shape text, with a base model's settings and defaults filled in.
 
-    use_prompts: bool
-    use_special_tokens: bool
-    query_instruction_for_retrieval: str | None
-    query_instruction_format: str
-    icl_suffix_str: str
-    passage_instruction_for_retrieval: str | None
-    passage_instruction_format: str
+    Attributes:
+        prefixes: The instructions that are plain prefixes, for a "query" and a "passage". Unlike a row's prompt, they
+            may spell special tokens. The one under "symmetric" is for texts that are compared with their like.
+        truncation_side: The end of a long text that is cut off.
+        appends_end_token: Whether a text that the tokenizer closes with nothing gets the end-of-text token.
+    """
 
-    @staticmethod
-    def from_options(
-        use_prompts: bool,
-        use_special_tokens: bool,
-        query_prefix: str | None = None,
-        passage_prefix: str | None = None,
-        **texts: str | None,
-    ) -> "Template":
-        """Checks the data module's options and fills in their defaults. Raises `UserError` if one is invalid.
+    use_prompts: bool = True
+    use_special_tokens: bool = True
+    query_instruction_for_retrieval: str | None = None
+    query_instruction_format: str = WITH_MARKERS[0]
+    icl_suffix_str: str = WITH_MARKERS[1]
+    passage_instruction_for_retrieval: str | None = None
+    passage_instruction_format: str = PLAIN
+    prefixes: Mapping[str, str] = field(default_factory=dict)
+    include_prompt: bool = True
+    do_lower_case: bool = False
+    truncation_side: str = "right"
+    appends_end_token: bool = True
 
-        Args:
-            query_prefix: Stands for an instruction that all queries get, with nothing around it.
-            passage_prefix: The same for passages.
-            **texts: The five other options that are strings, by name.
-        """
-        check_flag("data.use_prompts", use_prompts)
-        check_flag("data.use_special_tokens", use_special_tokens)
-        if query_prefix is not None:
-            texts |= _as_prefix("query", query_prefix, texts) | {"icl_suffix_str": ""}
-            use_prompts = False
-        elif texts["query_instruction_format"] is None and str(texts["query_instruction_for_retrieval"]).endswith(" "):
-            warn(
-                "data.query_instruction_for_retrieval ends in a space as a prefix does, but goes into a template with "
-                "further text around it. For a plain prefix such as e5's, set data.query_prefix instead."
-            )
-        if passage_prefix is not None:
-            texts |= _as_prefix("passage", passage_prefix, texts)
-        query_format, suffix = _WITH_MARKERS if use_special_tokens else _WITHOUT_MARKERS
-        defaults = {"query_instruction_format": query_format, "icl_suffix_str": suffix}
-        options: dict = {name: _text_option(name, text, defaults.get(name)) for name, text in texts.items()}
-        if options["passage_instruction_format"] != "{}{}" and options["passage_instruction_for_retrieval"] is None:
-            raise UserError(
-                "data.passage_instruction_format has no instruction to format. "
-                "Set data.passage_instruction_for_retrieval."
-            )
-        return Template(use_prompts, use_special_tokens, **options)
+    def as_saved(self) -> dict[str, Any]:
+        """Returns its fields as JSON values, from which `Template(**fields)` makes it again."""
+        default = asdict(Template())
+        fields = asdict(self).items()
+        return {name: value for name, value in fields if name not in _NAMED_IF_SET or value != default[name]}
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -74,16 +61,42 @@ class Template:
     @property
     def is_custom(self) -> bool:
         """Whether the format and suffix of queries differ from both shipped templates."""
-        return (self.query_instruction_format, self.icl_suffix_str) not in (_WITH_MARKERS, _WITHOUT_MARKERS)
+        return (self.query_instruction_format, self.icl_suffix_str) not in (WITH_MARKERS, WITHOUT_MARKERS)
 
-    def instruction(self, prompt: str | None) -> str | None:
+    @property
+    def has_endings(self) -> bool:
+        """Whether anything is put after a query or a passage that has an instruction."""
+        formats = (self.query_instruction_format + self.icl_suffix_str, self.passage_instruction_format)
+        return not all(pattern.endswith("{}") for pattern in formats)
+
+    def instruction(self, prompt: str | None, *, symmetric: bool = False) -> str | None:
         """Returns the instruction of a query whose row has this `prompt`, or None if it gets none.
 
         A text without an instruction goes in bare: no format, no suffix, no examples.
+
+        Args:
+            symmetric: Whether the text is compared with others of its kind, rather than with passages.
         """
         if self.use_prompts and prompt is not None:
             return prompt
+        if symmetric and "symmetric" in self.prefixes:
+            return self.prefixes["symmetric"]
         return self.query_instruction_for_retrieval
+
+
+@dataclass(frozen=True, eq=False)
+class PromptedIds(Ragged):
+    """The finished ids of texts, of which the first `prompt_lengths` of each are left out of the pooling."""
+
+    prompt_lengths: Array
+
+    @staticmethod
+    def of(ids: Ragged, prompt_lengths: Array) -> "PromptedIds":
+        """Returns the same rows with those lengths."""
+        return PromptedIds(ids.values, ids.starts, ids.lengths, prompt_lengths)
+
+    def take(self, rows: Array | slice) -> "PromptedIds":
+        return PromptedIds.of(super().take(rows), self.prompt_lengths[rows])
 
 
 class TextFormat:
@@ -92,34 +105,44 @@ class TextFormat:
     Args:
         pattern: `before{}between{}after`.
         suffix: Is appended to `after`.
+        prefixes: The instructions in which special tokens are meant as such.
+        include_prompt: As in `Template`.
 
     Attributes:
+        pieces: `before`, `between` and `after`, as the tokenizer has marked them.
         ending: The ids of `after`, which close every text that has an instruction.
     """
 
-    def __init__(self, pattern: str, suffix: str, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, pattern: str, suffix: str, tokenizer: Tokenizer, prefixes: Collection[str], include_prompt: bool
+    ) -> None:
         self._tokenizer = tokenizer
+        self._marked_prefixes = {prefix: tokenizer.mark(prefix) for prefix in prefixes}
+        self._include_prompt = include_prompt
         before, between, after = pattern.split("{}")
-        self._before = tokenizer.mark(before)
-        self._between = tokenizer.mark(between)
-        self._after = tokenizer.mark(after + suffix)
+        self.pieces = (tokenizer.mark(before), tokenizer.mark(between), tokenizer.mark(after + suffix))
+        self._before, self._between, self._after = self.pieces
         self.ending = _ids_between(tokenizer, "a", self._after, "")
 
     def render(self, instruction: str | None, text: str) -> str:
         """Returns the string to tokenise. Without an instruction, that is the bare text."""
         if instruction is None:
             return text
-        return f"{self._before}{instruction}{self._between}{text}{self._after}"
+        return f"{self._opening(instruction)}{text}{self._after}"
 
     def opening_lengths(self, instructions: list[str | None]) -> Array:
         """Returns for each instruction how many tokens stand before the text. For None that is 0."""
         distinct = [instruction for instruction in dict.fromkeys(instructions) if instruction is not None]
-        openings = [f"{self._before}{instruction}{self._between}" for instruction in distinct]
-        # An opening's last token may merge with the text, so only those count that stay when a text follows.
+        openings = list(map(self._opening, distinct))
         alone = self._tokenizer.encode(openings)
-        followed = self._tokenizer.encode([opening + "a" for opening in openings])
+        # An opening's last token may merge with the text, so only those count that stay when a text follows. For the
+        # prompt that sentence-transformers leaves out of the pooling, all count.
+        followed = self._tokenizer.encode([opening + "a" for opening in openings]) if self._include_prompt else alone
         lengths = dict(zip(distinct, map(_common_prefix_length, alone, followed), strict=True))
         return np.array([0 if instruction is None else lengths[instruction] for instruction in instructions], np.int32)
+
+    def _opening(self, instruction: str) -> str:
+        return f"{self._before}{self._marked_prefixes.get(instruction, instruction)}{self._between}"
 
 
 class Renderer:
@@ -132,12 +155,12 @@ class Renderer:
     @cached_property
     def query(self) -> TextFormat:
         """The format of queries, and of passages that are templated like them."""
-        return TextFormat(self.template.query_instruction_format, self.template.icl_suffix_str, self.tokenizer)
+        return self._format(self.template.query_instruction_format, self.template.icl_suffix_str)
 
     @cached_property
     def passage(self) -> TextFormat:
         """The format of all other passages."""
-        return TextFormat(self.template.passage_instruction_format, "", self.tokenizer)
+        return self._format(self.template.passage_instruction_format, "")
 
     def response(self, text: str) -> str:
         """Returns the answer of an in-context example, as it follows the suffix."""
@@ -152,11 +175,11 @@ class Renderer:
     def frame(self) -> tuple[Array, Array]:
         """The special tokens before and after every text.
 
-        They are the tokenizer's own, with its end-of-text token as the closing if it closes with nothing.
+        They are the tokenizer's own, with any end-of-text token that the template appends.
         """
         opening, closing = self.tokenizer.frame
         end_of_text = self.tokenizer.pretrained.eos_token_id
-        if not len(closing) and end_of_text is not None:
+        if self.template.appends_end_token and not len(closing) and end_of_text is not None:
             closing = np.array([end_of_text], closing.dtype)
         return opening, closing
 
@@ -168,8 +191,26 @@ class Renderer:
     def finish(self, ids: Ragged, max_len: int, ending: Array, has_ending: Array) -> Ragged:
         """Returns the rows cut and framed, with at most `max_len` tokens each. See `cut` for the endings."""
         opening, closing = self.frame
-        pieces = cut(ids, self.room(max_len), ending, has_ending)
+        if self.template.truncation_side == "left":
+            pieces = [ids.skip(np.maximum(ids.lengths - self.room(max_len), 0))]
+        else:
+            pieces = cut(ids, self.room(max_len), ending, has_ending)
         return Ragged.join([Ragged.repeat(opening, len(ids)), *pieces, Ragged.repeat(closing, len(ids))])
+
+    def prompt_lengths(self, opening_lengths: Array) -> Array:
+        """Returns the tokens of each text's prompt. If it has one, the frame's opening counts as a part of it."""
+        opening, _ = self.frame
+        return np.where(opening_lengths > 0, opening_lengths.astype(np.int64) + len(opening), 0)
+
+    def for_pooling(self, finished: Ragged, opening_lengths: Array) -> Ragged:
+        """Returns finished ids as an encoder needs them: as `PromptedIds`, if prompts are left out of the pooling."""
+        if self.template.include_prompt:
+            return finished
+        return PromptedIds.of(finished, self.prompt_lengths(opening_lengths))
+
+    def _format(self, pattern: str, suffix: str) -> TextFormat:
+        template = self.template
+        return TextFormat(pattern, suffix, self.tokenizer, template.prefixes.values(), template.include_prompt)
 
     @cached_property
     def _response_gap(self) -> str:
@@ -188,27 +229,6 @@ def cut(ids: Ragged, limit: int, ending: Array, has_ending: Array) -> list[Ragge
     loses_ending = has_ending & (ids.lengths > limit)
     heads = ids.head(np.where(loses_ending, limit - len(ending), limit))
     return [heads, Ragged.repeat(ending, len(ids)).only(loses_ending)]
-
-
-def _as_prefix(side: str, prefix: str, texts: dict[str, str | None]) -> dict[str, str | None]:
-    """Returns the options that put a plain prefix before each "query" or "passage". They must not be set already."""
-    instruction, pattern = f"{side}_instruction_for_retrieval", f"{side}_instruction_format"
-    replaced = (instruction, pattern, "icl_suffix_str") if side == "query" else (instruction, pattern)
-    for name in replaced:
-        if texts[name] not in (None, "", "{}{}"):
-            raise UserError(f"data.{side}_prefix replaces the template, so data.{name} is not used. Remove one.")
-    return {instruction: _text_option(f"{side}_prefix", prefix, None), pattern: "{}{}"}
-
-
-def _text_option(name: str, text: str | None, default: str | None) -> str | None:
-    """Returns the checked value of an option that is a string."""
-    if not isinstance(text, str | None):
-        raise UserError(f"data.{name} is {text!r}. Make it a string, quoted as 'data.{name}=\"...\"'.")
-    # A shell hands over a typed \n as two characters.
-    value = default if text is None else text.replace("\\n", "\n")
-    if name.endswith("_format") and (value or "").count("{}") != 2:
-        raise UserError(f"data.{name} is {text!r}. Give it two {{}}: the instruction, then the text.")
-    return value
 
 
 def _ids_between(tokenizer: Tokenizer, before: str, text: str, after: str) -> Array:

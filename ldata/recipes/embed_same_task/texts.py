@@ -1,4 +1,4 @@
-"""Gives texts that are in no store the token ids that training would give them."""
+"""Gives texts outside a batch, new or stored, the token ids that training would give them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ldata import Ragged, UserError
-from ldata.common import blocks, warn
+from ldata.common import Array, blocks, warn
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator
+from ldata.recipes.embed_same_task.tasks import EmbedKind
 from ldata.recipes.embed_same_task.template import Renderer, TextFormat
+from ldata.store import Store
 
 _TEXTS_AT_ONCE = 4096
 
@@ -26,7 +28,12 @@ class TextEncoder:
     lengths: ContrastiveCollator
 
     def queries(
-        self, texts: Sequence[str], prompts: Iterable[str | None], examples: Sequence[tuple[str, str]] = ()
+        self,
+        texts: Sequence[str],
+        prompts: Iterable[str | None],
+        examples: Sequence[tuple[str, str]] = (),
+        *,
+        symmetric: bool = False,
     ) -> Ragged:
         """Returns the ids of each query: templated, cut to `query_max_len` and framed with special tokens.
 
@@ -34,14 +41,16 @@ class TextEncoder:
             prompts: One for each text, as a row's field `prompt` would give it.
             examples: (query, response) pairs. As many of the first as fit go before each query, under the first
                 text's instruction.
+            symmetric: Whether they are compared with texts of their own kind, as in an sts task.
         """
         renderer = self.renderer
-        instructions = [renderer.template.instruction(prompt) for prompt in prompts]
+        instructions = [renderer.template.instruction(prompt, symmetric=symmetric) for prompt in prompts]
         ids = self._tokenize(texts, renderer.query, instructions)
         if examples:
             ids = self._prepend_examples(ids, instructions, examples)
         has_ending = np.array([instruction is not None for instruction in instructions])
-        return renderer.finish(ids, self.lengths.query_max_len, renderer.query.ending, has_ending)
+        finished = renderer.finish(ids, self.lengths.query_max_len, renderer.query.ending, has_ending)
+        return renderer.for_pooling(finished, renderer.query.opening_lengths(instructions))
 
     def passages(self, texts: Sequence[str]) -> Ragged:
         """Returns the ids of each passage: templated, cut to `passage_max_len` and framed with special tokens."""
@@ -49,7 +58,8 @@ class TextEncoder:
         instruction = renderer.template.passage_instruction_for_retrieval
         ids = self._tokenize(texts, renderer.passage, [instruction] * len(texts))
         has_ending = np.full(len(texts), instruction is not None)
-        return renderer.finish(ids, self.lengths.passage_max_len, renderer.passage.ending, has_ending)
+        finished = renderer.finish(ids, self.lengths.passage_max_len, renderer.passage.ending, has_ending)
+        return renderer.for_pooling(finished, renderer.passage.opening_lengths([instruction] * len(texts)))
 
     def _prepend_examples(
         self, ids: Ragged, instructions: list[str | None], examples: Sequence[tuple[str, str]]
@@ -57,6 +67,8 @@ class TextEncoder:
         if None in instructions:
             raise UserError("In-context examples need an instruction. Give a prompt, with data.use_prompts on.")
         renderer = self.renderer
+        if not renderer.template.include_prompt:
+            raise UserError("In-context examples do not go with data.include_prompt=false. Remove one.")
         queries = self._tokenize([query for query, _ in examples], renderer.query, [instructions[0]] * len(examples))
         responses = renderer.tokenizer.encode([renderer.response(response) for _, response in examples])
         with_examples = self.lengths.after_examples(ids, queries, responses, renderer)
@@ -70,3 +82,23 @@ class TextEncoder:
             rendered = list(map(text_format.render, instructions[block], texts[block]))
             parts.append(self.renderer.tokenizer.encode(rendered))
         return Ragged.stack(parts)
+
+
+def finished_queries(
+    store: Store, row_ids: Array, kind: EmbedKind, lengths: ContrastiveCollator, ids: Ragged | None = None
+) -> Ragged:
+    """Returns the stored queries of those rows, cut and framed. `ids` has them with examples, if they get any."""
+    renderer = kind.renderer
+    if ids is None:
+        ids = store.texts.tokens(store.read("query", row_ids).flat())
+    finished = renderer.finish(ids, lengths.query_max_len, renderer.query.ending, store.read("instructed", row_ids) > 0)
+    return renderer.for_pooling(finished, store.read("query_opening", row_ids))
+
+
+def finished_passages(
+    store: Store, row_ids: Array, kind: EmbedKind, lengths: ContrastiveCollator, references: Array
+) -> Ragged:
+    """Returns the stored passages with those references, cut and framed. `row_ids` has the row of each."""
+    ending, has_ending = kind.passage_ending(store.read("instructed", row_ids) > 0)
+    finished = kind.renderer.finish(store.texts.tokens(references), lengths.passage_max_len, ending, has_ending)
+    return kind.renderer.for_pooling(finished, store.read("passage_opening", row_ids))

@@ -37,9 +37,19 @@ def view_contrastive(batch: Mapping[str, Any], rows: Rows, collator: Contrastive
             query.marked = "example", slice(len(opening), len(opening) + examples.ids.lengths[row])
             view.values = {"examples drawn": int(examples.drawn[row]), "examples used": int(examples.used[row])}
             view.advice_for_examples = _ADVICE_FOR_EXAMPLES
-        view.texts.extend(_annotate_group(batch, passages, row, group_size))
+        annotate = _annotate_grades if kind.is_graded else _annotate_group
+        view.texts.extend(annotate(batch, passages, row, group_size))
         views.append(view)
     return views
+
+
+def _annotate_grades(batch: Mapping[str, Any], passages: list[TextView], row: int, group_size: int) -> list[TextView]:
+    """Returns the passages in the filled slots of one row of a graded task, each with its grade."""
+    filled = [index for index in range(row * group_size, (row + 1) * group_size) if batch["passage_mask"][index]]
+    for index in filled:
+        passages[index].role = "passage"
+        passages[index].note = f"grade {batch['teacher_scores'][index]:.3g}"
+    return [passages[index] for index in filled]
 
 
 def _annotate_group(batch: Mapping[str, Any], passages: list[TextView], row: int, group_size: int) -> list[TextView]:

@@ -1,8 +1,9 @@
 """Prints the few lines about the data that come before step 0."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -11,29 +12,35 @@ from rich.text import Text
 from ldata.common.errors import some
 from ldata.common.hooks import hooks_of
 from ldata.common.printable import printable
+from ldata.datamodule.base import DataModule, pipeline_of
 from ldata.runner.report.tables import cell, counted
 
-if TYPE_CHECKING:
-    from ldata.datamodule.base import DataModule
+log = logging.getLogger(__name__)
 
 _TASKS_SHOWN = 30
 _SHAPES_SHOWN = 4
 
 
-def print_summary(data: "DataModule") -> None:
+def print_summary(data: DataModule) -> None:
     """Prints the counts of a data module's report, with the lines and the columns that its recipe adds."""
     report = data.report()
     added = hooks_of(data).describe_report(report)
     # Wide enough never to squeeze the table; task names come from file names, so nothing is read as markup.
     console = Console(width=200, markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print(_rows_line(report))
-    for line in (*_input_lines(report["inputs"]), *added.lines):
+    for line in (*_input_lines(report["inputs"]), *pipeline_of(data).settings.origins, *added.lines):
         console.print(printable(line))
     console.print(f"An epoch has {report['steps_per_epoch']:,} steps over {report['rows_per_epoch']:,} {added.unit}")
     console.print(_task_table(report, {"share": "share", "batch_size": "batch", **added.task_columns}))
     if len(report["tasks"]) > _TASKS_SHOWN:
         console.print(f"... and {len(report['tasks']) - _TASKS_SHOWN:,} more tasks")
     console.print(f"Prepared data: {report['store']}")
+
+
+def log_origins(data: DataModule) -> None:
+    """Says which settings come from the base model, for a command that prints no summary."""
+    for line in pipeline_of(data).settings.origins:
+        log.info("%s", printable(line))
 
 
 def _rows_line(report: Mapping[str, Any]) -> str:

@@ -10,7 +10,6 @@ from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import ldata
-from ldata import mine
 from ldata.modeling import POOLING_METHODS, pool, read_pooling
 from tests.support import embed_module, embed_rows, final_weights, unpadded, write_rows
 
@@ -126,7 +125,6 @@ def test_a_named_method_leaves_the_dense_layers_out_and_says_so(save_base):
     [
         ([modules.Normalize, dense(WIDTH, 8)], {}, "the modules Transformer, Pooling, Normalize, Dense, Normalize"),
         ([lambda: modules.LayerNorm(WIDTH)], {}, "LayerNorm"),
-        ([], {"include_prompt": False}, "include_prompt=false"),
         ([dense(WIDTH + 1, 8)], {}, "2_Dense of .* takes 17 dimensions, and would get 16"),
         ([dense(WIDTH, 8, module_input_name="token_embeddings")], {}, "does not turn the pooled embedding"),
     ],
@@ -177,19 +175,11 @@ def test_two_prefixes_give_the_texts_that_a_model_such_as_e5_expects(tiny_model,
     assert_equal(embedder.embed_passages(TEXTS), theirs(tmp_path / "export"))
 
 
-def test_an_export_that_is_used_without_its_prefix_is_warned_of(tiny_model, command, tmp_path):
-    source = write_rows(tmp_path / "rows.jsonl", embed_rows(8, negatives=0))
-    data = ldata.EmbedSameTaskDataModule(source, tiny_model(), split=ldata.NoSplit(), query_prefix="query: ")
+def test_a_prompt_that_a_prefix_overrules_is_warned_of(tiny_model, tmp_path):
+    data = ldata.EmbedSameTaskDataModule(embed_rows(8), tiny_model(), split=ldata.NoSplit(), query_prefix="query: ")
     ldata.EmbedObjective(tiny_model(), data).export(tmp_path / "export")
     with pytest.warns(ldata.DataWarning, match="`prompt` is not used"):
         ldata.Embedder.load(tmp_path / "export").embed_queries(TEXTS, prompt="Other: ")
-
-    settings = [f"data.source.path={source}", "data/split=none", f"model.name={tmp_path}/export"]
-    message = 'another template.*data.query_instruction_for_retrieval="query: "'
-    with pytest.warns(ldata.DataWarning, match=message):
-        command("+data=embed_same_task", *settings, "trainer.max_steps=1", f"output_dir={tmp_path}/run")
-    with pytest.warns(ldata.DataWarning, match=message):
-        command(*settings, f"mine.output={tmp_path}/mined.jsonl", main=mine.main, choices=mine.CHOICES)
 
 
 def test_options_that_a_prefix_would_overrule_are_named(tmp_path):

@@ -18,7 +18,9 @@ from ldata.recipes.embed_same_task.collator import ContrastiveCollator
 from ldata.recipes.embed_same_task.evaluation.run_files import RunFiles
 from ldata.recipes.embed_same_task.evaluation.search import Searcher
 from ldata.recipes.embed_same_task.known_positives import queries_as_passages
+from ldata.recipes.embed_same_task.similarities import similarity_of_pairs
 from ldata.recipes.embed_same_task.tasks import EmbedKind, kind_of
+from ldata.recipes.embed_same_task.texts import finished_passages, finished_queries
 from ldata.store import Store
 
 # Queries are scored in up to two forms. These are the prefixes of their metrics.
@@ -115,7 +117,7 @@ class Similarity:
         seconds = searcher.embed_all(self.seconds)
         metrics = {}
         for prefix, ids in self.firsts.items():
-            similarities = (searcher.embed_all(ids) * seconds).sum(dim=1)
+            similarities = similarity_of_pairs(searcher.embed_all(ids), seconds, searcher.similarity)
             metrics[f"{prefix}spearman"] = spearman(similarities.numpy(), self.scores)
         return metrics
 
@@ -133,7 +135,7 @@ def from_rows(
     kind = kind_of(task)
     renderer = kind.renderer
     instructed = store.read("instructed", row_ids) > 0
-    corpus, index_of, positives = _corpus_of_rows(store, row_ids, instructed, kind, collator.passage_max_len)
+    corpus, index_of, positives = _corpus_of_rows(store, row_ids, kind, collator)
 
     queries = store.read("query", row_ids).flat()
     first_row_of_query: dict[int, int] = {}
@@ -152,15 +154,26 @@ def from_rows(
         responses = store.texts.tokens(store.read("responses", example_ids).head(1).flat())
         forms[WITH_EXAMPLES] = collator.after_examples(forms[PLAIN], example_queries, responses, renderer)
     finished = {
-        prefix: renderer.finish(ids, collator.query_max_len, renderer.query.ending, instructed[first_rows])
-        for prefix, ids in forms.items()
+        prefix: finished_queries(store, row_ids[first_rows], kind, collator, ids) for prefix, ids in forms.items()
     }
     itself = [index_of.get(identity, -1) for identity in queries_as_passages(store, row_ids[first_rows]).tolist()]
     return Retrieval(finished, corpus, list(grades.values()), itself, row_ids[first_rows].tolist(), range(len(corpus)))
 
 
+def from_graded_rows(store: Store, task: Task, row_ids: Array, collator: ContrastiveCollator) -> Similarity:
+    """Returns the benchmark that stored rows of a graded task make, with as many passages of each as a group holds."""
+    kind = kind_of(task)
+    passages = store.read("passages", row_ids).head(kind.group_size)
+    row_of_pair = row_ids.repeat(passages.lengths)
+    return Similarity(
+        firsts={PLAIN: finished_queries(store, row_of_pair, kind, collator)},
+        seconds=finished_passages(store, row_of_pair, kind, collator, passages.flat()),
+        scores=store.read("scores", row_ids).head(kind.group_size).flat(),
+    )
+
+
 def _corpus_of_rows(
-    store: Store, row_ids: Array, instructed: Array, kind: EmbedKind, max_len: int
+    store: Store, row_ids: Array, kind: EmbedKind, collator: ContrastiveCollator
 ) -> tuple[Ragged, dict[int, int], Ragged]:
     """Collects the distinct passages of the rows.
 
@@ -173,7 +186,6 @@ def _corpus_of_rows(
     row_of_reference = np.arange(len(row_ids)).repeat(passages.lengths)
     identities, firsts, indices = np.unique(store.texts.identities(references), return_index=True, return_inverse=True)
 
-    ending, has_ending = kind.passage_ending(instructed[row_of_reference[firsts]])
-    corpus = kind.renderer.finish(store.texts.tokens(references[firsts]), max_len, ending, has_ending)
+    corpus = finished_passages(store, row_ids[row_of_reference[firsts]], kind, collator, references[firsts])
     index_of = {identity: index for index, identity in enumerate(identities.tolist())}
     return corpus, index_of, Ragged.from_lengths(indices, passages.lengths).head(positive_counts)

@@ -15,9 +15,11 @@ from ldata import Ragged, Replicas, UserError, hooks_of, pad, pipeline_of
 from ldata.common import HELD_OUT_SPLITS, check_choice, local_folder
 from ldata.modeling import evaluating, to_device
 from ldata.recipes.embed_same_task.datamodule import EmbedSameTaskDataModule
-from ldata.recipes.embed_same_task.evaluation.benchmarks import Benchmark, Retrieval, from_rows
+from ldata.recipes.embed_same_task.evaluation.benchmarks import Benchmark, Retrieval, from_graded_rows, from_rows
 from ldata.recipes.embed_same_task.evaluation.run_files import RunFiles
 from ldata.recipes.embed_same_task.evaluation.search import Embed, Searcher
+from ldata.recipes.embed_same_task.loss_names import MARGIN_MSE
+from ldata.recipes.embed_same_task.similarities import SIMILARITIES
 from ldata.recipes.embed_same_task.tasks import kind_of
 from ldata.text import ModelInputs
 
@@ -89,9 +91,16 @@ class RetrievalEvaluator:
         with torch.no_grad(), evaluating(module):
             return self.score_ids(embed_ids, Replicas.of(module), split)
 
-    def score_ids(self, embed: Embed, replicas: Replicas, split: str = "validation") -> dict[str, float]:
-        """Does the same as `score`, for a function that takes a `Ragged` of ids without padding."""
-        searcher = Searcher(embed, replicas)
+    def score_ids(
+        self, embed: Embed, replicas: Replicas, split: str = "validation", *, similarity: str = "dot"
+    ) -> dict[str, float]:
+        """Does the same as `score`, for a function that takes a `Ragged` of ids without padding.
+
+        Args:
+            similarity: "dot", "cosine", "euclidean" or "manhattan".
+        """
+        check_choice("similarity", similarity, SIMILARITIES)
+        searcher = Searcher(embed, replicas, similarity)
         metrics = {}
         by_metric = defaultdict(list)
         for name, benchmark in self._benchmarks_of(split).items():
@@ -135,7 +144,10 @@ class RetrievalEvaluator:
         collator = data.text_encoder().lengths
         benchmarks: dict[str, Benchmark] = {}
         for task, row_ids in prepared.rows(split).items():
-            if kind_of(task).in_batch_negatives:
+            kind = kind_of(task)
+            if kind.is_graded:
+                benchmarks[task.name] = from_graded_rows(prepared.store, task, row_ids[:most_rows], collator)
+            elif kind.in_batch_negatives or kind.loss == MARGIN_MSE:
                 examples = training_rows.get(task, row_ids[:0])
                 benchmarks[task.name] = from_rows(prepared.store, task, row_ids[:most_rows], examples, collator)
         return benchmarks

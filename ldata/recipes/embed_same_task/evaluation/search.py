@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ldata import Ragged, Replicas
 from ldata.common import blocks
+from ldata.recipes.embed_same_task.similarities import similarity_matrix
 
 Embed = Callable[[Ragged], Tensor]
 
@@ -32,10 +33,12 @@ class Searcher:
 
     Attributes:
         embed: Maps finished ids to [texts, width].
+        similarity: One of `SIMILARITIES`.
     """
 
     embed: Embed
     replicas: Replicas = field(default_factory=Replicas)
+    similarity: str = "dot"
 
     def embed_all(self, texts: Ragged) -> Tensor:
         """Returns [texts, width]: the embeddings in the order of the texts, on every rank and on the CPU."""
@@ -49,7 +52,7 @@ class Searcher:
 
         The corpus's embeddings are never all held.
         """
-        of_this_rank = top_matches(queries, self._embed_share(corpus), count)
+        of_this_rank = top_matches(queries, self._embed_share(corpus), count, self.similarity)
         return _merge(self.replicas.gather_lists([of_this_rank]), count)
 
     def _embed_share(self, texts: Ragged) -> Iterator[tuple[Tensor, Tensor]]:
@@ -61,8 +64,8 @@ class Searcher:
             yield torch.from_numpy(indices), self.embed(texts.take(indices))
 
 
-def top_matches(queries: Tensor, corpus: Iterable[tuple[Tensor, Tensor]], count: int) -> Matches:
-    """Returns each query's `count` best matches by the dot product, the best first and on the CPU.
+def top_matches(queries: Tensor, corpus: Iterable[tuple[Tensor, Tensor]], count: int, similarity: str) -> Matches:
+    """Returns each query's `count` best matches, the best first and on the CPU.
 
     Args:
         queries: [queries, width].
@@ -75,19 +78,19 @@ def top_matches(queries: Tensor, corpus: Iterable[tuple[Tensor, Tensor]], count:
         query_blocks = [block.to(device) for block in query_blocks]
         for position, block in enumerate(query_blocks):
             so_far = Matches(best[position].scores.to(device), best[position].indices.to(device))
-            best[position] = _merge([so_far, _match_block(block, indices, embeddings, count)], count)
+            with torch.autocast(device.type, enabled=False):
+                scores = similarity_matrix(block, embeddings, similarity)
+            best[position] = _merge([so_far, _match_block(scores, indices, count)], count)
     return Matches(
         scores=torch.cat([matches.scores for matches in best]).cpu(),
         indices=torch.cat([matches.indices for matches in best]).cpu(),
     )
 
 
-def _match_block(queries: Tensor, indices: Tensor, embeddings: Tensor, count: int) -> Matches:
+def _match_block(scores: Tensor, indices: Tensor, count: int) -> Matches:
     """Returns unsorted matches from one block of passages, with each query's best `count` among them."""
-    with torch.autocast(queries.device.type, enabled=False):
-        scores = queries @ embeddings.T
-    indices = indices.to(queries.device).expand_as(scores)
-    if len(embeddings) > 4 * count:  # spares sorting a large block, at the price of the order among its ties
+    indices = indices.to(scores.device).expand_as(scores)
+    if scores.shape[1] > 4 * count:  # spares sorting a large block, at the price of the order among its ties
         top = scores.topk(count, dim=1, sorted=False)
         return Matches(top.values, indices.gather(1, top.indices))
     return Matches(scores, indices)

@@ -14,9 +14,9 @@ from ldata.common import SPLITS, check_choice, warn
 from ldata.modeling import RANKING_METRICS
 from ldata.recipes.embed_same_task.evaluation.benchmarks import PLAIN, WITH_EXAMPLES, Benchmark, Retrieval, Similarity
 from ldata.recipes.embed_same_task.reading import recognition
+from ldata.recipes.embed_same_task.reading.grades import MATCHES, read_row
 from ldata.recipes.embed_same_task.reading.joins import JoinedIds
 from ldata.recipes.embed_same_task.reading.scored_pairs import ScoredPairs
-from ldata.recipes.embed_same_task.reading.shapes import as_query_pos_neg
 from ldata.recipes.embed_same_task.records import CLASS, CLUSTERING, NORMAL, EmbedRecord, TaskType, parse_record
 from ldata.recipes.embed_same_task.texts import TextEncoder
 from ldata.sources import ColumnMap, Input, Row, converted, split_named
@@ -121,8 +121,8 @@ class EvaluationSet:
         pairs = [pair for pair in self._sound_rows(item, item.pairs(self._column_map())) if not math.isnan(pair.score)]
         self._check_not_empty(pairs)
         prompts = [self.prompt or pair.row.get("prompt") for pair in pairs]
-        firsts = self._query_forms(encoder, [pair.query for pair in pairs], prompts, examples)
-        seconds = encoder.queries([pair.passage for pair in pairs], prompts)
+        firsts = self._query_forms(encoder, [pair.query for pair in pairs], prompts, examples, symmetric=True)
+        seconds = encoder.queries([pair.passage for pair in pairs], prompts, symmetric=True)
         return Similarity(firsts, seconds, np.array([pair.score for pair in pairs]))
 
     def _from_judgements(self, encoder: TextEncoder, item: JoinedIds, examples: _Examples | None) -> Retrieval:
@@ -155,7 +155,7 @@ class EvaluationSet:
         texts = [query.text for query in queries]
         prompts = [query.prompt for query in queries]
         if task_type.templated_passages:
-            passages = encoder.queries(list(corpus.values()), [prompts[0]] * len(corpus))
+            passages = encoder.queries(list(corpus.values()), [prompts[0]] * len(corpus), symmetric=True)
         else:
             passages = encoder.passages(list(corpus.values()))
 
@@ -166,20 +166,26 @@ class EvaluationSet:
             grades.append({index_of_key[key]: grade for key, grade in query.grades.items()})
         is_classification = task_type == CLASS
         itself = [-1 if is_classification else index_of_text.get(text, -1) for text in texts]
-        forms = self._query_forms(encoder, texts, prompts, examples)
+        forms = self._query_forms(encoder, texts, prompts, examples, symmetric=task_type.templated_passages)
         return Retrieval(
             forms, passages, grades, itself, [query.id for query in queries], range(len(corpus)), is_classification
         )
 
     def _query_forms(
-        self, encoder: TextEncoder, texts: Sequence[str], prompts: Sequence[str | None], examples: _Examples | None
+        self,
+        encoder: TextEncoder,
+        texts: Sequence[str],
+        prompts: Sequence[str | None],
+        examples: _Examples | None,
+        *,
+        symmetric: bool,
     ) -> dict[str, Ragged]:
         """Returns the ids of the queries without examples, and with them if the set has any."""
         if self.expects_instruction and encoder.renderer.template.instruction(prompts[0]) is None:
             warn(f"The model is trained with instructions, and data.eval.{self.name} has none. Set its prompt.")
-        forms = {PLAIN: encoder.queries(texts, prompts)}
+        forms = {PLAIN: encoder.queries(texts, prompts, symmetric=symmetric)}
         if examples is not None:
-            forms[WITH_EXAMPLES] = encoder.queries(texts, prompts, examples)
+            forms[WITH_EXAMPLES] = encoder.queries(texts, prompts, examples, symmetric=symmetric)
         return forms
 
     def _read_examples(self, cache_dir: Path) -> _Examples:
@@ -211,7 +217,7 @@ class EvaluationSet:
 
     def _read_records(self, inputs: Sequence[Input]) -> Iterator[EmbedRecord]:
         def parse(row: Row) -> EmbedRecord:
-            return parse_record(as_query_pos_neg(row, self.positive_score))
+            return parse_record(read_row(row, MATCHES, self.positive_score))
 
         for item in inputs:
             yield from self._sound_rows(item, converted(item.all_rows(self._column_map()), parse))

@@ -4,24 +4,36 @@ Most inputs can be read row by row, as in `shapes`. Scored pairs, labelled texts
 depends on others. Each of those is wrapped in an input that reads it as a whole.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 
 from ldata import BadRow
 from ldata.common import warn
-from ldata.recipes.embed_same_task.reading import joins, shapes
+from ldata.recipes.embed_same_task.reading import grades, joins, shapes
 from ldata.recipes.embed_same_task.reading.labelled_texts import LABELLED, LABELS, TEXTS, LabelledTexts, label_columns
 from ldata.recipes.embed_same_task.reading.scored_pairs import ScoredPairs
 from ldata.recipes.embed_same_task.records import CLASS, FIELDS
-from ldata.sources import ColumnMap, Input, Row, column_override, mapped_fields
+from ldata.sources import ColumnMap, Input, Row, WithFields, column_override, mapped_fields
 
 KNOWN_COLUMNS = (*FIELDS, *shapes.KNOWN_COLUMNS, *joins.KNOWN_COLUMNS, *chain(*TEXTS, *LABELS))
 
 
-def adapt(inputs: Sequence[Input], columns: ColumnMap, positive_score: float | None, labels_as: str) -> list[Input]:
+def adapt(
+    inputs: Sequence[Input],
+    columns: ColumnMap,
+    positive_score: float | None,
+    labels_as: str,
+    reading_of: Callable[[str], str] = lambda task: grades.MATCHES,
+    *,
+    finds_candidates: bool = True,
+) -> list[Input]:
     """Returns the inputs, with a wrapper in the place of each that must be read as a whole.
 
     A corpus or a file of queries that is joined to rows of ids is left out, since it is no task of its own.
+
+    Args:
+        reading_of: Gives the way in which a task's rows are read, by its name.
+        finds_candidates: Whether the scores in a file without negatives decide which texts are positives.
     """
     first_rows = [item.first_row(columns) for item in inputs]
     with_kinds = [(item, _kind(item, row)) for item, row in zip(inputs, first_rows, strict=True)]
@@ -32,14 +44,18 @@ def adapt(inputs: Sequence[Input], columns: ColumnMap, positive_score: float | N
         return tuple(other for other in same_kind if other.task == item.task and other is not item)
 
     adapted: list[Input] = []
-    for item, kind in with_kinds:
-        if kind == "scored":
+    for (item, kind), first_row in zip(with_kinds, first_rows, strict=True):
+        if kind == "scored" and reading_of(item.task) == grades.GRADES:
+            adapted.append(grades.GradedPairs.of(item))
+        elif kind == "scored":
             adapted.append(ScoredPairs.of(item, others=other_splits(item, kind), positive_score=positive_score))
         elif kind == "labelled":
             adapted.append(LabelledTexts.of(item, others=other_splits(item, kind), labels_as=labels_as))
         elif kind == "ids":
             joined = joins.join(item, tables, positive_score, columns.mapped.get("text"))
             adapted.append(item if joined is None else joined)
+        elif finds_candidates and grades.holds_candidates(first_row) and reading_of(item.task) == grades.MATCHES:
+            adapted.append(WithFields.of(item, values={grades.CANDIDATES: True}))
         else:
             adapted.append(item)
     joined_tables = {id(table) for item in adapted if isinstance(item, joins.JoinedIds) for table in item.others}
@@ -58,6 +74,8 @@ def describe(row: Row) -> str:
     if shapes.JUDGED in row:
         score_column, threshold = row[shapes.JUDGED]
         return f"{shape._replace(neg=[])}, if {score_column} is at least {threshold:g}"
+    if grades.CANDIDATES in row:
+        return f"{shape}, of which those that are low in pos_scores are negatives"
     return str(shape)
 
 

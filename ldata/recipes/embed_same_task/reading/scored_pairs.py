@@ -120,11 +120,12 @@ def _parse_pair(row: Row, class_names: Callable[[str], Sequence[str]]) -> _Pair:
     if shape.query is None or shape.pos is None or shape.neg:
         raise BadRow("it is no scored pair, as the first row of its file is. Give it a file of its own.", "not_a_pair")
     passage = fields.texts({shape.pos: passages(row[shape.pos])}, shape.pos)[0]
-    score = _read_score(row, shape, class_names)
+    score = read_score(row, shape, class_names)
     return _Pair(row, fields.text(row, shape.query), passage, shape.score, score)
 
 
-def _read_score(row: Row, shape: Shape, class_names: Callable[[str], Sequence[str]]) -> float:
+def read_score(row: Row, shape: Shape, class_names: Callable[[str], Sequence[str]]) -> float:
+    """Returns a pair's score as `verdict` gives it. `class_names` has the names of a column's numbered labels."""
     value = row[shape.score] if shape.score else None
     if shape.score and isinstance(value, int):
         names = class_names(mapped_fields(row).get(shape.score, shape.score))

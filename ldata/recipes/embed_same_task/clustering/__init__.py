@@ -1,0 +1,1 @@
+"""Batches of similar rows, whose positives are hard negatives for one another."""
