@@ -47,7 +47,7 @@ AS_SHOWN = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 SHARED_PAGES = ("configuration", "data", "inputs", "training", "clusters", "store", "preview")
 RECIPE_PAGES = {
     "bert_corpus": ("bert_corpus", "corpora"),
-    "embed_same_task": ("embed_same_task", "embed_evaluation", "embed_walkthrough"),
+    "embed_same_task": tuple(page for page in PAGES if page.startswith("embed_")),
     "instruct": ("instruct",),
     "retromae": ("retromae", "corpora"),
     "summarize": ("summarize",),
@@ -55,7 +55,7 @@ RECIPE_PAGES = {
 # The config files that belong to one recipe, beside its own in data/. All other files must be on a shared page.
 RECIPE_CONFIGS = {
     "bert_corpus": r"data/collator/(token|whole_word|ngram)|model/masked_lm",
-    "embed_same_task": r"data/collator/(contrastive|in_context)|model/embedder|mine/.*",
+    "embed_same_task": r"data/collator/(contrastive|in_context)|data/sampler/clustered|model/embedder|mine/.*",
     "instruct": r"data/collator/(padded|packed|stream)|model/instruct",
     "retromae": r"data/collator/retromae|model/retromae",
     "summarize": r"data/collator/fixed_length|data/task/.*|model/summarize",
@@ -181,6 +181,18 @@ def test_the_sixth_recipe_is_short_passes_the_check_and_trains_alike_on_two_rank
     run_on_two_ranks("train", *settings, "output_dir=two", "model.micro_batch_tokens=16")
     assert kills.largest_difference("one", "two") < 1e-5 < kills.largest_difference("one", "learnt")
     assert metrics_of("two") == pytest.approx(metrics_of("one"), abs=1e-4)
+
+
+def test_mteb_scores_an_export_as_ldata_does(folder, command, tiny_model, monkeypatch, capsys):
+    monkeypatch.setenv("MTEB_CACHE", str(folder / "mteb"))
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", folder / "datasets")
+    lines = [f"{row['query']},{row['pos'][0]}\n" for row in embed_rows(30)]
+    (folder / "faq.csv").write_text("question,answer\n" + "".join(lines))
+    settings = [f"model.name={tiny_model()}", "data.eval.faq=faq.csv", "data.query_prefix=Q", "trainer.max_steps=1"]
+    assert command("+data=embed_same_task", *settings, "output_dir=run")[0] == 0
+    exec(FILES["score_with_mteb.py"], {"__name__": "example"})
+    printed = float(capsys.readouterr().out.splitlines()[-1])
+    assert printed == pytest.approx(metrics_of("run")["val/faq/ndcg@10"], abs=1e-4)
 
 
 @pytest.mark.parametrize("page", PAGES)

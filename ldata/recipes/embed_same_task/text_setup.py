@@ -25,7 +25,10 @@ class Setup:
     @staticmethod
     def of(base: BaseModel, options: TemplateOptions, tokenizer: Tokenizer, collator: Any) -> "Setup":
         """Returns the set-up in which the base model's settings stand wherever the user has given none."""
-        template = options.template(base.template)
+        saved = dict(base.template)
+        if base.template and (side := tokenizer.origin.from_pretrained.get("truncation_side")):
+            saved["truncation_side"] = side
+        template = options.template(saved)
         tokenizer = tokenizer.with_markers(template.markers)
         if template.do_lower_case or base.tokenizer_arguments:
             tokenizer = tokenizer.extended(lower_case=template.do_lower_case, defaults=base.tokenizer_arguments)

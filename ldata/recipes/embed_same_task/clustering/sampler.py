@@ -62,4 +62,5 @@ def describe_clustering(sampler: ClusteredSampler) -> str:
     """Returns a line for the summary."""
     model = "the base model" if sampler.model is None else Pretrained.of(sampler.model)
     later = ", and after the first epoch by the model in training" if sampler.refresh else ""
-    return f"Batches are made of clusters of {rows_in_cluster(sampler, sampler.batch_size)} rows, grouped by {model}{later}"
+    rows = rows_in_cluster(sampler, sampler.batch_size)
+    return f"Batches are made of clusters of {rows} rows, grouped by {model}{later}"
