@@ -119,7 +119,7 @@ class Pipeline:
         self._use_encoding_version(version)
 
     def follow_weights(self, saved: Mapping[str, Any]) -> None:
-        """Does the same for a checkpoint that is only used, and not resumed, if the options allow its version."""
+        """Goes over to the encoding of a checkpoint that is evaluated or exported, unless the options forbid it."""
         version = saved["settings"].get(_VERSION, 1)
         if version != self.encoding_version and version in hooks_of(self.recipe).encoding_versions():
             self._use_encoding_version(version)
@@ -212,7 +212,7 @@ class Pipeline:
     def _encoding(self) -> dict[str, Any]:
         """All but the inputs that decides what is stored. Its digest is the store's key, so no name here may change."""
         return {
-            **(self._named_version if self.settings.keys_version else {}),
+            **(self._named_version if self.settings.version_in_store_key else {}),
             "recipe": input_format_of(self.recipe).name,
             "code of parse, split_key and encode": user_code_digest(self.recipe, _ENCODING_HOOKS),
             "data.tokenizer": self.recipe.tokenizer.digest,

@@ -27,14 +27,14 @@ class RecipeSettings:
         template: The options under `data` that are part of a trained model. `ldata.evaluate` warns if an export was
             trained with others.
         origins: Lines that say which settings come from the base model. Every command that runs the model shows them.
-        keys_version: Whether the encoding's version is a part of the store's key. It need not be if all that differs
-            between versions shows in `encoding`, the tokenizer or the inputs, and then they share what is the same.
+        version_in_store_key: Whether the encoding's version is a part of the store's key. It need not be if all that
+            differs between versions shows in `encoding`, the tokenizer or the inputs. They then share what is the same.
     """
 
     encoding: Mapping[str, Any] = field(default_factory=dict)
     template: Mapping[str, Any] = field(default_factory=dict)
     origins: Sequence[str] = ()
-    keys_version: bool = True
+    version_in_store_key: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)

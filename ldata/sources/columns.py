@@ -180,7 +180,8 @@ def list_columns(columns: Sequence[str], most: int = 30) -> str:
     shortener = reprlib.Repr()
     shortener.maxlist = most
     shortener.maxstring = 50
-    return shortener.repr(list(columns))
+    # A recipe notes what it has found out about a row under such a name.
+    return shortener.repr([name for name in columns if not re.fullmatch(r"__[a-z]+__", str(name))])
 
 
 def _ambiguous(field: str, columns: Sequence[str]) -> BadRow:

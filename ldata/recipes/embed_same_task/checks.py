@@ -38,10 +38,14 @@ def check_company(plans: Mapping[str, BasePlan], replicas: int = 1) -> None:
             lonely_sizes = [size for size in sizes if _leaves_a_row_alone(size, replicas)]
             if not lonely_sizes:
                 continue
-            problem = (
-                f"A {split} query of task {pool.name} has no negative at all: none of its own is used (field 'neg' is "
-                f"empty, or the group size is 1), and its batch of {lonely_sizes[0]} "
-            )
+            if kind_of(pool.tasks[0]).is_graded:
+                problem = f"A {split} pair of task {pool.name} has no other to be ranked against"
+            else:
+                problem = (
+                    f"A {split} query of task {pool.name} has no negative at all: none of its own is used (field 'neg' "
+                    "is empty, or the group size is 1)"
+                )
+            problem += f", and its batch of {lonely_sizes[0]} "
             if replicas > 1:
                 problem += f"leaves it alone on one of {replicas} ranks. Set model.negatives_cross_device=true."
             elif len(pool.row_ids) > 1:
@@ -73,6 +77,8 @@ def check_collator(collator: ContrastiveCollator, splits: Mapping[str, TaskRows]
             if collator.uses_examples(kind_of(task)):
                 _check_examples(collator, task, row_ids, store)
         _warn_of_unused_example_options(collator, training_tasks, store)
+    if collator.shuffle_ratio and all(kind_of(task).is_graded for task in training_tasks):
+        warn("data.collator.shuffle_ratio shuffles positives, which graded tasks do not have.")
     _warn_of_unused_template(training_tasks, store)
     for task in training_tasks:
         _warn_of_joined_prompt(task, store)
@@ -207,7 +213,9 @@ def _warn_of_joined_prompt(task: Task, store: Store) -> None:
 
 def _warn_of_unused_distillation(collator: ContrastiveCollator, tasks: TaskRows, store: Store) -> None:
     scored = [task.name for task, row_ids in tasks.items() if store.read("scored", row_ids).any()]
-    if collator.knowledge_distillation and tasks and not scored:
+    if collator.knowledge_distillation and not tasks:
+        warn("data.collator.knowledge_distillation is for infonce, which no task has.")
+    elif collator.knowledge_distillation and not scored:
         warn("data.collator.knowledge_distillation is on, but no training row has pos_scores and neg_scores.")
     if scored and not collator.knowledge_distillation:
         warn(f"The teacher scores of {', '.join(scored)} are unused. Set data.collator.knowledge_distillation=true.")

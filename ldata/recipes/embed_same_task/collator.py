@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
@@ -23,7 +24,7 @@ _DECODER_EXAMPLES = 5
 
 
 class _Default(int):
-    """A length that the user has not chosen, so that a base model's may replace it. It works as any other number."""
+    """The default of a length, which the constructor can tell from the same number given by a user."""
 
 
 _DEFAULT_LENGTH = _Default(256)
@@ -105,15 +106,20 @@ class ContrastiveCollator:
     padding_side: str = field(default="right", metadata=MAY_CHANGE)
 
     def __post_init__(self) -> None:
-        for option in SAVED_LENGTHS:
-            if getattr(self, option, 0) is None:  # as the configs have it
-                object.__setattr__(self, option, getattr(InContextCollator, option))
+        for option in self.lengths_left_unset:
+            default = getattr(InContextCollator, option)
+            object.__setattr__(self, option, None if default is None else int(default))
         for option in ("query_max_len", "passage_max_len", "pad_to_multiple_of"):
             check_int(f"data.collator.{option}", getattr(self, option))
         check_int("data.collator.sub_batch_size", self.sub_batch_size, 0, optional=True)
         check_flag("data.collator.knowledge_distillation", self.knowledge_distillation)
         check_number("data.collator.shuffle_ratio", self.shuffle_ratio, 0, 1)
         check_choice("data.collator.padding_side", self.padding_side, ("right", "left"))
+
+    @cached_property
+    def lengths_left_unset(self) -> tuple[str, ...]:
+        """The names of the lengths that were not given, or given as None. A base model's may replace those."""
+        return tuple(name for name in SAVED_LENGTHS if isinstance(getattr(self, name, 0), _Default | None))
 
     def __call__(self, rows: Rows, rng: Randomness) -> EmbedBatch:
         """Returns this rank's batch. Raises `UserError` if the rows are of tasks of different kinds."""
@@ -327,7 +333,7 @@ class InContextCollator(ContrastiveCollator):
 
 def with_lengths(collator: ContrastiveCollator, lengths: Mapping[str, int]) -> ContrastiveCollator:
     """Returns the collator with a base model's lengths in place of those that the user has not chosen."""
-    unset = [name for name in lengths if isinstance(getattr(collator, name, 0), _Default | None)]
+    unset = [name for name in lengths if name in collator.lengths_left_unset]
     if all(getattr(collator, name) == lengths[name] for name in unset):
         return collator
     changed = copy.copy(collator)  # `replace` would call a constructor, which a subclass may have changed

@@ -30,7 +30,6 @@ from ldata import (
 from ldata.common import SPLITS, Array, check_choice, check_int, check_number, warn
 from ldata.datamodule import Collator, RowView
 from ldata.modeling import RANKING_METRICS, deepest_rank
-from ldata.recipes.embed_same_task.base_model import BaseModel
 from ldata.recipes.embed_same_task.checks import check_clustering, check_collator, check_company, count_tasks
 from ldata.recipes.embed_same_task.clustering.plan import ClusteredPlan, EpochFiles
 from ldata.recipes.embed_same_task.clustering.sampler import ClusteredSampler, describe_clustering
@@ -50,6 +49,7 @@ from ldata.recipes.embed_same_task.reading import recognition
 from ldata.recipes.embed_same_task.reading.grades import read_row, reading_for
 from ldata.recipes.embed_same_task.reading.labelled_texts import LABELS_AS
 from ldata.recipes.embed_same_task.records import FIELDS, EmbedRecord, parse_record
+from ldata.recipes.embed_same_task.saved_settings import SavedSettings
 from ldata.recipes.embed_same_task.tasks import (
     EmbedTaskOptions,
     GroupSizes,
@@ -60,7 +60,7 @@ from ldata.recipes.embed_same_task.tasks import (
 )
 from ldata.recipes.embed_same_task.template import WITHOUT_OPTION, Renderer
 from ldata.recipes.embed_same_task.template_options import TemplateOptions
-from ldata.recipes.embed_same_task.text_setup import Setup
+from ldata.recipes.embed_same_task.text_setup import TextSetup
 from ldata.recipes.embed_same_task.texts import TextEncoder
 from ldata.recipes.embed_same_task.view import view_contrastive
 from ldata.sampling import TaskRows
@@ -196,17 +196,18 @@ class EmbedSameTaskDataModule(DataModule):
         self.__labels_as = labels_as
         self.__max_stored_negatives = max_stored_negatives
 
-    # The tokenizer and the collator depend on the base model's files, which the constructor must not read.
+    # The tokenizer and the collator depend on the base model's files, which the constructor must not read. So they are
+    # kept as they were given, and completed on first use.
 
     @property
     def tokenizer(self) -> Tokenizer:
         """The tokenizer, with the template's markers and the base model's settings."""
-        return self.__setup().renderer.tokenizer
+        return self.__setup().tokenizer
 
     @tokenizer.setter
     def tokenizer(self, tokenizer: Tokenizer) -> None:
         vars(self)["tokenizer"] = tokenizer
-        self.__setups: dict[int, Setup] = {}
+        self.__setups: dict[int, TextSetup] = {}
 
     @property
     def collator(self) -> Collator | None:
@@ -221,7 +222,7 @@ class EmbedSameTaskDataModule(DataModule):
     # What objectives and evaluators need
 
     @hook
-    def base_model(self) -> BaseModel:
+    def saved_settings(self) -> SavedSettings:
         """Returns the settings that are taken from the model which lies with the tokenizer."""
         return self.__setup().base
 
@@ -294,7 +295,9 @@ class EmbedSameTaskDataModule(DataModule):
             encoding["how model.loss reads rows"] = reading_for(self.__loss)
         options = {name: value for name, value in options.items() if name not in WITHOUT_OPTION}
         origins = list(self.__setup().origins())
-        return RecipeSettings(encoding=encoding, template=options | lengths, origins=origins, keys_version=False)
+        return RecipeSettings(
+            encoding=encoding, template=options | lengths, origins=origins, version_in_store_key=False
+        )
 
     # Batches
 
@@ -420,12 +423,12 @@ class EmbedSameTaskDataModule(DataModule):
     def __renderer(self) -> Renderer:
         return self.__setup().renderer
 
-    def __setup(self) -> Setup:
+    def __setup(self) -> TextSetup:
         version = pipeline_of(self).encoding_version
         if version not in self.__setups:
             tokenizer, collator = vars(self)["tokenizer"], vars(self)["collator"]
-            base = BaseModel.read(tokenizer.origin) if version > 1 else BaseModel()
-            self.__setups[version] = Setup.of(base, self.__template_options, tokenizer, collator)
+            base = SavedSettings.read(tokenizer.origin) if version > 1 else SavedSettings()
+            self.__setups[version] = TextSetup.of(base, self.__template_options, tokenizer, collator)
         return self.__setups[version]
 
     def __cache_for_collator(self, prepared: Prepared) -> DerivedCache:

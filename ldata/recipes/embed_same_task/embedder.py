@@ -11,14 +11,14 @@ from torch import Tensor
 from ldata import Pretrained, Tokenizer, UserError, hook
 from ldata.common import warn
 from ldata.modeling import read_settings, write_pooling, write_settings
-from ldata.recipes.embed_same_task.base_model import RECIPE, BaseModel
 from ldata.recipes.embed_same_task.collator import SAVED_LENGTHS, InContextCollator
 from ldata.recipes.embed_same_task.encoder import Encoder
 from ldata.recipes.embed_same_task.evaluation.search import Searcher
+from ldata.recipes.embed_same_task.saved_settings import RECIPE, SavedSettings
 from ldata.recipes.embed_same_task.sentence_transformers import write_tokenizer_and_prompts
-from ldata.recipes.embed_same_task.similarities import Output, similarity_matrix
+from ldata.recipes.embed_same_task.similarities import EmbeddingOutput, similarity_matrix
 from ldata.recipes.embed_same_task.template_options import TemplateOptions
-from ldata.recipes.embed_same_task.text_setup import Setup
+from ldata.recipes.embed_same_task.text_setup import TextSetup
 from ldata.recipes.embed_same_task.texts import TextEncoder
 
 
@@ -90,17 +90,17 @@ class Embedder:
         return similarity_matrix(queries, passages, self._encoder.output.similarity)
 
 
-def saved_text_encoder(model: Pretrained) -> tuple[TextEncoder, Output]:
+def saved_text_encoder(model: Pretrained) -> tuple[TextEncoder, EmbeddingOutput]:
     """Returns how a model encodes texts and finishes their embeddings, going by its own files alone."""
-    base = BaseModel.read(model)
+    base = SavedSettings.read(model)
     options = {name: getattr(model, name) for name in ("revision", "trust_remote_code")}
     tokenizer = Tokenizer(model.name, from_pretrained=model.location_arguments(), **options)
-    setup = Setup.of(base, TemplateOptions({}), tokenizer, InContextCollator())
-    return TextEncoder(setup.renderer, setup.collator), base.output or Output()
+    setup = TextSetup.of(base, TemplateOptions({}), tokenizer, InContextCollator())
+    return TextEncoder(setup.renderer, setup.collator), base.output or EmbeddingOutput()
 
 
 def write_embedder(
-    folder: Path, encoder: Encoder, texts: TextEncoder, prompts: dict[str, str | None], base: BaseModel
+    folder: Path, encoder: Encoder, texts: TextEncoder, prompts: dict[str, str | None], base: SavedSettings
 ) -> None:
     """Writes all of an export but the model's weights."""
     lengths = texts.lengths

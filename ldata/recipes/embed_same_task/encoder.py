@@ -22,7 +22,7 @@ from ldata.modeling import (
     read_pooling,
     to_device,
 )
-from ldata.recipes.embed_same_task.similarities import Output
+from ldata.recipes.embed_same_task.similarities import EmbeddingOutput
 from ldata.recipes.embed_same_task.template import PromptedIds
 from ldata.text import ModelInputs
 
@@ -74,7 +74,7 @@ class Encoder(torch.nn.Module):
         self,
         name: str | os.PathLike[str] | Pretrained,
         pooling: str | None,
-        output: Output,
+        output: EmbeddingOutput,
         dropout: float | None = None,
         dtype: str = "float32",
     ) -> None:

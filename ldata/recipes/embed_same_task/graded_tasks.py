@@ -60,7 +60,10 @@ def describe_scored_task(
     kind = EmbedKind(task_type, group_size, False, renderer, loss)
     if loss == COSINE_MSE:
         kind = replace(kind, top_grade=options.top_grade or _top_grade(name, scores))
-    return Task(name=name, kind=kind, batch_size=facts.batch_size, symmetric=task_type.symmetric)
+    compares_rows = loss not in (COSINE_MSE, MARGIN_MSE) and group_size == 1
+    return Task(
+        name=name, kind=kind, batch_size=facts.batch_size, symmetric=task_type.symmetric, needs_company=compares_rows
+    )
 
 
 def _top_grade(name: str, scores: _ScoreFacts) -> float:

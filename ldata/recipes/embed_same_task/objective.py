@@ -57,6 +57,7 @@ log = logging.getLogger(__name__)
 
 _DEFAULT_TEMPERATURE = 0.02
 _LOWEST_LEARNED_TEMPERATURE = 0.01  # as in CLIP, whose training became unstable below it
+_LOG_TEMPERATURE = "learned_log_temperature"  # its name in checkpoints
 _DEFAULT_COSENT_SCALE = 20.0
 
 
@@ -138,7 +139,7 @@ class EmbedObjective(Objective):
         warn_of_options_for_other_losses([option for option, is_changed in changed.items() if is_changed], losses)
 
         pretrained = hooks_of(self).locate_model(name)
-        base = hooks_of(data).base_model()
+        base = hooks_of(data).saved_settings()
         warn_if_settings_are_not_taken(pretrained, data)
         output, origin = choose_output(normalized, base, losses)
         self.encoder = Encoder(pretrained, sentence_pooling_method, output, self.dropout, weights_dtype(self.lora))
@@ -147,17 +148,21 @@ class EmbedObjective(Objective):
             check_length(self.encoder.model, f"data.collator.{option}", getattr(data.collator, option))
         check_widths(mrl_dims, self.encoder.width)
         if not self.encoder.normalized and temperature not in (_DEFAULT_TEMPERATURE, 1):
-            warn(f"model.normalized=false sets the temperature to 1, so model.temperature={temperature} is not used.")
+            warn(
+                f"The dot product ({origin}) has a temperature of 1, so model.temperature={temperature} is not used. "
+                "It needs model.normalized=true."
+            )
         self.temperature = temperature if self.encoder.normalized else 1.0
         self.negatives_cross_device = negatives_cross_device
         self.mask_false_negatives = mask_false_negatives
         self.__data = data
         self.__contrast = Contrast(self.temperature, self.encoder.normalized, kd_loss_type, mrl_dims, cosent_scale)
         self.__symmetric = symmetric
-        self.__log_temperature: Tensor | None = None
+        self.__learns_temperature = learn_temperature
         if learn_temperature:
             check_number("model.temperature, to be learned,", self.temperature, _LOWEST_LEARNED_TEMPERATURE)
-            self.__log_temperature = torch.nn.Parameter(torch.tensor(math.log(self.temperature)))
+            self.register_parameter(_LOG_TEMPERATURE, torch.nn.Parameter(torch.tensor(math.log(self.temperature))))
+        self.register_load_state_dict_pre_hook(_make_temperature_optional)
         self.__exports_for_version_5 = export_sentence_transformers_5
         self.__holds_one_sub_batch = bool(data.collator.sub_batch_size) and self.micro_batch_tokens is None
         exported = settings_if_export(Path(name).expanduser())
@@ -228,7 +233,7 @@ class EmbedObjective(Objective):
             "model.mask_false_negatives": self.mask_false_negatives,
             "model.kd_loss_type": self.__contrast.kd_loss_type,
             "model.mrl_dims": self.__contrast.widths,
-            "model.learn_temperature": self.__log_temperature is not None,
+            "model.learn_temperature": self.__learns_temperature,
             "model.symmetric": self.__symmetric,
             "model.cosent_scale": self.__contrast.cosent_scale,
         }
@@ -278,15 +283,20 @@ class EmbedObjective(Objective):
         data = hooks_of(self.__data)
         prompts = data.task_prompts()
         # The markers are added before the data is read, and only a text with an instruction gets them.
-        idle_tokens = () if any(prompts.values()) else self.__data.tokenizer.added_ids
+        uses_markers = any(prompts.values()) and data.text_encoder().renderer.template.markers
+        idle_tokens = () if uses_markers else self.__data.tokenizer.added_ids
         for each in self.encoder.backbone.save(Path(folder), idle_tokens=idle_tokens):
-            write_embedder(each, self.encoder, data.text_encoder(), prompts, data.base_model())
+            write_embedder(each, self.encoder, data.text_encoder(), prompts, data.saved_settings())
         if self.__exports_for_version_5:
             write_for_version_5(Path(folder), data.text_encoder(), prompts)
 
     @property
     def __collator(self) -> ContrastiveCollator:
         return hooks_of(self.__data).text_encoder().lengths
+
+    @property
+    def __log_temperature(self) -> Tensor | None:
+        return self.get_parameter(_LOG_TEMPERATURE) if self.__learns_temperature else None
 
     def __current_contrast(self) -> Contrast:
         if self.__log_temperature is None:
@@ -382,6 +392,14 @@ class EmbedObjective(Objective):
         rivals = Rivals(all_passages.flatten(0, 1), ids.flatten(), present.flatten(), sharing.index * len(queries))
         rival_queries = None if all_queries is None else RivalQueries.of(all_queries, groups, rivals, sharing)
         return replace(embedded, rivals=rivals, rival_queries=rival_queries)
+
+
+def _make_temperature_optional(objective: torch.nn.Module, weights: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Lets `init_from` take the weights of a run that has learned its temperature into one that does not, and back."""
+    if hasattr(objective, _LOG_TEMPERATURE):
+        weights.setdefault(prefix + _LOG_TEMPERATURE, objective.get_parameter(_LOG_TEMPERATURE).data)
+    else:
+        weights.pop(prefix + _LOG_TEMPERATURE, None)
 
 
 def _shared_tensors(embedded: Embedded) -> Iterator[Tensor]:

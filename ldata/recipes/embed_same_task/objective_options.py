@@ -6,16 +6,16 @@ from typing import Any
 
 from ldata import Pretrained, UserError, hooks_of, pipeline_of
 from ldata.common import check_flag, warn
-from ldata.recipes.embed_same_task.base_model import BaseModel
 from ldata.recipes.embed_same_task.datamodule import EmbedSameTaskDataModule
 from ldata.recipes.embed_same_task.loss_names import INFONCE, MARGIN_MSE
-from ldata.recipes.embed_same_task.similarities import Output
+from ldata.recipes.embed_same_task.saved_settings import SavedSettings
+from ldata.recipes.embed_same_task.similarities import EmbeddingOutput
 from ldata.recipes.embed_same_task.template_options import AUTO
 
 
-def choose_output(normalized: bool | str, base: BaseModel, losses: Sequence[str]) -> tuple[Output, str]:
+def choose_output(normalized: bool | str, base: SavedSettings, losses: Sequence[str]) -> tuple[EmbeddingOutput, str]:
     """Returns how embeddings are finished and compared, with words for where that comes from."""
-    saved = base.output or Output()
+    saved = base.output or EmbeddingOutput()
     by_cosine = replace(saved, similarity="cosine", unit_length=True)
     by_dot_product = replace(saved, similarity="dot", unit_length=False)
     if normalized != AUTO:
@@ -38,8 +38,8 @@ def warn_if_settings_are_not_taken(model: Pretrained, data: EmbedSameTaskDataMod
     is_same_place = data.tokenizer.origin.name == (model.adapter or model).name
     if is_same_place or pipeline_of(data).encoding_version == 1:
         return
-    own = BaseModel.read(model.adapter or model)
-    if own.output and own != hooks_of(data).base_model():
+    own = SavedSettings.read(model.adapter or model)
+    if own.output and own != hooks_of(data).saved_settings():
         warn(
             f"The prompts, lengths and similarity of {own.name} are not used, since they are read where the tokenizer "
             f"is, and that is {data.tokenizer}. Give data.tokenizer.name the model's name, or set them yourself."

@@ -9,8 +9,8 @@ from typing import Any
 from tokenizers.processors import TemplateProcessing
 
 from ldata.common import write_json
-from ldata.recipes.embed_same_task.base_model import BaseModel
-from ldata.recipes.embed_same_task.similarities import Output
+from ldata.recipes.embed_same_task.saved_settings import SavedSettings
+from ldata.recipes.embed_same_task.similarities import EmbeddingOutput
 from ldata.recipes.embed_same_task.template import Renderer, Template
 from ldata.recipes.embed_same_task.texts import TextEncoder
 
@@ -19,7 +19,11 @@ _FORWARD = {"method": "forward", "method_output_name": "last_hidden_state"}
 
 
 def write_tokenizer_and_prompts(
-    folder: Path, encoder: TextEncoder, instructions: Mapping[str, str | None], output: Output, base: BaseModel
+    folder: Path,
+    encoder: TextEncoder,
+    instructions: Mapping[str, str | None],
+    output: EmbeddingOutput,
+    base: SavedSettings,
 ) -> dict[str, Any]:
     """Writes the tokenizer and `config_sentence_transformers.json`, and returns the transformer module's settings.
 

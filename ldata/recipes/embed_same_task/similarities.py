@@ -11,7 +11,7 @@ _ORDER_OF_DISTANCE = {"euclidean": 2, "manhattan": 1}
 
 
 @dataclass(frozen=True)
-class Output:
+class EmbeddingOutput:
     """What an embedder does after its pooling and Dense layers.
 
     Attributes:

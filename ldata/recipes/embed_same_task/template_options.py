@@ -40,20 +40,14 @@ class TemplateOptions:
         _check_combination(given)
         return TemplateOptions(given)
 
-    def template(self, base: Mapping[str, Any]) -> Template:
+    def markers(self) -> tuple[str, ...]:
+        """Returns the markers of the template that these options give on a model without settings."""
+        return TemplateOptions({**self.given, "include_prompt": True}).template({}).markers
+
+    def template(self, saved: Mapping[str, Any]) -> Template:
         """Returns the template: the user's options, then the fields that the base model gives, then the defaults."""
-        given = dict(self.given)
-        fields = self._still_holding(base)
-        prefixes = dict(fields.get("prefixes", {}))
-        for side, (instruction, pattern, *_) in _INSTEAD_OF_PREFIX.items():
-            if f"{side}_prefix" in given:
-                prefixes[side] = given.pop(f"{side}_prefix")
-                given |= {instruction: prefixes[side], pattern: PLAIN}
-            elif side in prefixes and instruction in given:  # it takes the place of the base's prefix
-                prefixes[side] = given[instruction]
-        if "query_prefix" in self.given:
-            given |= {"icl_suffix_str": "", "use_prompts": False}
-        fields |= given | {"prefixes": prefixes}
+        fields = self._still_holding(saved) | self._as_fields()
+        fields["prefixes"] = self._prefixes(saved)
         query_format, suffix = WITH_MARKERS if fields.get("use_special_tokens", True) else WITHOUT_MARKERS
         fields.setdefault("query_instruction_format", query_format)
         fields.setdefault("icl_suffix_str", suffix)
@@ -65,22 +59,46 @@ class TemplateOptions:
             )
         return template
 
-    def _still_holding(self, base: Mapping[str, Any]) -> dict[str, Any]:
+    def _as_fields(self) -> dict[str, Any]:
+        """Returns the options, with each prefix spelled out as an instruction that has nothing around it."""
+        fields = dict(self.given)
+        for side, (instruction, pattern, *_) in _INSTEAD_OF_PREFIX.items():
+            if f"{side}_prefix" in fields:
+                fields[instruction] = fields.pop(f"{side}_prefix")
+                fields[pattern] = PLAIN
+        if "query_prefix" in self.given:
+            fields |= {"icl_suffix_str": "", "use_prompts": False}
+        return fields
+
+    def _still_holding(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the base model's fields, without those that make no sense beside the user's options."""
-        given = self.given
-        dropped: set[str] = set()
-        prefixes = dict(base.get("prefixes", {}))
-        if "query" in prefixes:
-            if "query_prefix" in given or any(name in given for name in _QUERY_WRAPPING):
-                dropped.update(_INSTEAD_OF_PREFIX["query"], ["use_prompts"])
-                del prefixes["query"]
-            if "query" not in prefixes or "query_instruction_for_retrieval" in given:
-                prefixes.pop("symmetric", None)
-        elif given.get("use_special_tokens") is (not base.get("use_special_tokens", True)):
-            dropped.update(_QUERY_WRAPPING)
-        if "passage_instruction_format" in given:
-            prefixes.pop("passage", None)
-        return {name: value for name, value in base.items() if name not in dropped} | {"prefixes": prefixes}
+        dropped: tuple[str, ...] = ()
+        had_markers = saved.get("use_special_tokens", True)
+        if "query" in saved.get("prefixes", {}):
+            if self._wraps("query"):  # a prefix is no instruction to put into another template
+                dropped = (*_INSTEAD_OF_PREFIX["query"], "use_prompts")
+        elif self.given.get("use_special_tokens", had_markers) != had_markers:  # the other shipped template is wanted
+            dropped = _QUERY_WRAPPING
+        return {name: value for name, value in saved.items() if name not in dropped}
+
+    def _prefixes(self, saved: Mapping[str, Any]) -> dict[str, str]:
+        """Returns the instructions that are plain prefixes. An instruction that replaces a saved prefix is one too."""
+        saved_prefixes = saved.get("prefixes", {})
+        prefixes = {}
+        for side, (instruction, *_) in _INSTEAD_OF_PREFIX.items():
+            if f"{side}_prefix" in self.given:
+                prefixes[side] = self.given[f"{side}_prefix"]
+            elif side in saved_prefixes and not self._wraps(side):
+                prefixes[side] = self.given.get(instruction, saved_prefixes[side])
+        has_own_query_side = any(name in self.given for name in ("query_prefix", *_INSTEAD_OF_PREFIX["query"]))
+        if "symmetric" in saved_prefixes and not has_own_query_side:
+            prefixes["symmetric"] = saved_prefixes["symmetric"]
+        return prefixes
+
+    def _wraps(self, side: str) -> bool:
+        """Returns whether the user has given a format, or a suffix, for each "query" or "passage"."""
+        _, *wrapping = _INSTEAD_OF_PREFIX[side]
+        return any(name in self.given for name in wrapping)
 
 
 def as_options(template: Template) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ldata import Tokenizer
-from ldata.recipes.embed_same_task.base_model import BaseModel
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator, InContextCollator, with_lengths
+from ldata.recipes.embed_same_task.saved_settings import SavedSettings
 from ldata.recipes.embed_same_task.template import Renderer
 from ldata.recipes.embed_same_task.template_options import TemplateOptions, as_options
 
@@ -15,15 +15,21 @@ _LONGEST_VALUE_SHOWN = 200
 
 
 @dataclass(frozen=True)
-class Setup:
-    """How texts are rendered and batched, once the base model's settings are filled in."""
+class TextSetup:
+    """How texts are rendered and batched, once the base model's settings are filled in.
 
-    base: BaseModel
+    Attributes:
+        tokenizer: The renderer's, with the markers that the template would have on a plain transformer. The model's
+            vocabulary then has one size whatever its prompts, so any run's weights fit any other's.
+    """
+
+    base: SavedSettings
+    tokenizer: Tokenizer
     renderer: Renderer
     collator: Any
 
     @staticmethod
-    def of(base: BaseModel, options: TemplateOptions, tokenizer: Tokenizer, collator: Any) -> "Setup":
+    def of(base: SavedSettings, options: TemplateOptions, tokenizer: Tokenizer, collator: Any) -> "TextSetup":
         """Returns the set-up in which the base model's settings stand wherever the user has given none."""
         saved = dict(base.template)
         if base.template and (side := tokenizer.origin.from_pretrained.get("truncation_side")):
@@ -38,7 +44,9 @@ class Setup:
             collator = with_lengths(collator, base.lengths)
         if isinstance(collator, InContextCollator) and collator.max_examples is None and "query" in template.prefixes:
             collator = replace(collator, max_examples=0)  # a model with a plain prefix has not learned from examples
-        return Setup(base, Renderer(template, tokenizer), collator)
+        idle_markers = [marker for marker in options.markers() if marker not in template.markers]
+        with_all_markers = tokenizer.with_markers(idle_markers) if idle_markers else tokenizer
+        return TextSetup(base, with_all_markers, Renderer(template, tokenizer), collator)
 
     def origins(self) -> Iterator[str]:
         """Yields lines that say which of the base model's settings are in use, and which the user has replaced."""

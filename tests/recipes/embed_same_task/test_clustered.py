@@ -10,6 +10,7 @@ import pytorch_lightning as pl
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 
 import ldata
 from ldata import preview
@@ -83,6 +84,17 @@ def test_no_more_rows_than_the_window_are_embedded_at_once_and_none_a_second_tim
     )
     first, again = (batches_of(data_for(tiny_model(), TOPICAL, ldata.ClusteredSampler(4, window=12))) for _ in range(2))
     assert (first, counts) == (again, [12, 12, 8])
+
+
+def test_a_model_that_is_saved_anew_groups_anew_and_an_adapter_is_refused(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "model")
+    before = batches_of(data_for(folder, embed_rows(24), ldata.ClusteredSampler(4)))
+    weights = load_file(folder / "model.safetensors")
+    save_file({name: weight.flip(0) for name, weight in weights.items()}, folder / "model.safetensors")
+    assert batches_of(data_for(folder, embed_rows(24), ldata.ClusteredSampler(4))) != before
+    (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(tiny_model())}))
+    with pytest.raises(ldata.UserError, match="which is an adapter"):
+        data_for(tiny_model(), TOPICAL, ldata.ClusteredSampler(4, model=str(folder))).batch_at(0)
 
 
 def test_the_promises_of_every_data_module_hold(tiny_model, tmp_path):

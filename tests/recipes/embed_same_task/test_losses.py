@@ -126,6 +126,8 @@ def test_a_learned_temperature_gets_the_loss_s_own_gradient_and_keeps_its_floor(
     [name] = [name for name in gradients if "temperature" in name]
     slope = (run(0.0202)[1] - run(0.0198)[1]) / 0.02  # by the logarithm of the temperature
     assert gradients[name].item() == pytest.approx(slope, rel=0.01)
+    fixed = run(0.01)[0]
+    assert not any(fixed.load_state_dict(objective.state_dict()) + objective.load_state_dict(fixed.state_dict()))
     objective.get_parameter(name).data.fill_(-10)
     assert sum(own_terms(objective, data.batch_at(0))).item() == pytest.approx(run(0.01)[1], rel=1e-4)
 
@@ -195,6 +197,12 @@ def test_numbered_labels_are_graded_by_their_names(tiny_model):
     assert (scores_by_text(data), data.report()["rows_dropped"]) == ({"a": 1, "c": 0}, {"no_grade": 1})
 
 
+def test_numbered_classes_of_nli_are_warned_of(tmp_path):
+    rows = [{"premise": "a man sings", "hypothesis": "he hums", "label": label} for label in (0, 1, 2)]
+    with pytest.warns(ldata.DataWarning, match="would be trained backwards"):
+        embed_module_over(tmp_path, rows, loss="cosent").batch_at(0)
+
+
 def test_the_command_trains_on_every_pair_and_previews_its_grade(command, tiny_model, tmp_path):
     source = write_rows(tmp_path / "sts.jsonl", PAIRS)
     settings = [f"data.source.path={source}", f"model.name={tiny_model()}", "data/split=none", "model.loss=cosent"]
@@ -220,6 +228,13 @@ def test_the_command_trains_on_every_pair_and_previews_its_grade(command, tiny_m
         ),
         (PAIRS, {"loss": "cosent", "tasks": {"task": {"top_grade": 5}}}, "top_grade is for cosine_mse"),
         (PAIRS, {"tasks": {"task": {"loss": "cosent", "no_in_batch_neg": True}}}, "no_in_batch_neg is for infonce"),
+        ([*PAIRS, PAIRS[0] | {"sentence2": ""}], {"loss": "cosent"}, "line 8: field 'sentence2' is"),
+        (
+            [{"query": "q", "positive": "a", "score": score} for score in (4, None)],
+            {"loss": "cosent"},
+            "line 2.*'score'",
+        ),
+        (PAIRS, {"loss": "cosent", "batch_size": 1}, "has no other to be ranked against"),
         (PAIRS, {"loss": "triplet"}, "model.loss is 'triplet'"),
     ],
 )

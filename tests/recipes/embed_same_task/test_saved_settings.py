@@ -1,16 +1,18 @@
 """A base model's prompts, lengths, tokenizer and similarity go in as they are, by sentence-transformers' results."""
 
+import dataclasses
 import json
 import shutil
 
 import pytest
 import torch
+import yaml
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import evaluation, modules
 
 import ldata
 from ldata import evaluate, export, mine
-from tests.support import embed_rows, epoch_of, final_weights, metrics_of, unpadded, write_rows
+from tests.support import embed_rows, epoch_of, final_weights, metrics_of, quiet_trainer, unpadded, write_rows
 
 TEXTS = ["A", "The Cat sat on the MAT?", "two words ", "On and on, " * 120 + "to the end"]
 PROMPTS = {"query": "Search for: ", "document": "Found: ", "clustering": "Group: "}
@@ -213,6 +215,36 @@ def test_a_checkpoint_of_the_first_encoding_resumes_and_exports_with_its_templat
     assert_equal(
         peer(tmp_path / "again/export").encode_document(TEXTS), peer(tmp_path / "whole/export").encode_document(TEXTS)
     )
+
+
+def test_a_checkpoint_of_the_first_encoding_suits_your_own_trainer_and_a_new_run(save_base, tmp_path):
+    folder = save_base(model={"prompts": PROMPTS})
+    source = write_rows(tmp_path / "rows.jsonl", embed_rows(8, prompt=None))
+
+    def fit(epochs, checkpoint=None, **options):
+        torch.manual_seed(0)
+        data = data_for(folder, source, eval={"set": source}, **options)
+        objective = ldata.EmbedObjective(folder, data, lr=0.01, optimizer=ldata.SGD(warmup=0, schedule="constant"))
+        trainer = quiet_trainer(max_epochs=epochs, num_sanity_val_steps=0)
+        trainer.fit(objective, data, ckpt_path=checkpoint)
+        return trainer
+
+    fit(1, encoding_version=1).save_checkpoint(tmp_path / "old.ckpt")
+    whole, resumed = fit(2, encoding_version=1), fit(2, tmp_path / "old.ckpt")
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict())
+    assert resumed.callback_metrics["val/ndcg@10"] == whole.callback_metrics["val/ndcg@10"]
+    assert not any(ldata.EmbedObjective(folder, data_for(folder)).load_state_dict(whole.model.state_dict()))
+
+
+def test_the_export_of_a_base_with_prompts_knows_no_markers(save_base, tmp_path):
+    folder = save_base(model={"prompts": PROMPTS})
+    ldata.EmbedObjective(folder, data_for(folder)).export(tmp_path / "export")
+    assert_equal(peer(tmp_path / "export").encode("a <query> tag"), peer(folder).encode("a <query> tag"))
+
+
+def test_lengths_are_plain_numbers(save_base):
+    for collator in (ldata.InContextCollator(), data_for(save_base()).collator):
+        assert yaml.safe_load(yaml.safe_dump(dataclasses.asdict(collator))) == dataclasses.asdict(collator)
 
 
 def test_both_encodings_share_a_store_where_they_agree(save_base):

@@ -189,7 +189,10 @@ class ClusteredPlan(BasePlan):
 
     @cached_property
     def _cache(self) -> DerivedCache:
-        # This file's path has the commit of a Hub model, and its time changes whenever a folder's model is saved anew.
-        config = self._model.base().find_file("config.json")
-        version = None if config is None else [str(config.absolute()), config.stat().st_mtime_ns]
+        """The cache for this model's batches. It is another one once the model's files have changed."""
+        folder = Path(self._model.name).absolute()
+        if folder.is_dir():
+            version: Any = [[str(file), file.stat().st_mtime_ns] for file in sorted(folder.iterdir()) if file.is_file()]
+        else:  # the path of a Hub model's file has its commit
+            version = str(self._model.find_file("config.json"))
         return pipeline_of(self._data).store.lasting_cache.depending_on(self._key, version)

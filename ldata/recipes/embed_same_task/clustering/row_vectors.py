@@ -38,12 +38,17 @@ class RowVectors:
         model: Pretrained, device: torch.device, store: Store, lengths: ContrastiveCollator, replicas: Replicas
     ) -> "RowVectors":
         """Loads a model, which then embeds the rows' texts with its own tokenizer and prompts."""
+        if model.base().adapter:
+            raise UserError(
+                f"The rows cannot be clustered with {model}, which is an adapter. Set data.sampler.model to the merged "
+                f"export above it, or to its base {model.base()}."
+            )
         dtype = "bfloat16" if device.type == "cuda" and torch.cuda.is_bf16_supported() else "float32"
         try:
             # Loading draws weights for the layers that a file lacks, which must not shift anyone else's draws.
             with torch.random.fork_rng([]), loading_onto(device):
                 texts, output = saved_text_encoder(model)
-                encoder = Encoder(model.base(), None, output, dtype=dtype).to(device).eval()
+                encoder = Encoder(model, None, output, dtype=dtype).to(device).eval()
         except UserError as error:
             raise UserError(f"The rows cannot be clustered with {model}. Set data.sampler.model. {error}") from None
         shorter = {name: min(getattr(lengths, name), getattr(texts.lengths, name)) for name in LENGTH_OPTIONS}

@@ -51,6 +51,7 @@ class RetrievalEvaluator:
         if not isinstance(data, EmbedSameTaskDataModule):
             raise UserError(f"RetrievalEvaluator got a {type(data).__name__}. Give it an EmbedSameTaskDataModule.")
         self._data = data
+        self._encoding_version: int | None = None
         self._trained_prompts = trained_prompts or {}
         self._rankings_dir = None if rankings_dir is None else local_folder("model.rankings_dir", rankings_dir)
 
@@ -114,6 +115,10 @@ class RetrievalEvaluator:
 
     def _benchmarks_of(self, split: str) -> dict[str, Benchmark]:
         check_choice("split", split, HELD_OUT_SPLITS)
+        version = pipeline_of(self._data).encoding_version
+        if version != self._encoding_version:  # a checkpoint may have changed it since the sets were read
+            self._encoding_version = version
+            vars(self).pop("_benchmarks", None)
         return self._benchmarks[split]
 
     @cached_property

@@ -1,6 +1,7 @@
 """Reads rows whose scores are what is trained on: graded pairs, margins, and lists of scored candidates."""
 
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -11,13 +12,21 @@ from ldata import BadRow, UnwantedRow
 from ldata.common import Array
 from ldata.recipes.embed_same_task.loss_names import GRADED_LOSSES, MARGIN_MSE
 from ldata.recipes.embed_same_task.reading.scored_pairs import read_score
-from ldata.recipes.embed_same_task.reading.shapes import Shape, as_query_pos_neg, is_list, score_columns, shape_of
+from ldata.recipes.embed_same_task.reading.shapes import (
+    JUDGED,
+    Shape,
+    as_query_pos_neg,
+    is_list,
+    score_columns,
+    shape_of,
+)
 from ldata.recipes.embed_same_task.records import STS
 from ldata.sources import Advance, ColumnMap, DerivedInput, NumberedRows, Part, Row, converted, fields
 
 # The ways to read a row. Losses that read alike share their prepared data.
 MATCHES, GRADES, MARGINS = "matches", "grades", "margins"
 READING = "__reading__"  # the key under which a task with a loss of its own puts that into each row
+GRADED_PAIR = "__graded__"  # the key that marks a pair whose score is kept, for the summary
 CANDIDATES = "__candidates__"  # the key that marks the rows of a file whose `pos` holds all candidates
 
 
@@ -60,9 +69,8 @@ class GradedPairs(DerivedInput):
 
         def with_grade(row: Row) -> Row:
             shape = shape_of(row)
-            if shape.score is None:
-                return row
-            return row | {shape.score: _grade(read_score(row, shape, class_names))}
+            grade = _read_grade(row, shape, class_names)
+            return row | {str(shape.score): grade, GRADED_PAIR: True}
 
         return converted(self.inner.all_rows(columns, advance), with_grade)
 
@@ -78,7 +86,7 @@ def _with_grades(row: Row) -> Row:
     plain = _without_judging(row, shape)
     if is_list(row[shape.pos]):
         return plain | {"pos_scores": _numbers(row, shape.score)}
-    grade = _grade(read_score(row, shape, lambda column: ()))
+    grade = _read_grade(row, shape, lambda column: ())
     # Both texts get the same template, as they do when a file of scored pairs is evaluated.
     return plain | {"pos_scores": [grade], "type": fields.optional_text(row, "type") or STS.name}
 
@@ -136,11 +144,7 @@ def _divided(row: Row, scores: list[float], least_positive: float) -> Row:
 
 def _without_judging(row: Row, shape: Shape) -> Row:
     """Returns the row with all its texts as positives, whatever their scores."""
-    if shape.query is None:
-        return as_query_pos_neg(row, None)  # which says what is missing
-    left_out = score_columns(row)
-    texts = as_query_pos_neg({"query": row[shape.query], "answer": row[str(shape.pos)]}, None)
-    return {name: value for name, value in row.items() if name not in left_out} | texts
+    return as_query_pos_neg(row | {JUDGED: (shape.score, -math.inf)}, -math.inf)
 
 
 def _numbers(row: Row, column: str) -> list[float]:
@@ -149,8 +153,9 @@ def _numbers(row: Row, column: str) -> list[float]:
     return fields.optional_numbers({column: as_numbers}, column)
 
 
-def _grade(score: float) -> float:
-    """Returns the grade for a score as `verdict` gives it, in which a word for a match is infinite."""
+def _read_grade(row: Row, shape: Shape, class_names: Callable[[str], Sequence[str]]) -> float:
+    """Returns a pair's score, or 1 for a word that means a match and 0 for one that means none."""
+    score = read_score(row, shape._replace(states_positive=False), class_names)  # so that a missing one is refused
     if math.isnan(score):
         raise UnwantedRow("its label says neither that it is a match nor that it is none.", "no_grade")
     if math.isinf(score):

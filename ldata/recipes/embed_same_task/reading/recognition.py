@@ -13,7 +13,7 @@ from ldata.recipes.embed_same_task.reading import grades, joins, shapes
 from ldata.recipes.embed_same_task.reading.labelled_texts import LABELLED, LABELS, TEXTS, LabelledTexts, label_columns
 from ldata.recipes.embed_same_task.reading.scored_pairs import ScoredPairs
 from ldata.recipes.embed_same_task.records import CLASS, FIELDS
-from ldata.sources import ColumnMap, Input, Row, WithFields, column_override, mapped_fields
+from ldata.sources import ColumnMap, Input, Row, WithFields, column_override, fields, mapped_fields
 
 KNOWN_COLUMNS = (*FIELDS, *shapes.KNOWN_COLUMNS, *joins.KNOWN_COLUMNS, *chain(*TEXTS, *LABELS))
 
@@ -46,6 +46,7 @@ def adapt(
     adapted: list[Input] = []
     for (item, kind), first_row in zip(with_kinds, first_rows, strict=True):
         if kind == "scored" and reading_of(item.task) == grades.GRADES:
+            _warn_of_numbered_classes(item, first_row)
             adapted.append(grades.GradedPairs.of(item))
         elif kind == "scored":
             adapted.append(ScoredPairs.of(item, others=other_splits(item, kind), positive_score=positive_score))
@@ -74,6 +75,8 @@ def describe(row: Row) -> str:
     if shapes.JUDGED in row:
         score_column, threshold = row[shapes.JUDGED]
         return f"{shape._replace(neg=[])}, if {score_column} is at least {threshold:g}"
+    if grades.GRADED_PAIR in row:
+        return f"pairs of {shape.query} and {shape.pos}, graded by {shape.score}"
     if grades.CANDIDATES in row:
         return f"{shape}, of which those that are low in pos_scores are negatives"
     return str(shape)
@@ -97,6 +100,17 @@ def _kind(item: Input, first_row: Row) -> str | None:
     if not shape.states_positive and not shape.neg:
         _warn_of_possible_score(item, first_row, shape)
     return None
+
+
+def _warn_of_numbered_classes(item: Input, row: Row) -> None:
+    shape = shapes.shape_of(row)
+    column = str(shape.score)
+    is_number = fields.as_number(row[column]) is not None
+    if shape.query == "premise" and "label" in column and is_number and not item.class_names(column):
+        warn(
+            f"The numbers in {column!r} of {item.origin} are taken for grades. In most NLI sets 0 is entailment and 2 "
+            "is contradiction, which would be trained backwards. If so, give the labels as words."
+        )
 
 
 def _warn_of_possible_score(item: Input, row: Row, shape: shapes.Shape) -> None:

@@ -9,18 +9,18 @@ from ldata import Pretrained
 from ldata.common import check_format, warn
 from ldata.modeling import EXPORT_FORMAT, read_modules
 from ldata.recipes.embed_same_task.collator import SAVED_LENGTHS
-from ldata.recipes.embed_same_task.similarities import SIMILARITIES, Output
+from ldata.recipes.embed_same_task.similarities import SIMILARITIES, EmbeddingOutput
 
 RECIPE = "embed_same_task"
 _NO_LIMIT = 10**9  # a tokenizer without a limit saves a number far above this
 # The library has called the transformer's config after these families, and still looks for each name.
 _FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 _NOT_REPRODUCED = ("processing_kwargs", "query_expansion", "config_args", "config_kwargs", "model_args", "model_kwargs")
-_OF_HUB_MODELS: dict[str, "BaseModel"] = {}
+_OF_HUB_MODELS: dict[str, "SavedSettings"] = {}
 
 
 @dataclass(frozen=True)
-class BaseModel:
+class SavedSettings:
     """The settings that came with a model. The default is that of a plain transformer, which has none.
 
     Attributes:
@@ -37,33 +37,33 @@ class BaseModel:
     template: Mapping[str, Any] = field(default_factory=dict)
     lengths: Mapping[str, int] = field(default_factory=dict)
     tokenizer_arguments: Mapping[str, Any] = field(default_factory=dict)
-    output: Output | None = None
+    output: EmbeddingOutput | None = None
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt_name: str | None = None
 
     @staticmethod
-    def read(model: Pretrained) -> "BaseModel":
+    def read(model: Pretrained) -> "SavedSettings":
         """Returns the settings in a model's folder. An adapter without any has those of its base."""
         if not model.name:
-            return BaseModel()
+            return SavedSettings()
         if Path(model.name).exists():
-            return BaseModel._read(model)
+            return SavedSettings._read(model)
         # Each file of a Hub model takes a request, and a program may make many data modules.
         key = repr(model)
         if key not in _OF_HUB_MODELS:
-            _OF_HUB_MODELS[key] = BaseModel._read(model)
+            _OF_HUB_MODELS[key] = SavedSettings._read(model)
         return _OF_HUB_MODELS[key]
 
     @staticmethod
-    def _read(model: Pretrained) -> "BaseModel":
+    def _read(model: Pretrained) -> "SavedSettings":
         source, modules = read_modules(model.base())
         if not modules:
-            return BaseModel()
+            return SavedSettings()
         config = source.read_json("config_sentence_transformers.json") or {}
         similarity = config.get("similarity_fn_name")
-        base = BaseModel(
+        base = SavedSettings(
             name=source.name,
-            output=Output(
+            output=EmbeddingOutput(
                 similarity=similarity if similarity in SIMILARITIES else "cosine",
                 unit_length="Normalize" in dict(modules),
                 truncate_dim=config.get("truncate_dim"),
@@ -83,7 +83,7 @@ class BaseModel:
         return _with_transformer_settings(base, source, include_prompt=pooling.get("include_prompt", True))
 
 
-def _with_transformer_settings(base: BaseModel, source: Pretrained, *, include_prompt: bool) -> BaseModel:
+def _with_transformer_settings(base: SavedSettings, source: Pretrained, *, include_prompt: bool) -> SavedSettings:
     """Adds the template, the lengths and the tokenizer's arguments of a model that ldata has not written."""
     configs = (source.read_json(f"sentence_{family}_config.json") for family in _FAMILIES)
     config: dict[str, Any] = next(filter(None, configs), {})
@@ -127,7 +127,7 @@ def _limit_of(source: Pretrained, tokenizer_config: Mapping[str, Any]) -> int | 
     return min((int(limit) for limit in limits if limit and 0 < limit < _NO_LIMIT), default=None)
 
 
-def _warn_of_what_is_not_reproduced(base: BaseModel, config: Mapping[str, Any]) -> None:
+def _warn_of_what_is_not_reproduced(base: SavedSettings, config: Mapping[str, Any]) -> None:
     for key in _NOT_REPRODUCED:
         if config.get(key):
             warn(
