@@ -46,6 +46,7 @@ def open_store(cache_dir: Path, encoding: Mapping[str, Any], listing: Listing, r
             # First the parts that are free, and then those that other processes were working on.
             build.prepare(missing, wait=False)
             build.prepare(build.missing(), wait=True)
+            recipe.tokenizer.forget_words()
     return build.store()
 
 

@@ -18,10 +18,11 @@ from ldata.common.errors import UserError, warn
 from ldata.common.files import digest_of
 from ldata.common.pretrained import Pretrained
 from ldata.common.ragged import Array, Ragged, packed_ints
+from ldata.text.boundaries import Boundaries
 from ldata.text.chat_templates import borrow_chat_template
-from ldata.text.distinct_words import DistinctWords, SpreadTokens, reads_words_alone
 from ldata.text.loading import load_tokenizer, model_config_beside
 from ldata.text.placed import Encodings, Placed
+from ldata.text.word_memory import SpreadTokens, WordMemory
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 _MEANT = "\ufdd0\ufdef7f3a9c51\ufdd0"
 _QUOTED = "\ufdd1\ufdef7f3a9c51\ufdd1"  # and this into one that is not
 _QUOTES = re.compile(f"{_QUOTED}|{re.escape(json.dumps(_QUOTED)[1:-1])}")  # also as a template's JSON escapes it
+_FEWEST_CHARACTERS = 20_000  # in one call, for the memory of words to save time
 
 
 class _PlainBackend(NamedTuple):
@@ -77,8 +79,9 @@ class Tokenizer:
         self.__options = Pretrained.of({"name": "", **options}, "data.tokenizer")
 
     def __getstate__(self) -> dict[str, Any]:
-        # Pickling loses the settings of the first, and the second is large.
-        return {name: value for name, value in vars(self).items() if name not in ("_plain", "_vocabulary")}
+        # Pickling loses the settings of the first, and the others are large.
+        left_out = ("_plain", "_vocabulary", "_word_memory")
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
     def __str__(self) -> str:
         return str(getattr(self.name, "name_or_path", self.name)) or type(self.name).__name__
@@ -315,6 +318,10 @@ class Tokenizer:
         """Returns the ids of `encode`, with the characters and the word that each token belongs to."""
         return self._by_words(texts) or Encodings(*self.encode_with_offsets(texts))
 
+    def forget_words(self) -> None:
+        """Frees the memory in which `encode` keeps the tokens of the words that it has met."""
+        vars(self).pop("_word_memory", None)
+
     def _around_text(self, encoding: tokenizers.Encoding) -> tuple[Array, Array]:
         text_positions = np.flatnonzero(np.array(encoding.special_tokens_mask) == 0)
         ids = np.array(encoding.ids, self.dtype)
@@ -322,18 +329,14 @@ class Tokenizer:
 
     def _by_words(self, texts: Sequence[str]) -> SpreadTokens | None:
         """Encodes each distinct word once. Returns None where that would save no time, or could give other ids."""
-        if not self._reads_words_alone:
+        if sum(map(len, texts)) < _FEWEST_CHARACTERS or self._word_memory is None:
             return None
-        words = DistinctWords.if_they_pay(texts)
-        if words is None:
-            return None
-        if any(_MEANT in line for line in words.lines):  # a special token may take the space beside it
-            return None
-        return SpreadTokens(words, Encodings(*self.encode_with_offsets(words.lines)))
+        return self._word_memory.encode(texts, lambda lines: Encodings(*self.encode_with_offsets(lines)))
 
     @cached_property
-    def _reads_words_alone(self) -> bool:
-        return reads_words_alone(self.pretrained.backend_tokenizer)
+    def _word_memory(self) -> WordMemory | None:
+        boundaries = Boundaries.of(self._plain.backend)
+        return WordMemory(boundaries, self.dtype) if boundaries else None
 
     def _true_ids(self, encodings: Sequence[tokenizers.Encoding]) -> Ragged:
         plain_ids = packed_ints(encoding.ids for encoding in encodings)

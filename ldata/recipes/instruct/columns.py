@@ -264,16 +264,19 @@ def _prompt_places(prompt: Prompt | None) -> list[int]:
 
 def _causal_rows(renderings: Sequence[Rendered], tokenizer: Tokenizer, limits: Limits) -> Iterator[list[_Row]]:
     """Yields the rows of each rendering: one for a conversation, and one for each chunk of a document."""
-    texts, encodings = tokenizer.encode_with_offsets([rendered.text for rendered in renderings])
-    for rendered, text_ids, encoding in zip(renderings, texts, encodings, strict=True):
+    conversation_texts = [rendered.text for rendered in renderings if rendered.answers]
+    conversations = zip(*tokenizer.encode_with_offsets(conversation_texts), strict=True)
+    documents = iter(tokenizer.encode([rendered.text for rendered in renderings if not rendered.answers]))
+    for rendered in renderings:
         opening = _opening_ids(rendered, tokenizer)
-        ids = np.concatenate([opening, text_ids])
         if rendered.answers:
+            text_ids, encoding = next(conversations)
+            ids = np.concatenate([opening, text_ids])
             yield [_conversation_row(rendered, ids, encoding, tokenizer, limits.max_length)]
-        elif len(text_ids) > 1:
-            yield _document_rows(ids, limits)
-        else:  # a blank document, which is its EOS alone
-            yield []
+            continue
+        text_ids = next(documents)
+        is_blank = len(text_ids) <= 1  # it has its EOS alone
+        yield [] if is_blank else _document_rows(np.concatenate([opening, text_ids]), limits)
 
 
 def _conversation_row(
