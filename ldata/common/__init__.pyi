@@ -1,3 +1,4 @@
+from .disk_map import DiskMap as DiskMap
 from .errors import check_choice as check_choice
 from .errors import check_flag as check_flag
 from .errors import check_format as check_format

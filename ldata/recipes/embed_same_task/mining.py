@@ -196,7 +196,7 @@ class Miner:
         passages = dict.fromkeys(_passages_of(compress(records, is_training)))  # as an ordered set
         for item in inputs:
             if isinstance(item, JoinedIds):
-                passages |= dict.fromkeys(item.corpus().values())
+                passages |= dict.fromkeys(text for _, text in item.corpus())
         passages |= dict.fromkeys(self._extra_passages)
         # What only held-out rows have comes last, and is no candidate for a training row.
         for_training = len(passages)

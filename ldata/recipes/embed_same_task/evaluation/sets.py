@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ldata import Ragged, Source, UserError
-from ldata.common import SPLITS, check_choice, warn
+from ldata.common import SPLITS, DiskMap, check_choice, warn
 from ldata.modeling import RANKING_METRICS
 from ldata.recipes.embed_same_task.evaluation.benchmarks import PLAIN, WITH_EXAMPLES, Benchmark, Retrieval, Similarity
 from ldata.recipes.embed_same_task.reading import recognition
@@ -126,10 +126,13 @@ class EvaluationSet:
         return Similarity(firsts, seconds, np.array([pair.score for pair in pairs]))
 
     def _from_judgements(self, encoder: TextEncoder, item: JoinedIds, examples: _Examples | None) -> Retrieval:
-        corpus, rows = item.judgements(self._column_map())
+        corpus = dict(item.corpus())
         queries = []
-        for number, (query_id, text, grades) in enumerate(self._sound_rows(item, rows)):
-            queries.append(_Query(text, self.prompt, grades, number if query_id is None else query_id))
+        with DiskMap() as passage_ids:
+            passage_ids.add((passage_id, True) for passage_id in corpus)
+            rows = item.judgements(self._column_map(), passage_ids)
+            for number, (query_id, text, grades) in enumerate(self._sound_rows(item, rows)):
+                queries.append(_Query(text, self.prompt, grades, number if query_id is None else query_id))
         self._check_not_empty(queries)
         return replace(self._retrieval(encoder, queries, corpus, examples, NORMAL), document_ids=list(corpus))
 

@@ -4,13 +4,15 @@ The texts come from tables: inputs with an id and a text in each row, whose role
 either states a query's positives and negatives, or is a judgement, which grades passages for a query.
 """
 
+import json
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from ldata import BadRow, UnwantedRow, UserError
+from ldata.common import DiskMap
 from ldata.recipes.embed_same_task.reading.shapes import (
     are_ids,
     is_negative,
@@ -126,7 +128,7 @@ def join(
 
 @dataclass(frozen=True, kw_only=True)
 class JoinedIds(DerivedInput):
-    """An input of ids, read with the texts that they stand for. Only the texts that its rows name are held.
+    """An input of ids, read with the texts that they stand for. The texts that its rows name are held on disk.
 
     All judgements of a query make one row, which has the number of the first of them.
 
@@ -151,59 +153,66 @@ class JoinedIds(DerivedInput):
     def mapped_rows(self, part: Part, advance: Advance, columns: ColumnMap) -> NumberedRows:
         if self.text_column:
             columns.seen.add(self.text_column)  # it is a column of the corpus, which these rows do not have
-        query_ids: set[str | None] = set()
-        passage_ids: set[str] = set()
-        for _, ids in self._read_ids(columns):
-            if isinstance(ids, _Ids):
-                query_ids.add(ids.query)
-                passage_ids.update(ids.pos, ids.neg)
-        passages = _read_texts(self.others[: self.corpora], passage_ids, self.text_column)
-        queries = _read_texts(self.others[self.corpora :], query_ids)
-        for number, ids in self._read_ids(columns, advance):
-            if isinstance(ids, BadRow):
-                yield number, ids
-            else:
-                yield number, _with_texts(ids, queries, passages)
+        with DiskMap() as query_ids, DiskMap() as passage_ids, DiskMap() as queries, DiskMap() as passages:
+            for _, ids in converted(self.inner.all_rows(columns), self._parse_ids):
+                if isinstance(ids, _Ids):
+                    passage_ids.add((passage_id, True) for passage_id in ids.pos + ids.neg)
+                    query_ids.add([(ids.query or "", True)])
+            _read_texts(self.others[: self.corpora], passages, passage_ids, self.text_column)
+            _read_texts(self.others[self.corpora :], queries, query_ids)
+            for number, ids in self._read_ids(columns, advance):
+                if isinstance(ids, BadRow):
+                    yield number, ids
+                else:
+                    yield number, _with_texts(ids, queries, passages)
 
     def settings(self) -> Any:
         return [self.corpora, self.positive_score]
 
-    def corpus(self) -> dict[str, str]:
-        """Returns all passages by their ids, whether a row names them or not."""
-        return _read_texts(self.others[: self.corpora], None, self.text_column)
+    def corpus(self) -> Iterator[tuple[str, str]]:
+        """Yields the id and the text of every passage, whether a row names it or not. Each id comes once."""
+        with DiskMap() as passages:
+            yield from _new_texts(self.others[: self.corpora], passages, None, self.text_column)
 
-    def judgements(self, columns: ColumnMap) -> tuple[dict[str, str], Iterator[tuple[int, Any]]]:
-        """Returns the corpus and the numbered rows, for evaluation.
+    def judgements(self, columns: ColumnMap, passage_ids: DiskMap) -> Iterator[tuple[int, Any]]:
+        """Yields the numbered rows, for evaluation. `passage_ids` has a value for each id of the corpus.
 
         Each row is a `BadRow`, or else its query's id, if any, its text, and the grades of its positives by their ids.
         """
-        corpus = self.corpus()
-        queries = _read_texts(self.others[self.corpora :], None)
 
         def query_and_grades(ids: _Ids | BadRow) -> Any:
             if isinstance(ids, BadRow):
                 return ids
-            row = _with_texts(ids, queries, corpus)
+            row = _with_texts(ids, queries, passage_ids)
             if isinstance(row, BadRow):
                 return row
             return ids.query, row[shape_of(row).query or "query"], dict(zip(ids.pos, ids.grades, strict=True))
 
-        return corpus, ((number, query_and_grades(ids)) for number, ids in self._read_ids(columns))
+        with DiskMap() as queries:
+            _read_texts(self.others[self.corpora :], queries, None)
+            for number, ids in self._read_ids(columns):
+                yield number, query_and_grades(ids)
 
     def _read_ids(self, columns: ColumnMap, advance: Advance = unreported) -> Iterator[tuple[int, _Ids | BadRow]]:
         """Yields the ids of each numbered row. The judgements of a query id are merged, and come last."""
-        judgements: dict[str, tuple[int, _Ids]] = {}
-        for number, ids in converted(self.inner.all_rows(columns, advance), self._parse_ids):
-            if isinstance(ids, BadRow) or ids.query is None or _first_column(ids.row, _STATED_POSITIVES):
-                yield number, ids
-            elif ids.query in judgements:
-                _, merged = judgements[ids.query]
-                merged.pos.extend(ids.pos)
-                merged.neg.extend(ids.neg)
-                merged.grades.extend(ids.grades)
-            else:
-                judgements[ids.query] = (number, ids)
-        yield from judgements.values()
+        has_judgements = False
+        with DiskMap() as judgements, DiskMap() as merged_queries:
+            for number, ids in converted(self.inner.all_rows(columns, advance), self._parse_ids):
+                if isinstance(ids, _Ids) and _is_judgement(ids):
+                    judgements.add([(str(ids.query), json.dumps([ids.pos, ids.neg, ids.grades]))])
+                    has_judgements = True
+                else:
+                    yield number, ids
+            if not has_judgements:
+                return
+            for number, ids in converted(self.inner.all_rows(columns), self._parse_ids):
+                if isinstance(ids, _Ids) and _is_judgement(ids) and str(ids.query) not in merged_queries:
+                    merged_queries.add([(str(ids.query), True)])
+                    for pos, neg, grades in map(json.loads, judgements.all(str(ids.query))[1:]):
+                        ids.pos.extend(pos)
+                        ids.neg.extend(neg)
+                        ids.grades.extend(grades)
+                    yield number, ids
 
     def _parse_ids(self, row: Row) -> _Ids:
         query_id = None
@@ -279,12 +288,18 @@ def _grade_column(row: Row, id_column: str) -> str | None:
     return None
 
 
-def _with_texts(ids: _Ids, queries: dict[str, str], passages: dict[str, str]) -> Row | BadRow:
+def _is_judgement(ids: _Ids) -> bool:
+    return ids.query is not None and not _first_column(ids.row, _STATED_POSITIVES)
+
+
+def _with_texts(ids: _Ids, queries: DiskMap, corpus: DiskMap) -> Row | BadRow:
     """Returns the row with texts in the place of its ids, or a `BadRow` if it has no positive or an id has no text."""
     if not ids.pos:
         return UnwantedRow("none of its passages is a positive.", "low_score")
-    if ids.query is not None and ids.query not in queries:
+    query = None if ids.query is None else queries.first(ids.query)
+    if ids.query is not None and query is None:
         return BadRow(f"no file of queries beside it has a text for {ids.query!r}. Add one.", "unknown_id")
+    passages = corpus.look_up(ids.pos + ids.neg)
     for passage_id in ids.pos + ids.neg:
         if passage_id not in passages:
             return BadRow(f"the corpus has no text for {passage_id!r}. Add one, or remove the id.", "unknown_id")
@@ -293,16 +308,23 @@ def _with_texts(ids: _Ids, queries: dict[str, str], passages: dict[str, str]) ->
     row["pos"] = [passages[passage_id] for passage_id in positive_ids]
     row["neg"] = [passages[passage_id] for passage_id in dict.fromkeys(ids.neg) if passage_id not in positive_ids]
     row[JOINED] = True
-    if ids.query is not None:
-        row["query"] = queries[ids.query]
+    if query is not None:
+        row["query"] = query
     return row
 
 
 def _read_texts(
-    tables: Sequence[Input], wanted_ids: Collection[str | None] | None, text_column: str | None = None
-) -> dict[str, str]:
-    """Returns the tables' texts by their ids: those of `wanted_ids`, or all if that is None. Blanks are left out."""
-    texts: dict[str, str] = {}
+    tables: Sequence[Input], texts: DiskMap, wanted_ids: Container[str] | None, text_column: str | None = None
+) -> None:
+    """Adds the tables' texts to `texts`, by their ids: those of `wanted_ids`, or all if that is None."""
+    for _ in _new_texts(tables, texts, wanted_ids, text_column):
+        pass
+
+
+def _new_texts(
+    tables: Sequence[Input], texts: DiskMap, wanted_ids: Container[str] | None, text_column: str | None
+) -> Iterator[tuple[str, str]]:
+    """Does what `_read_texts` does, and yields each id and text that it adds. Blank texts are left out."""
     for table in tables:
         columns = ColumnMap({"text": text_column} if text_column else {}, (*KNOWN_COLUMNS, "title"))
         for number, row in table.all_rows(columns):
@@ -310,13 +332,15 @@ def _read_texts(
                 if isinstance(row, BadRow):
                     raise row
                 text_id = fields.text(row, _first_column(row, _TABLE_IDS) or "id").strip()
-                if wanted_ids is None or text_id in wanted_ids:
-                    text = passage_of(row)
-                    if text and texts.setdefault(text_id, text) != text:
-                        raise BadRow(f"the id {text_id!r} has another text already. Give each text an id of its own.")
+                text = passage_of(row) if wanted_ids is None or text_id in wanted_ids else ""
+                earlier_text = texts.first(text_id) if text else None
+                if earlier_text not in (None, text):
+                    raise BadRow(f"the id {text_id!r} has another text already. Give each text an id of its own.")
             except BadRow as fault:  # not a row to skip, since the rows that are counted are those of the ids
                 raise UserError(f"{table.place(number)}: {fault}") from None
-    return texts
+            if text and earlier_text is None:
+                texts.add([(text_id, text)])
+                yield text_id, text
 
 
 def _nearest(item: Input, tables: Sequence[Input]) -> list[Input]:
