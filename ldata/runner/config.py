@@ -27,12 +27,12 @@ if TYPE_CHECKING:
 
 # The keys that a user may set whether or not the config has them already.
 _OPEN_KEY = re.compile(
-    r"\+{0,2}((?:trainer|data\.source\.(?:columns|storage_options)|data\.(?:tasks|eval))\.[^=]+"
+    r"\+{0,2}((?:trainer|data\.source\.(?:columns|storage_options|files)|data\.(?:tasks|eval))\.[^=]+"
     r"|model\.(?:dropout|micro_batch_tokens|gradient_checkpointing|compile|unpadded)"
     r"|model\.lora\.(?:tokens|base)"  # the configs that earlier runs have saved lack them
     r"|(?:model|data\.tokenizer)\.(?:revision|trust_remote_code|from_pretrained(?:\.[^=]+)?)"
     r"|data\.chat_template_kwargs(?:\.[^=]+)?"
-    r"|data\.(?:tasks|eval)|data\.source\.(?:columns|storage_options|path))="
+    r"|data\.(?:tasks|eval)|data\.source\.(?:columns|storage_options|path|files|sheet|reading_version))="
 )
 _GROUP_CHOICE = re.compile(r"(data[./](?:source|split|sampler|collator|task)|logger|callbacks|optimizer|trainer)=(\w+)")
 _SHARES = re.compile(r"(data\.train_test_validation)=([-\d., ]+)")
