@@ -2,6 +2,7 @@
 
 from omegaconf import DictConfig
 
+from ldata.common.launch import Launch
 from ldata.runner import cli
 from ldata.runner.config import build
 
@@ -12,7 +13,8 @@ def main(config: DictConfig) -> None:
 
     data = build(config, "data")
     data.prepare_data()
-    print_summary(data)
+    if Launch.detect_with_arrays().rank == 0:  # the summary makes the passes over all rows, which are kept too
+        print_summary(data)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,9 @@ from .errors import check_flag as check_flag
 from .errors import check_format as check_format
 from .errors import check_int as check_int
 from .errors import check_number as check_number
+from .errors import few_of_a_kind as few_of_a_kind
 from .errors import first_line as first_line
+from .errors import some as some
 from .errors import warn as warn
 from .files import cache_folder as cache_folder
 from .files import digest_of as digest_of
@@ -17,6 +19,7 @@ from .ragged import spans as spans
 from .randomness import derive_key as derive_key
 from .randomness import scramble as scramble
 from .resume import MAY_CHANGE as MAY_CHANGE
+from .spilling import grouped_by_key as grouped_by_key
 from .split_names import HELD_OUT_SPLITS as HELD_OUT_SPLITS
 from .split_names import SPLITS as SPLITS
 from .split_names import TRAIN as TRAIN

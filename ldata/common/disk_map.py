@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
-from ldata.common.errors import UserError
 from ldata.common.ragged import blocks
+from ldata.common.spilling import no_room_error
 
 Value = str | bytes | int | float
 
@@ -77,4 +77,4 @@ def _disk_errors() -> Iterator[None]:
     try:
         yield
     except sqlite3.OperationalError as error:
-        raise UserError(f"Cannot write a temporary file ({error}). Set TMPDIR to a local folder with room.") from error
+        raise no_room_error(error) from error

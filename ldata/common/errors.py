@@ -1,6 +1,7 @@
 """Mistakes that a user can mend, and the checks that name them."""
 
 import math
+import traceback
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,9 @@ from ldata.common.urls import redact
 
 # One list for each `recorded_warnings` block that is open.
 _recordings: ContextVar[tuple[list[str], ...]] = ContextVar("recordings", default=())
+# Within `few_of_a_kind`, the warnings so far by the file and the line that gave them.
+_kinds: ContextVar[dict[tuple[str, int | None], list[str]] | None] = ContextVar("kinds", default=None)
+_SHOWN_OF_A_KIND = 3
 
 
 class UserError(ValueError):
@@ -40,10 +44,34 @@ class DataWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Gives a `DataWarning`, with the credentials of any URL in it hidden."""
+    if (kinds := _kinds.get()) is not None:
+        [caller] = traceback.extract_stack(limit=2)[:1]
+        messages_of_kind = kinds.setdefault((caller.filename, caller.lineno), [])
+        messages_of_kind.append(message)
+        if len(messages_of_kind) > _SHOWN_OF_A_KIND:
+            return
     message = redact(message)
     for messages in _recordings.get():
         messages.append(message)
     warnings.warn(message, DataWarning, stacklevel=2)
+
+
+@contextmanager
+def few_of_a_kind() -> Iterator[None]:
+    """Lets each call of `warn` in the code give three warnings within the block, and then counts its others in one.
+
+    It is for checks of each task or each file, of which there may be thousands.
+    """
+    kinds: dict[tuple[str, int | None], list[str]] = {}
+    token = _kinds.set(kinds)
+    try:
+        yield
+    finally:
+        _kinds.reset(token)
+    for messages in kinds.values():
+        others = messages[_SHOWN_OF_A_KIND:]
+        if others:
+            warn(f"{others[-1]} The like holds in {len(others) - 1:,} more cases." if others[1:] else others[0])
 
 
 @contextmanager

@@ -28,3 +28,13 @@ class Launch:
             nodes = int(env["SLURM_STEP_NUM_NODES"])
             return Launch(int(env["SLURM_PROCID"]), tasks, math.ceil(tasks / nodes))
         return Launch()
+
+    @staticmethod
+    def detect_with_arrays() -> "Launch":
+        """Returns the same, but takes the jobs of a SLURM array for ranks too. They can share work, and not a model."""
+        launch, env = Launch.detect(), os.environ
+        if "SLURM_ARRAY_TASK_ID" not in env:
+            return launch
+        jobs = int(env["SLURM_ARRAY_TASK_COUNT"])
+        job = (int(env["SLURM_ARRAY_TASK_ID"]) - int(env["SLURM_ARRAY_TASK_MIN"])) // int(env["SLURM_ARRAY_TASK_STEP"])
+        return Launch(job % jobs * launch.world_size + launch.rank, jobs * launch.world_size, launch.local_world_size)

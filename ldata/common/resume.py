@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -41,7 +42,10 @@ def record(settings: Mapping[str, Any]) -> dict[str, Any]:
 def check_same(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
     """Raises `UserError`, naming each change, if the settings differ from a checkpoint's record."""
     if listed := changes(saved, settings):
-        raise UserError(f"The checkpoint was made with other data or settings:\n{listed}\nRestore them. {START_AFRESH}")
+        fix = "Restore them."
+        if re.search(r"^ *data\.source\[", listed, re.MULTILINE):
+            fix += " If the first release made it and no file has changed, set data.source.reading_version=1."
+        raise UserError(f"The checkpoint was made with other data or settings:\n{listed}\n{fix} {START_AFRESH}")
 
 
 def changes(saved: Mapping[str, Any], settings: Mapping[str, Any]) -> str:

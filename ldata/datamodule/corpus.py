@@ -21,7 +21,8 @@ from ldata.sampling.rows import Rows
 from ldata.sampling.splits import HashSplit, Split
 from ldata.sampling.tasks import Task
 from ldata.sources import fields
-from ldata.sources.columns import choose_column, unknown_shape
+from ldata.sources.advice import unknown_shape
+from ldata.sources.columns import choose_column
 from ldata.sources.inputs import Row
 from ldata.sources.source import Locations, Source
 from ldata.store.input_format import InputFormat
@@ -114,6 +115,7 @@ class CorpusDataModule(DataModule):
             known_columns=(*self.fields, *chain(*_TEXT_COLUMNS), "input_ids"),
             reads_text_files=True,
             describe_row=_describe_row,
+            text_fields=("text",),
             advice_for_columns={"text": "A corpus keeps its text only with data.keep_text=true."},
         )
 

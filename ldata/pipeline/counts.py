@@ -2,12 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from ldata.common.errors import some, warn
+from ldata.common.errors import few_of_a_kind, some, warn
 from ldata.common.ragged import Array, spans
 from ldata.common.split_names import SPLITS
 from ldata.pipeline.prepared import Prepared
@@ -98,7 +98,7 @@ def describe_chunks(report: Mapping[str, Any]) -> str:
 
 
 def warn_about_inputs(store: Store) -> None:
-    """Warns about files that were skipped, are empty or look like copies, an unused split column, and dropped rows."""
+    """Warns about files that were skipped, are empty or look like copies, dropped rows, and doubtful columns."""
     skipped = store.listing.skipped
     if skipped:
         warn(f"Passed over files that are not data of a kind that the source reads: {some(skipped)}.")
@@ -106,6 +106,10 @@ def warn_about_inputs(store: Store) -> None:
     _warn_about_copies(store)
     _warn_about_split_column(store)
     _warn_about_dropped_rows(store)
+    with few_of_a_kind():
+        for stored in store.inputs:
+            for doubt in stored.manifest.doubts:
+                warn(f"{stored.input.origin}: {doubt}")
 
 
 def _warn_about_empty_inputs(store: Store) -> None:
@@ -154,12 +158,12 @@ def _warn_about_dropped_rows(store: Store) -> None:
     warn(message)
 
 
-def warn_about_unknown_tokens(store: Store, tokenizer: Tokenizer) -> None:
-    """Warns if many tokens in the column `input_ids` are the tokenizer's unknown token. It looks at some rows only."""
+def warn_about_unknown_tokens(store: Store, tokenizer: Tokenizer, columns: Sequence[str] = ("input_ids",)) -> None:
+    """Warns if many tokens in those columns are the tokenizer's unknown token. It looks at some rows only."""
     loaded = tokenizer.pretrained
     if loaded.unk_token_id in (None, loaded.eos_token_id):
         return
-    ids = store.read("input_ids", _some_rows(store)).flat()
+    ids = np.concatenate([_some_tokens(store, column) for column in columns])
     unknown = int((ids == loaded.unk_token_id).sum())
     ordinary = int(tokenizer.is_ordinary[ids].sum())
     share = unknown / max(unknown + ordinary, 1)
@@ -193,6 +197,12 @@ def warn_about_spelled_tokens(store: Store, tokenizer: Tokenizer, column: str, a
             f"{words}, which is read as plain letters and not as the special token (first: {store.place(first_row)}). "
             f"{advice}"
         )
+
+
+def _some_tokens(store: Store, column: str) -> Array:
+    if store.holds_texts(column):
+        return store.texts.tokens(store.read(column, _some_rows(store), first=2).flat()).flat()
+    return store.read(column, _some_rows(store)).flat()
 
 
 def _some_rows(store: Store) -> Array:

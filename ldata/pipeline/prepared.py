@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ldata.common.ragged import Array, blocks
+from ldata.common.ragged import Array
 from ldata.sampling.split_rows import SplitRows
 from ldata.sampling.tasks import Task, TaskRows
 from ldata.store.derived_cache import DerivedCache
@@ -73,8 +73,8 @@ class Prepared:
         def compute() -> int:
             total = 0
             for row_ids in self.splits.rows[split].values():
-                for block in blocks(len(row_ids)):
-                    total += int(of_block(self.read(column, row_ids[block])))
+                for block in self.store.blocks(row_ids):
+                    total += int(of_block(self.read(column, block)))
             return total
 
         return self.cache.get(["sum", column, split, of_block.__name__], compute)

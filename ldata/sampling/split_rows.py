@@ -2,15 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
-
-import numpy as np
 
 from ldata.common.errors import UserError, some, warn
 from ldata.common.ragged import Array, Ragged
-from ldata.common.randomness import derive_key, permute
-from ldata.common.split_names import HELD_OUT_SPLITS, SPLITS, TRAIN, UNPUBLISHED
-from ldata.sampling.splits import NoSplit, Split, count_overlap
+from ldata.common.split_names import HELD_OUT_SPLITS, SPLITS, UNPUBLISHED
+from ldata.sampling.division import divide
+from ldata.sampling.splits import NoSplit, Split
 from ldata.sampling.tasks import Task
 from ldata.sources.inputs import Input
 from ldata.sources.source import Listing
@@ -84,7 +81,7 @@ def split_rows(
     published = _published_splits(store.listing.inputs, are_shards=_are_shards(tasks))
     caps = [[task.name, task.max_rows, stages["train"], seed] for task in tasks if task.max_rows]
     cache = store.cache.depending_on_options_of(split).depending_on(published, caps)
-    assigned = cache.get("division", lambda: _assign(store, tasks, split, published, stages["train"], seed))
+    assigned = cache.get("division", lambda: divide(store, tasks, split, published, stages["train"], seed))
 
     rows: dict[str, dict[Task, Array]] = {}
     records: dict[str, dict[Task, int]] = {}
@@ -108,63 +105,6 @@ def split_rows(
         task_of_input=[task_by_name.get(stored.input.task) for stored in store.inputs],
         cache=cache,
     )
-
-
-def _assign(
-    store: Store,
-    tasks: Mapping[Task, Sequence[StoredInput]],
-    split: Split,
-    published: list[int],
-    capped_split: str,
-    seed: int,
-) -> dict[str, Any]:
-    """Does the work of `split_rows`, and returns it in a form that the cache can keep.
-
-    Under "splits", each split has its row ids, task after task, and each task's number of rows and of records.
-    """
-    starts_record = store.starts_record()
-    split_of_row, overlap = _split_of_each_row(store, starts_record, split, published)
-    splits = {}
-    over_cap = {}
-    for split_index, name in enumerate(SPLITS):
-        ids = np.empty(np.count_nonzero(split_of_row == split_index), np.int64)
-        filled = 0
-        row_counts = []
-        record_counts = []
-        for task, inputs in tasks.items():
-            row_ids = np.concatenate(
-                [np.flatnonzero(split_of_row[stored.rows] == split_index) + stored.first_row for stored in inputs]
-            )
-            record_count = int(np.count_nonzero(starts_record[row_ids]))
-            if name == capped_split and task.max_rows and record_count > task.max_rows:
-                kept_records = permute(derive_key(seed, "cap", task.name), record_count, np.arange(task.max_rows))
-                row_ids = row_ids[np.isin(_record_of_each_row(starts_record[row_ids]), kept_records)]
-                over_cap[task.name] = record_count - task.max_rows
-                record_count = task.max_rows
-            ids[filled : filled + len(row_ids)] = row_ids
-            filled += len(row_ids)
-            row_counts.append(len(row_ids))
-            record_counts.append(record_count)
-        splits[name] = [ids[:filled], row_counts, record_counts]
-    return {"splits": splits, "over_cap": over_cap, "overlap": overlap}
-
-
-def _split_of_each_row(
-    store: Store, starts_record: Array, split: Split, published: list[int]
-) -> tuple[Array, dict[str, int]]:
-    """Returns each stored row's index into `SPLITS`, and the overlap among the splits."""
-    keys = store.keys(starts_record)
-    records_per_input = [np.count_nonzero(starts_record[stored.rows]) for stored in store.inputs]
-    split_of_record = split.assign(keys, np.repeat(np.array(published, np.int8), records_per_input))
-    overlap = count_overlap(keys, split_of_record) if max(published) > TRAIN else {}  # a drawn split has none
-    del keys  # to free their memory for the next step
-    if len(split_of_record) < len(starts_record):  # some records have several rows
-        return split_of_record[_record_of_each_row(starts_record)], overlap
-    return split_of_record, overlap
-
-
-def _record_of_each_row(starts_record: Array) -> Array:
-    return np.cumsum(starts_record) - 1
 
 
 def _are_shards(tasks: Iterable[Task]) -> bool:

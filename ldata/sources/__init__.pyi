@@ -1,11 +1,13 @@
 from . import fields as fields
+from .advice import has_no_header as has_no_header
+from .advice import unknown_shape as unknown_shape
 from .columns import ColumnMap as ColumnMap
 from .columns import choose_column as choose_column
 from .columns import column_override as column_override
 from .columns import list_columns as list_columns
+from .columns import mapped_columns as mapped_columns
 from .columns import mapped_fields as mapped_fields
 from .columns import plain_column_name as plain_column_name
-from .columns import unknown_shape as unknown_shape
 from .derived import DerivedInput as DerivedInput
 from .derived import WithFields as WithFields
 from .fields import Row as Row

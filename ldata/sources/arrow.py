@@ -15,7 +15,7 @@ from ldata.common.errors import UserError, first_line
 from ldata.common.files import digest_of
 from ldata.sources import inputs
 from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row
-from ldata.sources.streams import check_expansion
+from ldata.sources.streams import FREE_EXPANSION, check_expansion
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -97,6 +97,7 @@ class ParquetInput(_ArrowRows):
     def parts(self, digest: str) -> Iterator[Part]:
         with self.explaining_errors(), self._open() as file:
             groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
+        check_expansion(sum(group.total_byte_size for group in groups), self.size, self.origin, self.reading)
         start = 0
         first_number = 1
         size = 0
@@ -112,7 +113,22 @@ class ParquetInput(_ArrowRows):
     def record_batches(self, part: Part) -> Iterator[Any]:
         with self._open() as file:
             for group in range(part.start, part.stop):
-                yield from file.iter_batches(_ROWS_AT_ONCE, [group], use_threads=False)
+                rows_at_once = self._rows_within_limit(file.metadata.row_group(group))
+                yield from file.iter_batches(rows_at_once, [group], use_threads=False)
+
+    def _rows_within_limit(self, group: Any) -> int:
+        """Returns how many rows can be decoded at once without passing the limit on expansion.
+
+        A column with a dictionary stores a text once, however many rows have it. That text may be all of the column.
+        """
+        columns = [group.column(index) for index in range(group.num_columns)]
+        largest_row = sum(
+            column.total_uncompressed_size * max(column.num_values // max(group.num_rows, 1), 1)
+            for column in columns
+            if column.has_dictionary_page and column.physical_type == "BYTE_ARRAY"
+        )
+        allowed_bytes = max(FREE_EXPANSION, self.size * self.reading.max_expansion)
+        return int(min(max(allowed_bytes // max(largest_row, 1), 1), _ROWS_AT_ONCE))
 
     def read_schema(self) -> pa.Schema:
         with self._open() as file:

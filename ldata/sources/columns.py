@@ -7,31 +7,19 @@ import re
 import reprlib
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from ldata.common.errors import BadRow, UserError
-from ldata.sources.fields import Row, is_absent, structured
+from ldata.sources.fields import Row, as_list, is_absent, structured
 
 _SEPARATORS = re.compile(r"[\s_-]+")
 _PATH_STEP = re.compile(r"[^.\[\]]+")
 _MISSING = object()
 _MOST_COLUMN_SETS = 1000  # beyond that, keys are data rather than column names
 
-# These only choose the override that a message suggests. Nothing is read by them.
-_QUESTION_WORDS = "quer|quest|prompt|instruct|title"
-_ANSWER_WORDS = "answer|respon|reply|summar|abstract"
-_PASSAGE_WORDS = "paragraph|passage|doc|context|article|content|body"
-_LIKELY_COLUMNS = {
-    "query": _QUESTION_WORDS,
-    "instruction": _QUESTION_WORDS,
-    "output": _ANSWER_WORDS,
-    "reference": _ANSWER_WORDS,
-    "pos": f"{_PASSAGE_WORDS}|{_ANSWER_WORDS}",
-    "text": f"{_PASSAGE_WORDS}|text",
-    "document": f"{_PASSAGE_WORDS}|text",
-}
-_METADATA_COLUMN = re.compile(r"(^|_)(id|url|date|time|title)(_|$)")
-_NUMBER_OR_SENTENCE = re.compile(r"^\d+$|( \S+){3}")
+Mapped = str | Sequence[str] | None
+"""What a column map gives a field: a column or a path, a list of them, or None to hide a column of that name."""
 
 
 @lru_cache(4096)
@@ -44,11 +32,17 @@ class _MappedRow(dict[str, Any]):
     """A row that remembers which column each of its mapped fields came from."""
 
     mapped: dict[str, str]
+    all_mapped: dict[str, list[str]]
 
 
 def mapped_fields(row: Row) -> Mapping[str, str]:
-    """Returns the fields of a row that the user's column map has filled, each with its column."""
+    """Returns the fields of a row that the user's column map has filled, each with its column, or its first."""
     return getattr(row, "mapped", {})
+
+
+def mapped_columns(row: Row, field: str) -> Sequence[str]:
+    """Returns all columns from which the user's column map has filled a field of a row."""
+    return getattr(row, "all_mapped", {}).get(field, ())
 
 
 class ColumnMap:
@@ -59,13 +53,14 @@ class ColumnMap:
 
     Args:
         mapped: For a field, the column or the path within one that holds it; None hides a column of that name.
+            Several columns give the list of their values, without the empty ones.
         known: The names that the recipe reads. A column that is spelled otherwise is taken for one of them.
 
     Attributes:
         seen: The columns of the rows so far, and the mapped paths that led to a value.
     """
 
-    def __init__(self, mapped: Mapping[str, str | None], known: Collection[str]) -> None:
+    def __init__(self, mapped: Mapping[str, Mapped], known: Collection[str]) -> None:
         self.mapped = mapped
         self.seen: set[str] = set()
         self._known_by_plain_name = {plain_column_name(name): name for name in known}
@@ -85,15 +80,18 @@ class ColumnMap:
 
         result = _MappedRow(row | {field: row[column] for field, column in aliases.items()})
         result.mapped = {}
+        result.all_mapped = {}
         for field, column in self.mapped.items():
             if column is None:
                 result.pop(field, None)
                 continue
-            value = _look_up(row, column)
-            if value is not _MISSING:
-                result[field] = value
-                result.mapped[field] = column
-                self.seen.add(column)
+            values = {name: value for name in columns_in(column) if (value := _look_up(row, name)) is not _MISSING}
+            if values:
+                is_one = isinstance(column, str)
+                result[field] = values[str(column)] if is_one else list(chain(*map(as_list, values.values())))
+                result.mapped[field] = next(iter(values))
+                result.all_mapped[field] = list(values)
+                self.seen.update(values)
             # A row without the mapped column keeps the field's own, so that files of both forms can share a folder,
             # unless that column is mapped to another field.
             elif field in self.mapped.values():
@@ -117,17 +115,18 @@ class ColumnMap:
         return aliases
 
 
-def check_mapped_columns(mapped: Mapping[str, str | None], seen: Collection[str]) -> None:
+def check_mapped_columns(mapped: Mapping[str, Mapped], seen: Collection[str]) -> None:
     """Raises `UserError` if a mapped column is not among those seen in any row.
 
     A mistyped column of an optional field would otherwise read as that field being absent.
     """
-    for field, column in mapped.items():
-        if column is not None and column not in seen:
-            raise UserError(
-                f"data.source.columns.{field}: no row has a column {column!r}. Choose from: "
-                f"{list_columns(sorted(seen))}."
-            )
+    for field, columns in mapped.items():
+        for column in columns_in(columns):
+            if column not in seen:
+                raise UserError(
+                    f"data.source.columns.{field}: no row has a column {column!r}. Choose from: "
+                    f"{list_columns(sorted(seen))}."
+                )
 
 
 def choose_column(row: Row, field: str, *tiers: Sequence[str]) -> str | None:
@@ -147,32 +146,20 @@ def choose_column(row: Row, field: str, *tiers: Sequence[str]) -> str | None:
     return None
 
 
-def unknown_shape(row: Row, needs: str, fields: Mapping[str, str | None]) -> BadRow:
-    """Returns the error for a row that lacks a field. Its message suggests which columns to map.
-
-    Args:
-        row: The row as it was read.
-        needs: The words that complete "A row needs ...".
-        fields: The fields that a row needs, each with its column, or with None if it is missing. At least one is.
-    """
-    guesses = _guess_columns(row, fields)
-    first_missing = next(iter(guesses))
-    overrides = " ".join(column_override(field, column or "COLUMN") for field, column in guesses.items())
-    message = (
-        f"field {first_missing!r} is missing, and the columns {list_columns(list(row))} are no known shape. "
-        f"A row needs {needs}. Name yours, as in {overrides}."
-    )
-    if any(_NUMBER_OR_SENTENCE.search(str(column)) for column in row):
-        message += " If it is a table without a header, set data.source.column_names instead."
-    return BadRow(message, f"missing_{first_missing}")
+def columns_in(mapped: Mapped) -> list[str]:
+    """Returns the columns that one entry of a column map names."""
+    return [mapped] if isinstance(mapped, str) else list(mapped or ())
 
 
-def column_override(field: str, column: str) -> str:
-    """Returns the argument that maps a field to a column, quoted as a shell and Hydra need it."""
-    needs_no_quotes = re.fullmatch(r"[A-Za-z_][\w.-]*", str(column), re.ASCII)
-    if needs_no_quotes:
-        return f"data.source.columns.{field}={column}"
-    return f"'data.source.columns.{field}=\"{column}\"'"
+def column_override(field: str, column: Mapped) -> str:
+    """Returns the argument that maps a field to a column or to several, quoted as a shell and Hydra need it."""
+
+    def spelled(name: object) -> str:
+        return str(name) if re.fullmatch(r"[A-Za-z_][\w.-]*", str(name), re.ASCII) else f'"{name}"'
+
+    value = f"[{','.join(map(spelled, column))}]" if isinstance(column, list | tuple) else spelled(column)
+    argument = f"data.source.columns.{field}={value}"
+    return f"'{argument}'" if value[0] in '["' else argument
 
 
 def list_columns(columns: Sequence[str], most: int = 30) -> str:
@@ -190,36 +177,6 @@ def _ambiguous(field: str, columns: Sequence[str]) -> BadRow:
         f"{column_override(field, columns[0])}.",
         "ambiguous_columns",
     )
-
-
-def _guess_columns(row: Row, fields: Mapping[str, str | None]) -> dict[str, str]:
-    """Returns for each missing field the text column that it most likely is, or "" if none is left."""
-    spare = [column for column, value in row.items() if _is_text(value) and column not in fields.values()]
-    spare.sort(key=_is_metadata)
-    guesses = {field: "" for field, column in fields.items() if column is None}
-
-    def first_unused(columns: list[str]) -> str:
-        return next((column for column in columns if column not in guesses.values()), "")
-
-    # Columns whose names fit are given out first, so that no other field takes them.
-    for field in guesses:
-        pattern = _LIKELY_COLUMNS.get(field, re.escape(field))
-        fitting = [column for column in spare if re.search(pattern, plain_column_name(column))]
-        guesses[field] = first_unused(fitting)
-    for field in guesses:
-        if not guesses[field]:
-            guesses[field] = first_unused(spare)
-    return guesses
-
-
-def _is_text(value: Any) -> bool:
-    if isinstance(value, list):
-        return all(isinstance(item, str) for item in value)
-    return isinstance(value, str)
-
-
-def _is_metadata(column: str) -> bool:
-    return bool(_METADATA_COLUMN.search(plain_column_name(column)))
 
 
 def _look_up(row: Row, column: str) -> Any:

@@ -6,14 +6,16 @@ A stray is a file that lies among the data and is passed over, such as a README 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
 from ldata.common.errors import UserError
-from ldata.sources import hf_datasets
+from ldata.sources import archives, hf_datasets
 from ldata.sources.arrow import ArrowInput, DatasetInput, ParquetInput
 from ldata.sources.columns import plain_column_name
+from ldata.sources.file_options import FileOptions
 from ldata.sources.inputs import Input
 from ldata.sources.json_documents import WRAPPERS, JsonDocumentInput, SquadInput, SquadParagraphsInput
 from ldata.sources.json_rows import parse_json
@@ -24,14 +26,16 @@ from ldata.sources.storage import File, Storage
 from ldata.sources.streams import COMPRESSED_SUFFIXES, TextFile
 from ldata.sources.tables import TableInput
 from ldata.sources.text_files import ParagraphsInput, WholeFilesInput
+from ldata.sources.workbooks import open_workbook
 
-FORMATS = ("json", "csv", "text", "parquet", "arrow", "saved")
+FORMATS = ("json", "csv", "text", "parquet", "arrow", "workbook", "saved")
 SUFFIXES = {
     **dict.fromkeys((".jsonl", ".jsonlines", ".ndjson", ".json"), "json"),
     **dict.fromkeys((".csv", ".tsv", ".tab"), "csv"),
     **dict.fromkeys((".txt", ".story"), "text"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), "workbook"),
 }
 
 # Two kinds of input beside `FORMATS`.
@@ -64,6 +68,7 @@ class Opener:
         known: The column names that the recipe reads, as `plain_column_name` gives them.
         reads_text: Whether the recipe can use rows that are only a text. To others, text files are strays.
             With "if_no_records", they are strays only beside other data.
+        file_options: The options that take the place of `reading` and `stated` for some files.
     """
 
     storage: Storage
@@ -71,9 +76,40 @@ class Opener:
     stated: str | None
     known: frozenset[str]
     reads_text: ReadsText
+    file_options: FileOptions = field(default_factory=FileOptions)
 
     def open(self, files: Sequence[File]) -> tuple[list[Input], list[str]]:
-        """Returns the inputs among the files, and the origins of the strays. What a name rules out is not fetched."""
+        """Returns the inputs among the files, and the origins of the strays. What a name rules out is not fetched.
+
+        An archive in a folder is a stray if there is other data, which has most likely been unpacked from it.
+        """
+        inputs, strays = self._open_with_own_options(self._unpacked(files, named_only=True))
+        if not inputs and any(archives.is_archive(file) and not file.is_named for file in files):
+            return self._open_with_own_options(self._unpacked(files, named_only=False))
+        return inputs, strays
+
+    def _unpacked(self, files: Sequence[File], *, named_only: bool) -> list[File]:
+        unpacked = []
+        for file in files:
+            if archives.is_archive(file) and (file.is_named or not named_only):
+                unpacked += archives.unpack(file, self.storage, self.reading)
+            else:
+                unpacked.append(file)
+        return unpacked
+
+    def _open_with_own_options(self, files: Sequence[File]) -> tuple[list[Input], list[str]]:
+        inputs, strays = [], []
+        for options, alike in groupby(files, key=lambda file: self.file_options.of(file.name)):
+            reading = replace(self.reading, **{name: value for name, value in options.items() if name != "format"})
+            opener = replace(self, reading=reading, stated=options.get("format", self.stated))
+            # A file that is given a format is meant, whatever its ending.
+            chosen = [replace(file, is_named=True) if options.get("format") else file for file in alike]
+            own_inputs, own_strays = Opener._open_alike(opener, chosen)
+            inputs += own_inputs
+            strays += own_strays
+        return inputs, strays
+
+    def _open_alike(self, files: Sequence[File]) -> tuple[list[Input], list[str]]:
         if self.reads_text == "if_no_records":
             return self._open_records_or_else_text(files)
         saved = _saved_datasets(files)
@@ -88,6 +124,11 @@ class Opener:
                     inputs += self.datasets(folder.origin, str(name), hf_datasets.open_saved(folder.path))
                 elif kind == _WHOLE_FILES:
                     inputs.append(self._open_whole_files(name, group))
+                elif kind == "workbook":
+                    file = group[0]
+                    sheets, others = open_workbook(file.path, file.origin, str(_stem(file)), self.reading, self.known)
+                    inputs += sheets
+                    strays.update(others if sheets or others else [file.origin])
                 elif item := self._open_file(group[0], kind):
                     inputs.append(item)
                 else:
@@ -112,14 +153,14 @@ class Opener:
     def _open_records_or_else_text(self, files: Sequence[File]) -> tuple[list[Input], list[str]]:
         as_text = replace(self, reads_text=True)
         if self.stated == "text":
-            return as_text.open(files)
+            return Opener._open_alike(as_text, files)
         for file in files:
             if file.is_named and not self.stated and SUFFIXES.get(_suffix(file)) == "text":
                 self.storage.fetch([file])
                 if not _JSON_START_OR_BLANK.match(self._head(file)):
-                    return as_text.open(files)
-        inputs, strays = replace(self, reads_text=False).open(files)
-        return (inputs, strays) if inputs else as_text.open(files)
+                    return Opener._open_alike(as_text, files)
+        inputs, strays = Opener._open_alike(replace(self, reads_text=False), files)
+        return (inputs, strays) if inputs else Opener._open_alike(as_text, files)
 
     def _group_by_name(self, files: Sequence[File], saved: Mapping[PurePosixPath, File]) -> tuple[_Groups, set[str]]:
         """Returns the groups of files to open, and the origins of the strays, as far as names tell."""
@@ -159,6 +200,8 @@ class Opener:
         if _STRAY_NAME.fullmatch(file.name.name):
             return None
         suffix = _suffix(file)
+        if archives.is_archive(file) or (SUFFIXES.get(suffix) == "workbook" and self.reading.reading_version == 1):
+            return None
         if not self.stated:
             return SUFFIXES.get(suffix)
         # Any file can be read as text, and a text file or one without a suffix can hold any format.

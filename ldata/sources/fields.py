@@ -42,6 +42,11 @@ _NUMBER = re.compile(r"\s*[-+\u2212]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*", r
 _STRING_OR_NUMBER = re.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|[-+]?\d[\d.]*+(?:e[-+]\d+)?""")
 _NUMPY_ARRAY = re.compile(rf"\[\s*+(?:(?:{_STRING_OR_NUMBER.pattern})(?:\s++|(?=\])))++\]")
 _LIKE_A_LIST_OF_STRINGS = re.compile(r"""\[\{?['"].*['"}]\]""", re.DOTALL)
+_STRING = r"""(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")"""
+_OPEN_STRING = r"""(?:'(?:[^'\\]++|\\.)*+|"(?:[^"\\]++|\\.)*+)\\?"""
+_CUT_LIST = re.compile(
+    rf"""\[\s*+(?=['"])(?:{_STRING}[\s,]*+)*+(?:{_OPEN_STRING}|\.\.\.)?|\[\s*+\{{\s*+{_STRING}\s*+:.*[^\]]""", re.DOTALL
+)
 
 
 class Cell(str):
@@ -71,6 +76,11 @@ def structured(value: Any) -> Any:
         return value
     # A text that Python can parse, but would have written otherwise, stays a text.
     return parsed if is_numpy_array or repr(parsed) == value else value
+
+
+def is_cut_list(text: str) -> bool:
+    """Returns whether a text is the start of a list of strings or objects, such as `["a", "b`, and lacks its end."""
+    return bool(_CUT_LIST.fullmatch(text.rstrip()))
 
 
 def is_absent(value: Any) -> bool:
@@ -235,6 +245,8 @@ def _required(row: Row, field: str) -> Any:
 
 def _as_strings(value: Any, field: str) -> list[str]:
     items = as_list(value)
+    if isinstance(value, Cell) and is_cut_list(value):
+        raise wrong_type(field, value, "a whole list: it is cut short, as Excel cuts a cell at 32,767 characters")
     if all(type(item) is str for item in items):
         return items
     if isinstance(value, Cell):

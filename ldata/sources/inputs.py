@@ -14,7 +14,8 @@ from ldata.common.errors import BadRow, UserError
 from ldata.common.files import digest_of, file_digest
 from ldata.sources.columns import ColumnMap
 from ldata.sources.fields import Row as Row
-from ldata.sources.reading import Reading
+from ldata.sources.json_rows import has_lone_surrogate
+from ldata.sources.reading import Reading, half_a_character
 from ldata.sources.streams import TextFile, compression_of
 
 NumberedRows = Iterator[tuple[int, Row | BadRow]]
@@ -105,6 +106,11 @@ class Input(ABC):
     @property
     def row_origins(self) -> Sequence[str]:
         """The origin of each row, if each is a file of its own. It is empty otherwise."""
+        return ()
+
+    @property
+    def header(self) -> Sequence[str]:
+        """The cells that were taken for a table's column names, equal ones included. It is empty for other inputs."""
         return ()
 
     @property
@@ -214,10 +220,12 @@ class RowsInput(Input):
     def rows(self, part: Part, advance: Advance) -> NumberedRows:
         for number, (item, size) in enumerate(zip(self.items, self._survey.row_sizes, strict=True), 1):
             advance(size)
-            if isinstance(item, Mapping):
-                yield number, dict(item)
-            else:
+            if not isinstance(item, Mapping):
                 yield number, BadRow("the row is no dict. Make each one a dict.", "not_an_object")
+            elif has_lone_surrogate(item):
+                yield number, half_a_character()
+            else:
+                yield number, dict(item)
 
     @cached_property
     def _survey(self) -> _Survey:

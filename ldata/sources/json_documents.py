@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TextIO
 
 import msgspec
@@ -12,7 +13,7 @@ from ldata.common.errors import BadRow, UserError
 from ldata.sources.columns import plain_column_name
 from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row
 from ldata.sources.json_rows import as_row
-from ldata.sources.reading import Reading, not_utf8
+from ldata.sources.reading import Reading, half_a_character, not_utf8
 
 WRAPPERS = ("data", "rows", "records", "examples", "items")  # keys under which an object holds the array of rows
 
@@ -20,6 +21,7 @@ WRAPPERS = ("data", "rows", "records", "examples", "items")  # keys under which 
 _METADATA_KEYS = {"id", "title", "type", "description", "source", "category", "label", "labels"}
 _BLOCK_CHARACTERS = 1 << 18
 _LONGEST_LITERAL = 16  # an error this near the end of the text read so far may be a literal or escape cut in two
+_NUMBERED_COLUMN = re.compile(rb'\s*\{\s*"[^"]*"\s*:\s*\{\s*"\d+"\s*:')
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 
 
@@ -62,6 +64,17 @@ class JsonDocumentInput(Input):
                 raise UserError(
                     f"{self.place(number)}: the file is not valid JSON ({reason}, on line {line}). Repair it."
                 ) from None
+
+    def how_it_is_read(self) -> list[Any]:
+        return [*super().how_it_is_read(), *(["paired by key"] if self._is_paired_anew else [])]
+
+    @cached_property
+    def _is_paired_anew(self) -> bool:
+        """Whether it is an object of columns whose keys give other rows than their positions do."""
+        if self.reading.reading_version == 1 or not _NUMBERED_COLUMN.match(self.text_file.head()):
+            return False
+        first_version = replace(self, reading=replace(self.reading, reading_version=1))
+        return repr(list(self.all_rows())) != repr(list(first_version.all_rows()))
 
     def rows_of(self, item: Row | BadRow) -> list[Row | BadRow]:
         """Returns the rows that one item of the file stands for. By default that is the item itself."""
@@ -246,7 +259,7 @@ class _ItemReader:
     def _objects_as_items(self, first_object: Row) -> Iterator[Row | BadRow]:
         """Yields an object that has been read, and all values after it. One that is alone may be a table of columns."""
         is_alone = not self._scanner.peek()
-        if is_alone and (rows := _columns_as_rows(first_object)):
+        if is_alone and (rows := _columns_as_rows(first_object, by_key=self._reading.reading_version > 1)):
             yield from map(self._as_row, rows)
         else:
             yield self._as_row(first_object)
@@ -263,20 +276,25 @@ class _ItemReader:
             return row
         try:
             msgspec.json.encode(row)  # refuses the half surrogate pairs that stand for bytes which are not UTF-8
-        except UnicodeError:
-            return not_utf8()
+        except UnicodeEncodeError as error:
+            stands_for_a_byte = "\udc80" <= error.object[error.start] <= "\udcff"
+            return not_utf8() if stands_for_a_byte else half_a_character()
         return row
 
 
-def _columns_as_rows(table: Row) -> list[Row]:
+def _columns_as_rows(table: Row, *, by_key: bool) -> list[Row]:
     """Returns the rows of an object of columns, as `to_dict` and pandas' `to_json` write it. Others give no rows.
 
     Both `{"a": [1, 2]}` and `{"a": {"0": 1, "1": 2}}` give `[{"a": 1}, {"a": 2}]`.
+
+    Args:
+        by_key: Whether values with the same number make a row, rather than those at the same position.
     """
+    index = dict.fromkeys(key for column in table.values() if isinstance(column, dict) for key in column)
     columns = []
     for column in table.values():
         if isinstance(column, dict) and all(key.isdecimal() for key in column):
-            columns.append(list(column.values()))
+            columns.append([column.get(key) for key in index] if by_key else list(column.values()))
         elif isinstance(column, list):
             columns.append(column)
         else:

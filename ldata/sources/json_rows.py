@@ -2,6 +2,7 @@
 
 import gc
 import json
+import re
 from typing import Any
 
 import msgspec
@@ -10,18 +11,32 @@ from ldata.common.errors import BadRow
 from ldata.sources.fields import Row
 from ldata.sources.reading import Reading
 
+_ESCAPED_SURROGATE = re.compile(rb"\\ud[89a-f]", re.IGNORECASE)
+
 
 def parse_json(content: bytes) -> Any:
-    """Returns the value of a JSON text, which may hold NaN and Infinity. Raises `ValueError` if it is broken."""
+    """Returns the value of a JSON text, which may hold NaN and Infinity. Raises `ValueError` if it is broken.
+
+    That is a `UnicodeDecodeError` for bytes that are not UTF-8, and a `UnicodeEncodeError` for a lone surrogate.
+    """
     try:
         return msgspec.json.decode(content)
     except msgspec.DecodeError:
-        if b"NaN" not in content and b"Infinity" not in content:
+        if b"NaN" not in content and b"Infinity" not in content and not _ESCAPED_SURROGATE.search(content):
             raise
     # They are not JSON, but Python writes them. Let the field that holds one be named, or pass if no recipe reads it.
-    value = json.loads(content)
+    value = json.loads(content.decode())
     msgspec.json.encode(value)  # refuses half a surrogate pair, which `json` lets through
     return value
+
+
+def has_lone_surrogate(value: Any) -> bool:
+    """Returns whether any string within a value has half of a surrogate pair."""
+    try:
+        json.dumps(value, ensure_ascii=False, default=str, skipkeys=True).encode()
+    except UnicodeError:
+        return True
+    return False
 
 
 def as_row(value: Any, reading: Reading) -> Row | BadRow:

@@ -1,9 +1,11 @@
 """Reads files with a row on each line: JSON Lines and plain text."""
 
+import re
 from abc import abstractmethod
 from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import msgspec
 import numpy as np
@@ -15,9 +17,11 @@ from ldata.common.ragged import blocks
 from ldata.sources import inputs
 from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row, unreported
 from ldata.sources.json_rows import as_row, is_too_deep, parse_json
-from ldata.sources.reading import not_utf8
+from ldata.sources.reading import half_a_character, not_utf8
 
 _RUN_BYTES = 1 << 16  # a run is a stretch of lines that are decoded together
+_WRAPPED_WIDTHS = range(50, 133)
+_MARKDOWN_LINE = re.compile(r"#{1,6} \w|```")
 _OBJECT_DECODER = msgspec.json.Decoder(dict)
 
 
@@ -123,6 +127,8 @@ class JsonLinesInput(_LinesInput):
             return None
         try:
             return as_row(parse_json(line), self.reading)
+        except UnicodeEncodeError:
+            return half_a_character()
         except UnicodeError:  # which is a `ValueError` too
             raise
         except RecursionError:
@@ -147,6 +153,21 @@ class TextLinesInput(_LinesInput):
 
     def decode(self, line: bytes) -> Row:
         return {"text": line.rstrip(b"\r").decode()}
+
+    def other_layout(self) -> str | None:
+        """Returns what the start of the file looks like, if its lines are plainly no documents."""
+        lines = self.text_file.head(_RUN_BYTES).decode(errors="replace").splitlines()
+        filled = [line.strip() for line in lines if line.strip()]
+        if sum(bool(_MARKDOWN_LINE.match(line)) for line in lines) >= max(3, len(filled) // 50):
+            return "Markdown"
+        breaks_in_sentences = sum(
+            len(line) in _WRAPPED_WIDTHS and (line[-1].isalpha() or line[-1] == ",") and following[0].islower()
+            for line, following in pairwise(filled)
+        )
+        is_narrow = sum(len(line) >= _WRAPPED_WIDTHS.stop for line in filled) <= len(filled) // 100
+        if is_narrow and breaks_in_sentences >= max(5, len(filled) // 3):
+            return "text that is wrapped within its sentences"
+        return None
 
 
 def _count_line_breaks(content: bytes) -> int:

@@ -1,6 +1,7 @@
 """Reads a task and a split from the name of a file, or of a dataset's split."""
 
 import re
+from itertools import pairwise
 
 _SPLIT_WORDS = {
     "train": "train",
@@ -19,6 +20,16 @@ _SPLIT_PATTERNS = (
 )
 # What may follow a split's word without naming a task, as in "train-00001-of-00004" and "wiki.train.raw".
 _SHARD_SUFFIX = re.compile(r"^[-_. ]?(\d+(-of-\d+(-[0-9a-f]+)?)?|raw|tokens)$")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_HELD_OUT_WORD = re.compile(
+    r"(test|testing|dev|development|val|valid|validation|validate|eval|evaluation|hold ?out|held ?out)(sets?|data)?"
+)
+
+
+def sounds_held_out(name: str) -> bool:
+    """Returns whether a name has a word for held-out data in any spelling, as "X-TestSet-1" and "eval" have."""
+    words = [word.lower() for word in _WORD.findall(name)]
+    return any(map(_HELD_OUT_WORD.fullmatch, [*words, *map(" ".join, pairwise(words))]))
 
 
 def split_named(word: str) -> str | None:

@@ -17,9 +17,11 @@ class Reading:
         quoting: Whether `"` encloses cells; by default yes, but with tabs as the file shows.
         column_names: For tables without a header, and for rows that are bare JSON lists.
         text_rows: What a row of a text file is: a "line", a "paragraph" up to a blank line, or the "file".
+        sheet: The one sheet of a workbook to read; by default all that hold data.
         max_record_mb: The largest row.
         max_depth: The most lists and objects within one another in a JSON row.
         max_expansion: How many times its size a compressed file may expand to.
+        reading_version: 1 reads files as the first release did, mistakes included, so that its checkpoints resume.
     """
 
     encoding: str | None = None
@@ -27,14 +29,16 @@ class Reading:
     quoting: bool | None = None
     column_names: Sequence[str] | None = None
     text_rows: str = "line"
+    sheet: str | None = None
     max_record_mb: float = 64
     max_depth: int = 100
     max_expansion: float = 250
+    reading_version: int = 2
 
     def __post_init__(self) -> None:
         _check_encoding(self.encoding)
-        if self.delimiter in ("tab", "\\t"):
-            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter in ("tab", "\\t", "space"):
+            object.__setattr__(self, "delimiter", " " if self.delimiter == "space" else "\t")
         _check_delimiter(self.delimiter)
         check_choice("data.source.quoting", self.quoting, (True, False, None))
         _check_column_names(self.column_names)
@@ -42,6 +46,7 @@ class Reading:
         check_number("data.source.max_record_mb", self.max_record_mb, 1e-6, 2000)
         check_int("data.source.max_depth", self.max_depth)
         check_number("data.source.max_expansion", self.max_expansion, 1)
+        check_choice("data.source.reading_version", self.reading_version, (1, 2))
 
     @property
     def max_record_bytes(self) -> int:
@@ -49,8 +54,12 @@ class Reading:
         return int(self.max_record_mb * 10**6)
 
     def stated(self) -> dict[str, Any]:
-        """Returns the options of `Reading` that are not at their defaults, by name."""
+        """Returns the options of `Reading` that are not at their defaults, by name.
+
+        The version is left out, since it changes the rows of few files. The digests of those files say so themselves.
+        """
         values = {option.name: getattr(self, option.name) for option in fields(Reading)}
+        del values["reading_version"]
         return {name: value for name, value in values.items() if value != getattr(Reading, name)}
 
     def check_size(self, size: int, place: str) -> None:
@@ -78,6 +87,15 @@ def not_utf8() -> BadRow:
     return BadRow("it is not UTF-8. Name the file's encoding, as in data.source.encoding=cp1252 or gbk.", "not_utf8")
 
 
+def half_a_character() -> BadRow:
+    """Returns the error for a row with a lone surrogate, which no encoding can hold."""
+    return BadRow(
+        "a text in it has half of a character, a lone surrogate such as \\ud83d, as when an emoji is cut in two. "
+        "Remove that half.",
+        "lone_surrogate",
+    )
+
+
 def _check_encoding(encoding: str | None) -> None:
     name = encoding or "utf-8"
     try:
@@ -90,7 +108,7 @@ def _check_delimiter(delimiter: object) -> None:
     if delimiter is None:
         return
     if not isinstance(delimiter, str) or len(delimiter) != 1 or delimiter in '"\r\n':
-        raise UserError(f"data.source.delimiter is {delimiter!r}. Set it to one character, or to tab.")
+        raise UserError(f"data.source.delimiter is {delimiter!r}. Set it to one character, to tab or to space.")
 
 
 def _check_column_names(names: Any) -> None:

@@ -8,24 +8,28 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ldata.common.errors import BadRow, UserError, check_choice, check_flag, check_int, some
+from ldata.common.errors import BadRow, UserError, check_choice, check_flag, check_int, some, warn
 from ldata.common.files import cache_folder
 from ldata.common.hooks import hook, hooks_of
 from ldata.common.split_names import SPLITS
 from ldata.sources import hf_datasets
-from ldata.sources.columns import ColumnMap, plain_column_name
+from ldata.sources.columns import ColumnMap, Mapped, columns_in, plain_column_name
 from ldata.sources.containers import FORMATS, SUFFIXES, Opener, ReadsText
 from ldata.sources.derived import SplitOfInput
+from ldata.sources.file_options import FileOptions, check_entries
 from ldata.sources.inputs import Input, Row, RowsInput
-from ldata.sources.names import split_named, task_and_split
+from ldata.sources.lines import TextLinesInput
+from ldata.sources.names import sounds_held_out, split_named, task_and_split
 from ldata.sources.reading import Reading
 from ldata.sources.storage import Storage
 from ldata.sources.streams import COMPRESSED_SUFFIXES
+from ldata.sources.workbooks import SheetInput
 
 Location = str | os.PathLike[str]
 Locations = Location | Iterable[Location] | Iterable[Mapping[str, Any]]
 """What a `Source` takes for its path: one location, several, or the rows themselves."""
 
+_FILES_LOOKED_AT = 10
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -55,24 +59,26 @@ class Source(Reading):
     Args:
         path: A file, folder, glob, URL or Hub id; a list of them; a mapping from split names to either; or rows in
             memory: a `Dataset`, a `DatasetDict`, or any iterable of dicts, which is read once and kept.
-        columns: For a field of the recipe, the column that holds it or a path such as "answers.text"; or None, to
-            ignore a column of that name.
+        columns: For a field of the recipe, the column that holds it or a path such as "answers.text"; a list of
+            them; or None, to ignore a column of that name.
         on_bad_row: "error" stops at bad rows; "skip" drops them, counts them by reason and lists them in a file.
         splits_from_names: Whether names such as `train.jsonl` and `nq_dev.jsonl` say which split a file is.
         split_column: The column that says which split a row is in.
         format: Reads only that kind of data, also from files whose names do not say so.
+        files: By a part of a file's name, or by a folder's name, its own `format` and options of `Reading`.
         storage_options: For the fsspec file system of a URL.
         retries: How often a failed request to a URL is made again.
         prepared_only: Uses what was last prepared from this path, without looking at it.
     """
 
     path: Locations | Mapping[str, Locations] = field(repr=False)  # a URL may hold credentials
-    columns: Mapping[str, str | None] = field(default_factory=dict)
+    columns: Mapping[str, Mapped] = field(default_factory=dict)
     on_bad_row: str = "error"
     _: KW_ONLY
     splits_from_names: bool = True
     split_column: str | None = None
     format: str | None = None
+    files: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     retries: int = 3
     prepared_only: bool = False
@@ -82,6 +88,7 @@ class Source(Reading):
         check_choice("data.source.on_bad_row", self.on_bad_row, ("error", "skip"))
         check_flag("data.source.splits_from_names", self.splits_from_names)
         check_choice("data.source.format", self.format, (None, *FORMATS))
+        check_entries(self.files, FORMATS)
         check_int("data.source.retries", self.retries, 0)
         check_flag("data.source.prepared_only", self.prepared_only)
         if not _is_column_map(self.columns):
@@ -113,10 +120,11 @@ class Source(Reading):
         """
         opener = Opener(
             storage=self.storage(option, cache_dir),
-            reading=Reading(**self.stated()),
+            reading=Reading(**self.stated(), reading_version=self.reading_version),
             stated=self.format,
             known=_wanted_columns(known, self.columns),
             reads_text=text_files,
+            file_options=FileOptions(self.files),
         )
         paths_by_split = self._paths_by_split()
         inputs: list[Input] = []
@@ -127,7 +135,11 @@ class Source(Reading):
                 for location in _locations(path):
                     inputs_of_split += hooks_of(self).inputs_at(location, opener, skipped)
             inputs += [replace(item, stated_split=split) for item in inputs_of_split]
+        opener.file_options.check_all_used()
+        if self.sheet is not None and not any(isinstance(item, SheetInput) for item in inputs):
+            raise UserError("data.source.sheet is set, and the source has no workbook. Remove it.")
         _refuse_repeats(inputs)
+        _warn_about_lines(inputs)
 
         if self.split_column is not None:
             inputs = _divide_by_column(inputs, self.split_column)
@@ -135,6 +147,8 @@ class Source(Reading):
         inputs = _with_tasks_and_splits(inputs, self.splits_from_names)
         inputs = _with_tasks_and_splits(adapt(inputs), self.splits_from_names)
         splits_are_stated = bool(self.split_column) or any(split for split, _ in paths_by_split)
+        if self.splits_from_names and len(inputs) > 1:
+            _warn_about_held_out_names(inputs)
         return Listing(inputs, skipped, splits_are_stated)
 
     def locations(self) -> list[tuple[str | None, str]]:
@@ -223,14 +237,17 @@ class HubSource(Source):
 
 
 def _is_column_map(columns: object) -> bool:
-    return isinstance(columns, Mapping) and all(isinstance(column, str | None) for column in columns.values())
+    if not isinstance(columns, Mapping):
+        return False
+    lists = [value if isinstance(value, list | tuple) else [value] for value in columns.values() if value is not None]
+    return all(names and all(isinstance(name, str) for name in names) for names in lists)
 
 
-def _wanted_columns(known: Collection[str], mapped: Mapping[str, str | None]) -> frozenset[str]:
+def _wanted_columns(known: Collection[str], mapped: Mapping[str, Mapped]) -> frozenset[str]:
     """Returns the plain names of all columns that will be read. A path such as "answers.text" adds "answers" too."""
     names = list(known)
-    for column in mapped.values():
-        if column:
+    for columns in mapped.values():
+        for column in columns_in(columns):
             first_step = re.split(r"[.\[]", column)[0]
             names += [column, first_step]
     return frozenset(map(plain_column_name, names))
@@ -284,7 +301,8 @@ def _locations(path: Any) -> Iterator[str]:
 def _is_hub_id(location: str) -> bool:
     """Returns whether a path that does not exist is worth a request, rather than plainly a mistyped local one."""
     path = Path(location)
-    looks_local = path.parent.exists() or path.suffix.lower() in (*SUFFIXES, *COMPRESSED_SUFFIXES)
+    endings = (*SUFFIXES, *COMPRESSED_SUFFIXES, ".zip", ".tar", ".tgz")
+    looks_local = path.parent.exists() or path.suffix.lower() in endings
     return bool(_HUB_ID.fullmatch(location)) and not looks_local
 
 
@@ -305,12 +323,34 @@ def _holds_no_data(option: str, location: str, stated_format: str | None, strays
 
 
 def _refuse_repeats(inputs: Sequence[Input]) -> None:
-    seen: set[Path] = set()
+    seen: set[tuple[Path, str | None]] = set()
     for item in inputs:
-        files = {file.resolve() for file in item.files}
+        sheet = item.sheet if isinstance(item, SheetInput) else None
+        files = {(file.resolve(), sheet) for file in item.files}
         if files & seen:
             raise UserError(f"data.source.path reaches {item.origin} twice. List it once.")
         seen |= files
+
+
+def _warn_about_lines(inputs: Sequence[Input]) -> None:
+    """Warns once if one of the first files that are read by line has documents of several lines."""
+    for item in [item for item in inputs if isinstance(item, TextLinesInput)][:_FILES_LOOKED_AT]:
+        if layout := item.other_layout():
+            warn(
+                f"{item.origin} looks like {layout}, and each of its lines is read as a document. To keep lines "
+                "together, set data.source.text_rows=paragraph or file."
+            )
+            return
+
+
+def _warn_about_held_out_names(inputs: Sequence[Input]) -> None:
+    suspects = [item.origin for item in inputs if not item.split and sounds_held_out(item.task)]
+    if suspects and len(suspects) < len(inputs):
+        warn(
+            f"These files are trained on, although their names sound held out: {some(suspects)}. To hold them out, "
+            "state the splits, as in 'data.source.path={train: FILE, validation: FILE, test: [FILE, FILE]}'. If they "
+            "are for training, state that, or set data.source.splits_from_names=false."
+        )
 
 
 def _divide_by_column(inputs: list[Input], split_column: str) -> list[Input]:

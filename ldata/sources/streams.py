@@ -48,8 +48,8 @@ _BYTE_ORDER_MARKS = {  # UTF-32 comes first, since its little-endian mark starts
 _WEB_PAGE = rb"(?i)\s*<!doctype html"
 # By a pattern for their first bytes, what a message says of files that are not the text they were taken for.
 _WRONG_FILES = {
-    rb"PK\x03\x04": "is a zip archive or a workbook. Unpack it, or save it as CSV",
-    rb"(?s).{257}ustar": "is a tar archive. Unpack it",
+    rb"PK\x03\x04": "is a zip archive or a workbook. Name it .zip or .xlsx",
+    rb"(?s).{257}ustar": "is a tar archive. Name it .tar",
     rb"PAR1\x15|ARROW1\x00": "is Parquet or Arrow. Decompress it, and name it .parquet or .arrow",
     rb"version https://git-lfs": "is a Git LFS pointer, not the data. Run `git lfs pull`",
     _WEB_PAGE: "is a web page, not the data. Use the link to the raw file",
@@ -90,6 +90,10 @@ class TextFile:
         if self.is_plain():
             return self._path.open("rb")
         return io.BufferedReader(_ChunkStream(self._converted_chunks()), _CHUNK_BYTES)
+
+    def open_decompressed(self) -> BinaryIO:
+        """Opens it as the bytes that were compressed, which need not be text."""
+        return io.BufferedReader(_ChunkStream(self._decompressed_chunks()), _CHUNK_BYTES)
 
     def open_text(self) -> io.TextIOWrapper:
         """Opens it as text. Bytes that are not UTF-8 become half surrogate pairs, so that their row can be named."""

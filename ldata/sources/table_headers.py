@@ -4,9 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ldata.common.errors import UserError
 from ldata.sources.columns import plain_column_name
 
 LONGEST_COLUMN_NAME = 99
+RECORDS_SAMPLED = 60
 
 _MOST_TITLE_ROWS = 20
 
@@ -63,6 +65,13 @@ def find_header(records: list[list[str]], stated_names: Sequence[str] | None, kn
     while len(names) > 1 and not names[-1]:
         names.pop()
     return Header(names, index, evidence)
+
+
+def check_names(names: list[str], known: frozenset[str], place: str) -> None:
+    """Raises `UserError` if two columns have the same name, and the recipe reads it."""
+    for name, count in Counter(names).items():
+        if count > 1 and plain_column_name(name) in known:
+            raise UserError(f"{place}: two columns are called {name!r}. Rename one.")
 
 
 def _header_index(records: list[list[str]], usual_width: int, known: frozenset[str]) -> int:

@@ -3,24 +3,22 @@
 import csv
 import io
 import re
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
 
-from ldata.common.errors import BadRow, UnwantedRow, UserError
-from ldata.sources.columns import list_columns, plain_column_name
-from ldata.sources.fields import Cell
+from ldata.common.errors import BadRow, UserError
+from ldata.sources.columns import list_columns
 from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row, unreported
 from ldata.sources.reading import not_utf8
 from ldata.sources.streams import was_utf8
-from ldata.sources.table_headers import LONGEST_COLUMN_NAME, Evidence, find_header
+from ldata.sources.table_headers import RECORDS_SAMPLED, Evidence, check_names, find_header
+from ldata.sources.table_rows import TableRows
 
 _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs"}
 _HEAD_BYTES = 1 << 18
-_RECORDS_SAMPLED = 60
 _CHARACTERS_PER_REPORT = 1 << 16
 _SEP_LINE = re.compile(r'"?sep=(.)"?\r?\n', re.IGNORECASE)  # a first line that tells Excel the delimiter
 _QUOTED_CELL = re.compile(r'"(?:[^"]++|"")*+"')
@@ -76,21 +74,39 @@ class TableInput(Input):
             return f"{table} and its header on line {layout.header_line}"
         return table
 
+    @property
+    def header(self) -> list[str]:
+        return self._layout.names
+
     def rows(self, part: Part, advance: Advance) -> NumberedRows:
         return self._rows(self._is_quoted(most_records=None), advance)
 
     def first_rows(self) -> NumberedRows:
-        return self._rows(self._is_quoted(most_records=_RECORDS_SAMPLED), unreported)
+        return self._rows(self._is_quoted(most_records=RECORDS_SAMPLED), unreported)
 
     def how_it_is_read(self) -> list[Any]:
-        return [*super().how_it_is_read(), self._layout]
+        return [*super().how_it_is_read(), self._layout, *(["spaces before quotes"] if self._skips_spaces else [])]
+
+    @cached_property
+    def _skips_spaces(self) -> bool:
+        """Whether the start of the file has a space before a quoted cell, which the first release read as text."""
+        head, delimiter = self._head(), self._layout.delimiter
+        if self.reading.quoting is False or f"{delimiter} " not in head:
+            return False
+        first_version = replace(self, reading=replace(self.reading, reading_version=1))
+        now = self._records(io.StringIO(head, newline=""), delimiter, is_quoted=True)
+        before = TableInput._records(first_version, io.StringIO(head, newline=""), delimiter, is_quoted=True)
+        return repr(list(now)) != repr(list(before))
+
+    def _head(self) -> str:
+        return self.text_file.head(min(_HEAD_BYTES, self.reading.max_record_bytes)).decode(errors="surrogateescape")
 
     # From records to rows
 
     def _rows(self, is_quoted: bool, advance: Advance) -> NumberedRows:
         for first_line, last_line, cells in self._records_after_header(is_quoted, advance):
             if isinstance(cells, list):
-                yield first_line, self._as_row(cells)
+                yield first_line, self._as_row(cells, first_line)
                 continue
             fault = (
                 f"its quotes do not pair up ({cells}). Mend them, or if they are text set data.source.quoting=false."
@@ -99,35 +115,24 @@ class TableInput(Input):
                 raise UserError(f"{self.place(first_line)}, read up to line {last_line}: {fault}")
             yield first_line, BadRow(fault, "broken_quotes")
 
-    def _as_row(self, cells: list[str]) -> Row | BadRow:
-        names = self._layout.names
+    def _as_row(self, cells: list[str], line: int) -> Row | BadRow:
         all_text = "".join(cells)
         if not was_utf8(all_text):
             return not_utf8()
-        if not self._fits_columns(cells):
+        if not self._table.fits(cells):
             return BadRow(
-                f"it has {len(cells)} cells for the columns {list_columns(names)}. Quote a cell that holds the "
-                "delimiter or a line break; or set data.source.delimiter, or for a table without a header "
+                f"it has {len(cells)} cells for the columns {list_columns(self._layout.names)}. Quote a cell that "
+                "holds the delimiter or a line break; or set data.source.delimiter, or for a table without a header "
                 "data.source.column_names.",
                 "wrong_width",
             )
-        # The first cell alone rules out nearly every row, at little cost.
-        first_cell = cells[0][:LONGEST_COLUMN_NAME].lstrip("\ufeff")
-        if plain_column_name(first_cell) == plain_column_name(names[0]) and self._repeats_header(cells):
-            return UnwantedRow("it repeats the header.", "repeated_header")
         if self._layout.has_crlf and "\r\n" in all_text:
             cells = [cell.replace("\r\n", "\n") for cell in cells]
-        return {name: Cell(cell) if cell[:1] in ("[", "{") else cell for name, cell in zip(names, cells, strict=False)}
+        return self._table.as_row(cells, line)
 
-    def _fits_columns(self, cells: list[str]) -> bool:
-        """Returns whether there is a cell for every column, and any further ones are empty."""
-        width = len(self._layout.names)
-        return len(cells) >= width and not any(cells[width:])
-
-    def _repeats_header(self, cells: list[str]) -> bool:
-        if len(cells) == 1:  # with one column, a row may well be that word
-            return False
-        return list(map(plain_column_name, cells)) == list(map(plain_column_name, self._layout.names))
+    @cached_property
+    def _table(self) -> TableRows:
+        return TableRows(self, self._layout.names, self.known)
 
     # From text to records
 
@@ -145,6 +150,8 @@ class TableInput(Input):
         first_line = lines_before + 1
         record_size = 0
         unreported_size = 0
+        lines: list[str] = []  # of the current record
+        skips_spaces = is_quoted and delimiter != "\t" and self.reading.reading_version > 1
 
         def lines_within_limit() -> Iterator[str]:
             nonlocal record_size
@@ -152,6 +159,7 @@ class TableInput(Input):
                 record_size += len(line)
                 if record_size > limit:
                     raise self.reading.too_large(self.place(first_line))
+                lines.append(line)
                 yield line
 
         csv.field_size_limit(max(csv.field_size_limit(), limit))  # it is the process's, so it is only ever raised
@@ -159,12 +167,15 @@ class TableInput(Input):
             lines_within_limit(),
             delimiter=delimiter,
             quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+            skipinitialspace=delimiter == " " and self.reading.reading_version > 1,  # columns may be aligned
             strict=True,
         )
         while True:
             cells: list[str] | csv.Error
             try:
                 cells = next(reader)
+                if skips_spaces and ' "' in "".join(lines):
+                    cells = _without_spaces_before_quotes(cells, lines, delimiter)
             except StopIteration:
                 advance(unreported_size)
                 return
@@ -179,6 +190,7 @@ class TableInput(Input):
                 yield _Record(first_line, last_line, cells)
             first_line = last_line + 1
             record_size = 0
+            lines.clear()
 
     # Whether quotes enclose cells
 
@@ -212,7 +224,7 @@ class TableInput(Input):
             if isinstance(cells, csv.Error):
                 lost_lines += 1
                 continue
-            if not self._fits_columns(cells):
+            if not self._table.fits(cells):
                 lost_lines += 1
             if not has_bare_quote:
                 has_bare_quote = any('"' in cell and not _QUOTED_CELL.fullmatch(cell) for cell in cells)
@@ -223,7 +235,7 @@ class TableInput(Input):
         lost_lines = 0
         first_spanning_line = None
         for first_line, last_line, cells in islice(self._records_after_header(is_quoted=True), most_records):
-            if isinstance(cells, csv.Error) or not self._fits_columns(cells):
+            if isinstance(cells, csv.Error) or not self._table.fits(cells):
                 lost_lines += last_line - first_line + 1
             if first_spanning_line is None and last_line > first_line:
                 first_spanning_line = first_line
@@ -234,7 +246,7 @@ class TableInput(Input):
     @cached_property
     def _layout(self) -> _Layout:
         """The layout under which the start of the file reads best as a table. A tie goes to the likelier one."""
-        head = self.text_file.head(min(_HEAD_BYTES, self.reading.max_record_bytes)).decode(errors="surrogateescape")
+        head = self._head()
         quotings = (True, False) if self.reading.quoting is None else (self.reading.quoting,)
         trials = []
         for delimiter in self._possible_delimiters(head):
@@ -257,7 +269,7 @@ class TableInput(Input):
         records = self._records(io.StringIO(head, newline=""), delimiter, is_quoted)
         readable_cells = []
         last_lines = []
-        for record in islice(records, 1 if has_sep_line else 0, _RECORDS_SAMPLED):
+        for record in islice(records, 1 if has_sep_line else 0, RECORDS_SAMPLED):
             if isinstance(record.cells, list):
                 readable_cells.append(record.cells)
                 last_lines.append(record.last_line)
@@ -270,6 +282,14 @@ class TableInput(Input):
     def _check_names(self, layout: _Layout) -> None:
         if not was_utf8("".join(layout.names)):
             raise UserError(f"{self.place(layout.header_line)}: {not_utf8()}")
-        for name, count in Counter(layout.names).items():
-            if count > 1 and plain_column_name(name) in self.known:
-                raise UserError(f"{self.place(layout.header_line)}: two columns are called {name!r}. Rename one.")
+        check_names(layout.names, self.known, self.place(layout.header_line))
+
+
+def _without_spaces_before_quotes(cells: list[str], lines: list[str], delimiter: str) -> list[str]:
+    """Reads a record such as `who, "Shakespeare"` again, in which a space keeps the quotes from enclosing a cell."""
+    if not any(cell.lstrip(" ").startswith('"') for cell in cells if cell.startswith(" ")):
+        return cells
+    try:
+        return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
+    except csv.Error:  # the quotes are within a text
+        return cells

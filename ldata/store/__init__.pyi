@@ -4,7 +4,9 @@ from .encode import RECORD_INDEX as RECORD_INDEX
 from .input_format import column_map_of as column_map_of
 from .parsing import parse_rows as parse_rows
 from .parsing import sound_rows as sound_rows
+from .result_store import ResultStore as ResultStore
 from .store import Store as Store
 from .store import StoredInput as StoredInput
 from .store import split_keys as split_keys
+from .tails import Tail as Tail
 from .texts import identities_of as identities_of

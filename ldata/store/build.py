@@ -20,17 +20,20 @@ from ldata.sources.inputs import PART_BYTES, Advance, Input, Part
 from ldata.sources.source import Listing
 from ldata.store import processes
 from ldata.store.encode import PartWriter
-from ldata.store.input_format import Recipe, input_format_of
+from ldata.store.input_format import Recipe, column_map_of, input_format_of
 from ldata.store.manifest import Manifest, read_manifest
 from ldata.store.parsing import find_faults
 from ldata.store.rejections import FAULTS_SHOWN, Faults, faults_error, write_rejected
+from ldata.store.relayed_parts import expected_size, parts_of
 from ldata.store.shards import Shard
 from ldata.store.store import Store
 from ldata.store.texts import TextWriter
 
 Item = TypeVar("Item")
 
-_USUAL_EXPANSION = 3  # how many times larger a compressed input is taken to be once it is read
+# Indexing a stored text takes about as long as preparing this many bytes, and indexing so many is always quick.
+_BYTES_PER_KNOWN_TEXT = 8
+_FEW_KNOWN_TEXTS = 1 << 20
 
 
 def open_store(cache_dir: Path, encoding: Mapping[str, Any], listing: Listing, recipe: Recipe) -> Store:
@@ -73,7 +76,7 @@ def _this_ranks_share_first(items: Sequence[Item]) -> list[Item]:
 
     With a shared cache, a rank then finds the rest done by the others.
     """
-    launch = Launch.detect()
+    launch = Launch.detect_with_arrays()
     start = len(items) * launch.rank // launch.world_size
     return [*items[start:], *items[:start]]
 
@@ -125,12 +128,12 @@ class _Build:
         """
         if not inputs:
             return
-        known_texts = [shard for manifest in self.manifests.values() for shard in manifest.text_shards]
+        expected_bytes = sum(map(expected_size, inputs.values()))
+        known_texts = self._known_texts(expected_bytes)
         work = _PartWork(self.folder, self.digest_memo, inputs, self.recipe, known_texts, wait)
         ordered_inputs = dict(_this_ranks_share_first(list(inputs.items())))
         total_bytes = sum(item.size for item in inputs.values())
         is_compressed = any(item.is_compressed for item in inputs.values())
-        expected_bytes = total_bytes * _USUAL_EXPANSION if is_compressed else total_bytes
         expected_parts = expected_bytes // PART_BYTES + 1
         launch = Launch.detect()
         process_count = processes.count(self.recipe.num_proc, expected_parts, launch.local_world_size)
@@ -146,6 +149,12 @@ class _Build:
             with closing(processes.in_order(work, jobs, process_count, bar.update)) as results:
                 self._publish_inputs(ordered_inputs, results)
 
+    def _known_texts(self, new_bytes: int) -> list[Shard]:
+        """Returns the shards of texts that new inputs are to share, which is none if the index would take too long."""
+        shards = list(dict.fromkeys(shard for manifest in self.manifests.values() for shard in manifest.text_shards))
+        most_texts = max(_FEW_KNOWN_TEXTS, new_bytes // _BYTES_PER_KNOWN_TEXT)
+        return shards if sum(shard.rows for shard in shards) <= most_texts else []
+
     def _is_prepared(self, digest: str) -> bool:
         manifest = self.manifests.get(digest) or read_manifest(self.folder, digest)
         if manifest and manifest.serves(self.recipe.source.on_bad_row):
@@ -157,7 +166,8 @@ class _Build:
             if self._is_prepared(digest):  # by another process, meanwhile
                 advance(item.size)
                 continue
-            for part, next_part in pairwise(chain(item.parts(digest), [None])):
+            parts = parts_of(item, digest, column_map_of(self.recipe))
+            for part, next_part in pairwise(chain(parts, [None])):
                 yield _Job(digest, cast(Part, part), is_last=next_part is None)
 
     def _publish_inputs(self, inputs: Mapping[str, Input], results: Iterator[tuple[_Job, Manifest | None]]) -> None:

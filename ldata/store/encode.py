@@ -1,6 +1,7 @@
 """Parses, encodes and writes one part of an input."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
@@ -12,12 +13,15 @@ from ldata.common.cache_layout import shard_folder
 from ldata.common.errors import BadRow, UnwantedRow, UserError
 from ldata.common.ragged import Array, Ragged
 from ldata.sources.inputs import Advance, Input, Part, Row
-from ldata.store.input_format import Recipe, column_map_of, describe_row
-from ldata.store.manifest import BLANK, Manifest
+from ldata.store.column_checks import ColumnCheck
+from ldata.store.input_format import Recipe, column_map_of, describe_row, input_format_of
+from ldata.store.manifest import BLANK, FORMAT_WITH_TAILS, STORE_FORMAT, Manifest
 from ldata.store.parsing import ROWS_SEARCHED, Parsed, is_fault, parse_rows
 from ldata.store.rejections import FAULTS_SHOWN, Faults, Rejections
-from ldata.store.shards import Column, ShardWriter
+from ldata.store.relayed_parts import rows_of
+from ldata.store.shards import Column, Shard, ShardWriter
 from ldata.store.store import ITEM, KEY, LINE, split_keys
+from ldata.store.tails import TailWriter
 from ldata.store.texts import SharedTexts, TextWriter
 
 RECORD_INDEX = "record_index"
@@ -42,6 +46,10 @@ class PartWriter:
         self._recipe = recipe
         self._texts = texts
         self._advance = advance
+        self._writer = ShardWriter(shard_folder(store))
+        self._shards: list[Shard] = []
+        self._tail_writers: dict[str, TailWriter] = {}  # by the columns that have tails in the current shard
+        self._shards_with_tails: dict[str, list[str]] = defaultdict(list)
         self._pending_bytes = 0  # read since the last group
         self._rows_read = 0
         self._unpacked = 0
@@ -49,6 +57,8 @@ class PartWriter:
         self._faults: list[tuple[int, str]] = []
         self._text_columns: set[str] = set()
         self._columns = column_map_of(recipe)
+        self._text_fields = input_format_of(recipe).text_fields
+        self._column_check = ColumnCheck(recipe.source.columns, self._text_fields)
         self._shapes: dict[tuple[str, ...], str] = {}
 
     def write(self) -> Manifest:
@@ -56,33 +66,40 @@ class PartWriter:
 
         Raises `Faults` at bad rows, unless they are to be skipped.
         """
-        writer = ShardWriter(shard_folder(self._store))
-        shards = []
-        rows = self._input.mapped_rows(self._part, self._count_bytes, self._columns)
+        rows = rows_of(self._input, self._part, self._count_bytes, self._columns)
         parsed = parse_rows(self._input, rows, self._recipe)
         with self._rejections:
             for group in self._groups(parsed):
                 columns = self._encode(group)
                 if len(columns[KEY]) > 0:
-                    writer.add(columns)
-                if writer.is_full and not self._faults:
-                    shards.append(writer.flush())
+                    self._writer.add(columns)
+                if self._writer.is_full and not self._faults:
+                    self._finish_shard()
             if self._faults:
                 raise self._with_later_faults(parsed)
-        if writer.rows:
-            shards.append(writer.flush())
+        self._finish_shard()
         return Manifest(
+            format=FORMAT_WITH_TAILS if self._shards_with_tails else STORE_FORMAT,
             digest=self._part.digest,
             rows_read=self._rows_read,
             dropped=self._rejections.dropped,
             columns=sorted(self._columns.seen),
-            shards=shards,
+            shards=self._shards,
             text_shards=self._texts.finish_part(),
             text_columns=sorted(self._text_columns),
             unpacked=self._unpacked,
             shapes=sorted(set(self._shapes.values()) - {""}),
             rejected=self._rejections.lists,
+            doubts=self._column_check.doubts(),
+            shards_with_tails=dict(self._shards_with_tails),
         )
+
+    def _finish_shard(self) -> None:
+        if self._writer.rows:
+            self._shards.append(self._writer.flush())
+            for name in self._tail_writers:
+                self._shards_with_tails[name].append(self._shards[-1].name)
+        self._tail_writers = {}
 
     def _groups(self, parsed: Iterator[Parsed]) -> Iterator[list[Parsed]]:
         """Yields the sound records in groups for `encode`, and rejects the others. It stops at the first fault."""
@@ -98,6 +115,8 @@ class PartWriter:
                 self._reject(entry.record, entry.number)
                 continue
             self._note_shape(entry.row or {})
+            if self._text_fields:
+                self._column_check.add(entry.row or {}, entry.record)
             group.append(entry._replace(row=None))  # the raw row need not stay in memory
             if self._pending_bytes >= _GROUP_BYTES or len(group) >= _GROUP_RECORDS:
                 yield group
@@ -151,6 +170,20 @@ class PartWriter:
                     f"{type(self._recipe).__name__}.encode gave {len(columns[name])} values of {name!r} for "
                     f"{row_count} rows. Return one for each record, or a column {RECORD_INDEX!r} with each row's."
                 )
+        return columns | self._tail_columns(encoded, row_count)
+
+    def _tail_columns(self, encoded: Mapping[str, Any], row_count: int) -> dict[str, Column]:
+        tails = {name: values.tails for name, values in encoded.items() if isinstance(values, SharedTexts)}
+        with_tails = [name for name in tails if any(tails[name] or ())]
+        if not set(with_tails) <= set(self._tail_writers):
+            self._finish_shard()  # since all rows of a shard have the same columns
+            self._tail_writers = {name: TailWriter(name) for name in with_tails}
+        columns: dict[str, Column] = {}
+        for name, writer in self._tail_writers.items():
+            of_rows = tails.get(name) or [None] * row_count
+            if len(of_rows) != row_count:
+                raise UserError(f"{type(self._recipe).__name__}.encode must give {name!r} a tail or None for each row.")
+            columns |= writer.columns(of_rows, self._texts.add)
         return columns
 
     def _checked_record_index(self, record_index: Any, record_count: int) -> Array:
@@ -175,7 +208,7 @@ class PartWriter:
         """Turns whatever `encode` gave for a column into an array or a `Ragged`."""
         if isinstance(values, SharedTexts):
             self._text_columns.add(name)
-            return self._texts.add(values)
+            return self._texts.add(values.rows)
         if isinstance(values, Ragged):
             return values
         if len(values) and isinstance(values[0], str):

@@ -16,8 +16,8 @@ from ldata.text.tokenizer import Tokenizer
 class InputFormat:
     """What a recipe says about the rows that it reads. It is the result of `DataModule.input_format`.
 
-    `adapt` and `describe_row` belong to the `parse` of the class that gives them. A subclass that overrides `parse` or
-    `unpack`, and not `input_format`, therefore gets the rows as they are in the files.
+    `adapt`, `describe_row` and `text_fields` belong to the `parse` of the class that gives them. A subclass that
+    overrides `parse` or `unpack`, and not `input_format`, therefore gets the rows as they are in the files.
 
     Attributes:
         name: The recipe's name in the cache. Recipes with the same name and settings share their prepared data.
@@ -29,6 +29,8 @@ class InputFormat:
         adapt: Replaces the inputs whose rows cannot be read one by one, such as tables that must be joined.
         adapt_settings: JSON values for the options that `adapt` depends on.
         describe_row: Says for the summary what a sound row is taken to be, such as "documents in text".
+        text_fields: The fields that hold running text. With any, a warning is given if the user maps one to a column of
+            ids or labels, or if most of a file's text does not reach its records.
         columns_across_records: The stored columns that `encode` may fill by looking at other records.
         advice_for_dropped: By the reason for which rows were dropped, a sentence that says how to keep them.
         advice_for_columns: By a column that is not always stored, a sentence that says how to get it.
@@ -41,6 +43,7 @@ class InputFormat:
     adapt: Callable[[list[Input]], list[Input]] = list
     adapt_settings: Mapping[str, Any] = field(default_factory=dict)
     describe_row: Callable[[Row], str] | None = None
+    text_fields: Collection[str] = ()
     columns_across_records: Collection[str] = ()
     advice_for_dropped: Mapping[str, str] = field(default_factory=dict)
     advice_for_columns: Mapping[str, str] = field(default_factory=dict)
@@ -75,7 +78,7 @@ def input_format_of(recipe: Recipe) -> InputFormat:
     declared = hooks_of(recipe).input_format()
     if parses_as_declared(recipe):
         return declared
-    return replace(declared, adapt=list, describe_row=None)
+    return replace(declared, adapt=list, describe_row=None, text_fields=())
 
 
 def column_map_of(recipe: Recipe) -> ColumnMap:

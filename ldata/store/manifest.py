@@ -14,6 +14,7 @@ from ldata.store.shards import Shard
 Form = TypeVar("Form")
 
 STORE_FORMAT = 1
+FORMAT_WITH_TAILS = 2  # only for the manifests that need it, so that earlier releases can read all others
 BLANK = "blank"  # the reason for dropping a record that is encoded as no row
 
 
@@ -44,11 +45,14 @@ class Manifest(msgspec.Struct, kw_only=True):
     unpacked: int = 0  # how many more rows were read than the input has, through `DataModule.unpack`
     shapes: list[str] = []  # what its rows were taken to be
     rejected: list[str] = []  # the files in `parts/` that list its dropped rows
+    doubts: list[str] = []  # that the right columns are read
+    shards_with_tails: dict[str, list[str]] = {}  # for a column, the names of the shards in which it has tails
 
     @staticmethod
     def join(digest: str, parts: Sequence["Manifest"]) -> "Manifest":
         """Returns the manifest of a whole input, given those of its parts in order."""
         whole = Manifest(
+            format=max(part.format for part in parts),
             digest=digest,
             rows_read=sum(part.rows_read for part in parts),
             dropped={},
@@ -59,10 +63,13 @@ class Manifest(msgspec.Struct, kw_only=True):
             unpacked=sum(part.unpacked for part in parts),
             shapes=sorted({name for part in parts for name in part.shapes}),
             rejected=[name for part in parts for name in part.rejected],
+            doubts=parts[0].doubts,
         )
         for part in parts:
             whole.text_starts += [len(whole.text_shards)] * len(part.shards)
             whole.text_shards += part.text_shards
+            for column, names in part.shards_with_tails.items():
+                whole.shards_with_tails.setdefault(column, []).extend(names)
             for reason, entry in part.dropped.items():
                 total = whole.dropped.setdefault(reason, Dropped(0, entry.first, entry.is_fault))
                 total.count += entry.count
@@ -105,7 +112,7 @@ def decode(path: Path, form: type[Form]) -> Form | None:
     try:
         content = path.read_bytes()
         version = msgspec.json.decode(content, type=_Version).format
-        check_format(f"{path} has store", version, STORE_FORMAT, ", or set another data.cache_dir")
+        check_format(f"{path} has store", version, FORMAT_WITH_TAILS, ", or set another data.cache_dir")
         return msgspec.json.decode(content, type=form)
     except (FileNotFoundError, NotADirectoryError, msgspec.DecodeError):
         return None

@@ -9,6 +9,8 @@ import msgspec
 from ldata.common.cache_layout import part_rejections, parts_folder, source_rejections
 from ldata.common.errors import BadRow, UserError
 from ldata.common.files import digest_of, open_whole
+from ldata.sources.advice import SAMPLE_OPENING
+from ldata.sources.columns import Mapped
 from ldata.sources.inputs import Input
 from ldata.store.manifest import BLANK, Dropped, Manifest
 
@@ -19,7 +21,7 @@ class Faults(Exception):
     """Ends the preparation of a part. Its arguments are (place, message) pairs."""
 
 
-def faults_error(faults: Sequence[tuple[str, str]], columns: Mapping[str, str | None]) -> UserError:
+def faults_error(faults: Sequence[tuple[str, str]], columns: Mapping[str, Mapped]) -> UserError:
     """Returns the error that shows the first few (place, message) pairs, and which columns the user has mapped."""
     mapped = ", ".join(f"{name} from {column!r}" for name, column in columns.items() if column)
     note = f" (data.source.columns reads {mapped}.)" if mapped else ""
@@ -28,7 +30,8 @@ def faults_error(faults: Sequence[tuple[str, str]], columns: Mapping[str, str | 
         f"{first_place}: {first_message}{note} To drop and count such rows instead, set data.source.on_bad_row=skip."
     ]
     for place, message in later_faults:
-        lines.append(f"  {place}: {'the same.' if message == first_message else message}")
+        is_same = message.partition(SAMPLE_OPENING)[0] == first_message.partition(SAMPLE_OPENING)[0]
+        lines.append(f"  {place}: {'the same.' if is_same else message}")
     if len(faults) >= FAULTS_SHOWN:
         lines.append("  There may be more.")
     return UserError("\n".join(lines))

@@ -22,6 +22,7 @@ from ldata.store.manifest import STORE_FORMAT, decode
 
 # The fields of a source that stay out of the key of its record. The path enters it in its absolute form.
 _OPTIONS_NOT_IN_KEY = ("path", "on_bad_row", "storage_options", "retries", "prepared_only")
+_SCAN_VERSION = 2  # raise it when a scan of the same files would give other inputs, digests or warnings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -173,7 +174,7 @@ class SourceIndex:
         if not is_settled(stats):
             return None
         origins = [file.origin for file in files]
-        return digest_of([RULES_VERSION, self._known, origins, state_of(stats)])
+        return digest_of([RULES_VERSION, _SCAN_VERSION, self._known, origins, state_of(stats)])
 
     def _is_unchanged(self, record: _Record) -> bool:
         return bool(record.state) and record.state == self._state

@@ -1,9 +1,9 @@
 """Read access to prepared inputs, as one table."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,13 @@ import numpy as np
 import xxhash
 
 from ldata.common.cache_layout import derived_folder, shard_folder
-from ldata.common.ragged import Array
+from ldata.common.ragged import Array, Ragged, blocks
 from ldata.sources.inputs import Input
 from ldata.sources.source import Listing
 from ldata.store.derived_cache import DerivedCache
 from ldata.store.manifest import Manifest
 from ldata.store.shards import Shard, ShardReader, gather
+from ldata.store.tails import TailedRows, tail_columns
 from ldata.store.texts import Texts, renumber
 
 # The columns that every row has beside the recipe's own.
@@ -24,6 +25,7 @@ KEY = "_key"  # the hash of its record's split key
 LINE = "_line"  # its line or row number in the input
 ITEM = "_item"  # its record's place among those that were unpacked from that line
 
+_ROWS_AT_ONCE = 1 << 16
 _WORTH_A_CACHE = 50_000  # rows
 _ROWS_PER_OPENING = 200  # opening a shard costs as much as reading this many rows
 
@@ -83,6 +85,13 @@ class Store:
 
         text_shards = list(dict.fromkeys(shard for manifest in manifests for shard in manifest.text_shards))
         self.texts = Texts(shard_folder(folder), text_shards)
+        self._text_shards = text_shards
+        self._with_tails = {
+            (column, shard)
+            for manifest in manifests
+            for column, shards in manifest.shards_with_tails.items()
+            for shard in shards
+        }
         self._text_columns = {name for manifest in manifests for name in manifest.text_columns}
         self._text_numbers = _text_shard_numbers(manifests, text_shards)
 
@@ -107,10 +116,13 @@ class Store:
     def __len__(self) -> int:
         return int(self._shard_starts[-1])
 
-    def read(self, column: str, row_ids: Array) -> Any:
+    def read(self, column: str, row_ids: Array, *, first: int | Array | None = None) -> Any:
         """Returns a column's values for those rows: an array of one value a row, or a `Ragged`.
 
         Raises `KeyError` if no such column is stored.
+
+        Args:
+            first: For a `Ragged`, reads only so many items of each row. It is one number, or one for each row.
         """
         if column not in self.columns:
             stored = [name for name in self.columns if not name.startswith("_")]
@@ -118,41 +130,90 @@ class Store:
             raise KeyError(f"No column {column!r} is stored, only {stored}. {advice}".strip())
 
         def read_shard(shard: int, selection: Any) -> Any:
-            values = self._reader.read(shard, column, row_ids[selection] - self._shard_starts[shard])
+            most = first[selection] if isinstance(first, np.ndarray) else first
+            values = self._read_shard(shard, column, row_ids[selection])
+            if isinstance(values, TailedRows):
+                values = values.joined(most)
+            elif most is not None:
+                values = values.head(most)
             return renumber(values, self._text_numbers[shard]) if column in self._text_columns else values
 
         if len(self._reader.shards) == 1:
             return read_shard(0, slice(None))
-        shard_of_row = np.searchsorted(self._shard_starts, row_ids, side="right") - 1
-        return gather(shard_of_row, read_shard)
+        return gather(self._shard_of(row_ids), read_shard)
+
+    def blocks(self, row_ids: Array | range) -> Iterator[Array]:
+        """Yields those ids in blocks, for a pass over many rows.
+
+        Between two blocks it lets go of the shards, whose pages would otherwise add up in the process's memory.
+        """
+        for block in blocks(len(row_ids), _ROWS_AT_ONCE):
+            ids = row_ids[block]
+            yield np.arange(ids.start, ids.stop, ids.step) if isinstance(ids, range) else ids
+            if len(row_ids) > _ROWS_AT_ONCE:
+                self._reader = ShardReader(shard_folder(self.folder), self._reader.shards)
+                self.texts = Texts(shard_folder(self.folder), self._text_shards)
+
+    def count_rows(self, column: str, row_ids: Array, holds: Callable[[Array], Array] = np.asarray) -> int:
+        """Returns for how many of those rows `holds` is true of a column's values. By default those are not 0."""
+        return sum(int(np.count_nonzero(holds(self.read(column, block)))) for block in self.blocks(row_ids))
+
+    def count_texts(self, column: str, row_ids: Array, holds: Callable[[Array], Array]) -> int:
+        """Returns for how many of the references that those rows have in a column of texts `holds` is true."""
+        total = 0
+        for block in self.blocks(row_ids):
+            shard_of_row = self._shard_of(block)
+            for shard in np.unique(shard_of_row).tolist():
+                rows = self._read_shard(shard, column, block[shard_of_row == shard])
+                references, counts = rows.counted() if isinstance(rows, TailedRows) else (rows.flat(), 1)
+                in_store = renumber(Ragged.from_lengths(references, [len(references)]), self._text_numbers[shard])
+                total += int((holds(in_store.values) * counts).sum())
+        return total
+
+    def _shard_of(self, row_ids: Array) -> Array:
+        return np.searchsorted(self._shard_starts, row_ids, side="right") - 1
+
+    def _read_shard(self, shard: int, column: str, row_ids: Array) -> Any:
+        rows = row_ids - self._shard_starts[shard]
+        if (column, self._reader.shards[shard].name) in self._with_tails:
+            return TailedRows.read(partial(self._reader.read, shard), column, rows)
+        return self._reader.read(shard, column, rows)
+
+    def holds_texts(self, column: str) -> bool:
+        """Returns whether a column was given as `SharedTexts`, so that it holds references into `texts`."""
+        return column in self._text_columns
 
     @cached_property
     def columns(self) -> list[str]:
         """The names of the stored columns."""
-        return self._reader.columns()
+        hidden = {name for column, _ in self._with_tails for name in tail_columns(column)}  # some shards lack them
+        return [name for name in self._reader.columns() if name not in hidden]
 
     def starts_record(self) -> Array:
         """Returns, for every row, whether it is the first of its source record.
 
         A record's rows are neighbours in one shard.
         """
-        flags = np.concatenate([np.diff(lines, prepend=0) != 0 for lines in self._reader.scan(LINE)])
-        if any(stored.manifest.unpacked for stored in self.inputs):
-            flags |= np.concatenate([np.diff(items, prepend=0) != 0 for items in self._reader.scan(ITEM)])
+        flags = np.zeros(len(self), bool)
+        for column in (LINE, ITEM) if any(stored.manifest.unpacked for stored in self.inputs) else (LINE,):
+            for numbers, of_shard in zip(self._reader.scan(column), self._by_shard(flags), strict=True):
+                of_shard |= np.diff(numbers, prepend=0) != 0
         # An input may start with the line number on which the one before it has ended.
         flags[self._input_starts[self._input_starts < len(self)]] = True
         return flags
 
     def keys(self, rows: Array) -> Array:
         """Returns the hashed split keys of some rows. `rows` is a boolean mask over the whole store."""
-        keys = np.empty(np.count_nonzero(rows), np.uint64)
-        masks = np.split(rows, self._shard_starts[1:-1])
-        filled = 0
-        for shard_keys, mask in zip(self._reader.scan(KEY), masks, strict=True):
-            count = int(np.count_nonzero(mask))
-            keys[filled : filled + count] = shard_keys[mask]
-            filled += count
-        return keys
+        return np.concatenate([np.empty(0, np.uint64), *(keys for keys, _ in self.keys_by_shard(rows))])
+
+    def keys_by_shard(self, rows: Array) -> Iterator[tuple[Array, Array]]:
+        """Yields the same keys shard by shard, each time with the ids of their rows."""
+        shards = zip(self._reader.scan(KEY), self._by_shard(rows), self._shard_starts[:-1], strict=True)
+        for keys, mask, first_row in shards:
+            yield keys[mask], np.flatnonzero(mask) + first_row
+
+    def _by_shard(self, values: Array) -> list[Array]:
+        return np.split(values, self._shard_starts[1:-1])
 
     def input_of(self, row_ids: Array) -> Array:
         """Returns each row's index into `inputs`."""

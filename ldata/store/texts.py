@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from ldata.common.disk_map import DiskMap
 from ldata.common.ragged import Array, Ragged
 from ldata.store.shards import Shard, ShardReader, ShardWriter, gather
+from ldata.store.tails import Tail
 from ldata.text.tokenizer import Tokenizer
 
 _ROW_BITS = 32
@@ -22,9 +24,15 @@ _ROW_MASK = (1 << _ROW_BITS) - 1
 
 @dataclass(frozen=True)
 class SharedTexts:
-    """A column for `DataModule.encode` to return: the texts of each row. It reads back as references to them."""
+    """A column for `DataModule.encode` to return: the texts of each row. It reads back as references to them.
+
+    Attributes:
+        tails: For each row, None or a list of further texts that it shares with many others. Such a list is stored
+            once, and reads back after the row's own texts.
+    """
 
     rows: Sequence[Sequence[str]]
+    tails: Sequence[Tail | None] | None = None
 
 
 def identities_of(texts: Iterable[str]) -> Array:
@@ -75,29 +83,29 @@ class TextWriter:
         self._tokenizer = tokenizer
         self._writer = ShardWriter(folder)
         self._shards = list(dict.fromkeys(known))
-        self._references: dict[bytes, int] = {}  # by a text's digest; these count in `_shards`
+        self._references = DiskMap()  # by a text's digest; these count in `_shards`
         # By an index into `_shards`, that shard's number in the current part. A part numbers the shards that it refers
         # to from 0, so it stands on its own.
         self._numbers_in_part: dict[int, int] = {}
-        reader = ShardReader(folder, self._shards)
         for number, shard in enumerate(self._shards):
+            reader = ShardReader(folder, [shard])
             rows = np.arange(shard.rows)
-            halves = np.stack([reader.read(number, name, rows) for name in ("digest_high", "digest_low")], axis=1)
+            halves = np.stack([reader.read(0, name, rows) for name in ("digest_high", "digest_low")], axis=1)
             digests = halves.astype(">i8").view("V16").ravel().tolist()
             references = (number << _ROW_BITS) | rows
-            self._references.update(zip(digests, references.tolist(), strict=True))
+            self._references.add(sorted(zip(digests, references.tolist(), strict=True)))
 
-    def add(self, column: SharedTexts) -> Ragged:
+    def add(self, rows: Sequence[Sequence[str]]) -> Ragged:
         """Tokenises and stores the texts that are new, and returns each row's references to its texts."""
-        new_texts: dict[bytes, str] = {}
+        digests = [xxhash.xxh3_128_digest(text.encode()) for text in chain.from_iterable(rows)]
+        texts = dict(zip(digests, chain.from_iterable(rows), strict=True))
+        reference_of = self._references.look_up(sorted(texts))  # in order, which touches each page of the map once
+        new_texts = {digest: text for digest, text in texts.items() if digest not in reference_of}
         first_free = (len(self._shards) << _ROW_BITS) | self._writer.rows
-        references = []
-        for text in chain.from_iterable(column.rows):
-            digest = xxhash.xxh3_128_digest(text.encode())
-            if digest not in self._references:
-                self._references[digest] = first_free + len(new_texts)
-                new_texts[digest] = text
-            references.append(self._references[digest])
+        new_references = {digest: first_free + index for index, digest in enumerate(new_texts)}
+        self._references.add(sorted(new_references.items()))
+        reference_of |= new_references
+        references = [reference_of[digest] for digest in digests]
         if new_texts:
             high, low = np.frombuffer(b"".join(new_texts), ">i8").astype(np.int64).reshape(-1, 2).T
             ids = self._tokenizer.encode(list(new_texts.values()))
@@ -108,7 +116,7 @@ class TextWriter:
         numbers = np.zeros(len(self._shards) + 1, np.int64)  # the last is for the shard that is being filled
         for shard in np.unique(flat >> _ROW_BITS).tolist():
             numbers[shard] = self._numbers_in_part.setdefault(shard, len(self._numbers_in_part))
-        return renumber(Ragged.from_lengths(flat, [len(row) for row in column.rows]), numbers)
+        return renumber(Ragged.from_lengths(flat, [len(row) for row in rows]), numbers)
 
     def finish_part(self) -> list[Shard]:
         """Writes the pending texts, and returns the shards that the references since the last call count in."""

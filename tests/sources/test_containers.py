@@ -241,7 +241,7 @@ GOOD = b'{"text": "a"}\n' * 2000
         ("a.jsonl", GOOD.decode().encode("utf-16-le"), "cannot be told for sure.*data.source.encoding"),
         ("a.jsonl", b"\xff\xfe" + b"a\0\n\0\0\xd8a\0", "is not utf-16.*data.source.encoding"),
         *((f"a.jsonl{ending}", COMPRESS[ending](GOOD)[:-9], "damaged or cut short") for ending in list(COMPRESS)[1:]),
-        ("a.csv", b"PK\x03\x04", "save it as CSV"),
+        ("a.csv", b"PK\x03\x04", "Name it .zip or .xlsx"),
         ("a.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.parquet", b"PAR1 and no more", "does not read as Parquet"),
         ("a.arrow", b"none", "does not read as Arrow"),
@@ -263,7 +263,7 @@ def test_what_cannot_be_read_is_refused_even_when_skipping(tmp_path, name, conte
 def test_bad_items_of_a_json_array_are_counted(tmp_path):
     write(tmp_path, "a.json", b'[{"text": "a"}, 7, {"text": "\xe9"}, {"text": "\\ud800"}]')
     report = toy_module(ldata.Source(tmp_path, on_bad_row="skip")).report()
-    assert report["rows_dropped"] == {"not_an_object": 1, "not_utf8": 2}
+    assert report["rows_dropped"] == {"not_an_object": 1, "not_utf8": 1, "lone_surrogate": 1}
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import datasets
+import pandas
 import pytest
 from filelock import FileLock
 
@@ -75,10 +76,37 @@ def test_one_file_is_shared_among_processes_and_only_its_new_end_is_prepared_aga
     assert 10 <= len(parsed()) < 30
 
 
-def test_a_killed_process_is_reported_and_finished_parts_are_kept(tmp_path, small_parts, parsed, monkeypatch):
+def write_as(folder, name, rows):
+    path, frame = folder / name, pandas.DataFrame(rows)
+    writers = {
+        ".jsonl": lambda: write_rows(path, rows),
+        ".json": lambda: frame.to_json(path, orient="records"),
+        ".csv": lambda: frame.to_csv(path, index=False),
+        ".gz": lambda: frame.to_csv(path, index=False),
+        ".parquet": lambda: frame.to_parquet(path),
+        ".xlsx": lambda: frame.to_excel(path, index=False),
+    }
+    writers[path.suffix]()
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.csv", "a.csv.gz", "a.parquet", "a.xlsx"])
+def test_a_file_that_is_read_from_its_start_is_still_shared_among_processes(tmp_path, small_parts, parsed, name):
+    rows = [{"id": 1, "Note": row["text"]} for row in toy_rows(200)]
+    rows[50]["Note"] = ""
+    source = ldata.Source(write_as(tmp_path, name, rows), columns={"text": "Note"}, on_bad_row="skip")
+    expected = outcome(toy_module(source, Logging))
+    parsed()
+    small_parts()
+    assert outcome(toy_module(source, Logging, num_proc=2, cache_dir=tmp_path / "parts")) == expected
+    assert len({process for process, _ in parsed()} - {os.getpid()}) == 2
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv"])
+def test_a_killed_process_is_reported_and_finished_parts_are_kept(tmp_path, small_parts, parsed, monkeypatch, name):
     small_parts()
     rows = toy_rows(200)
-    path = write_rows(tmp_path / "a.jsonl", rows)
+    path = write_as(tmp_path, name, rows)
     monkeypatch.setenv("DIE_AT", rows[180]["text"])
     with pytest.raises(ldata.UserError, match=r"was killed.*data.num_proc"):
         toy_module(path, Logging, num_proc=2).prepare_data()

@@ -159,8 +159,8 @@ def test_a_damaged_manifest_is_rebuilt_and_a_newer_one_refused(tmp_path):
     [manifest] = store_of(toy_module(path)).glob("inputs/*")
     manifest.write_text(json.dumps({"format": 1}))
     assert toy_module(path).report()["rows_read"] == 3
-    manifest.write_text(json.dumps({"format": 2}))
-    with pytest.raises(ldata.UserError, match=r"store format 2.*Upgrade"):
+    manifest.write_text(json.dumps({"format": 3}))
+    with pytest.raises(ldata.UserError, match=r"store format 3.*Upgrade"):
         toy_module(path).prepare_data()
 
 

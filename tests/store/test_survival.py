@@ -70,8 +70,17 @@ def test_a_kill_before_any_rename_leaves_a_store_that_is_finished_next_time(tmp_
     assert count > 30
 
 
-@pytest.mark.parametrize("file_count", [1, 6])
-def test_ranks_divide_the_parts_and_outlive_one_another(tmp_path, small_parts, parsed, file_count):
+def as_torchrun(rank):
+    return {"TORCHELASTIC_RUN_ID": "test", "RANK": str(rank), "WORLD_SIZE": "3", "LOCAL_WORLD_SIZE": "3"}
+
+
+def as_slurm_array(rank):
+    values = {"ID": 10 + 5 * rank, "MIN": 10, "STEP": 5, "COUNT": 3}
+    return {f"SLURM_ARRAY_TASK_{name}": str(value) for name, value in values.items()}
+
+
+@pytest.mark.parametrize(("file_count", "environment"), [(1, as_torchrun), (6, as_torchrun), (6, as_slurm_array)])
+def test_ranks_divide_the_parts_and_outlive_one_another(tmp_path, small_parts, parsed, file_count, environment):
     rows = toy_rows(600)
     for index in range(file_count):
         write_rows(tmp_path / "data" / f"{index}.jsonl", rows[index::file_count])
@@ -79,7 +88,7 @@ def test_ranks_divide_the_parts_and_outlive_one_another(tmp_path, small_parts, p
     small_parts()
 
     def prepare(rank, cache):
-        os.environ.update(TORCHELASTIC_RUN_ID="test", RANK=str(rank), WORLD_SIZE="3", LOCAL_WORLD_SIZE="3")
+        os.environ.update(environment(rank))
         assert batches(toy_module(tmp_path / "data", Logging, cache_dir=tmp_path / cache)) == expected
 
     ranks = [start(lambda rank=rank: prepare(rank, "cache")) for rank in range(3)]

@@ -1,13 +1,13 @@
 """Finds, before step 0, the settings under which batches would teach nothing or less than the user expects."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ldata import BasePlan, Prepared, Task, UserError
-from ldata.common import Array, blocks, warn
+from ldata.common import Array, few_of_a_kind, some, warn
 from ldata.recipes.embed_same_task.clustering.sampler import ClusteredSampler
 from ldata.recipes.embed_same_task.collator import ContrastiveCollator, InContextCollator
 from ldata.recipes.embed_same_task.loss_names import INFONCE
@@ -17,9 +17,8 @@ from ldata.recipes.embed_same_task.tasks import first_instruction, kind_of
 from ldata.sampling import TaskRows
 from ldata.store import Store
 
-_ROWS_AT_ONCE = 1 << 15
 
-
+@few_of_a_kind()
 def check_company(plans: Mapping[str, BasePlan], replicas: int = 1) -> None:
     """Checks that every query without negatives of its own has another row in its batch.
 
@@ -66,11 +65,13 @@ def check_clustering(sampler: ClusteredSampler, plan: BasePlan) -> None:
         warn(f"data.sampler.cluster_size={sampler.cluster_size} is more than a batch, so each batch is one cluster.")
 
 
+@few_of_a_kind()
 def check_collator(collator: ContrastiveCollator, splits: Mapping[str, TaskRows], store: Store) -> None:
     """Raises `UserError` if the collator's options cannot work with the rows, and warns of options without effect."""
     for tasks in splits.values():
         for task, row_ids in tasks.items():
-            _check_room(collator, task, row_ids, store)
+            for block in store.blocks(row_ids):
+                _check_room(collator, task, block, store)
     training_tasks = splits["train"]
     if isinstance(collator, InContextCollator):
         for task, row_ids in training_tasks.items():
@@ -90,35 +91,33 @@ def check_collator(collator: ContrastiveCollator, splits: Mapping[str, TaskRows]
 
 def count_tasks(collator: ContrastiveCollator, prepared: Prepared) -> dict[str, dict[str, Any]]:
     """Returns each task's entries in the report, which count the rows of all splits."""
-    counts = {}
-    for task in prepared.tasks:
-        row_ids = np.concatenate([tasks[task] for tasks in prepared.splits.rows.values() if task in tasks])
-        counts[task.name] = _count_task(collator, task, row_ids, prepared.store)
-    return counts
+    return {task.name: _count_task(collator, task, prepared) for task in prepared.tasks}
 
 
-def _count_task(collator: ContrastiveCollator, task: Task, row_ids: Array, store: Store) -> dict[str, Any]:
-    kind = kind_of(task)
-    negatives = store.read("negatives", row_ids)
+def _count_task(collator: ContrastiveCollator, task: Task, prepared: Prepared) -> dict[str, Any]:
+    kind, store = kind_of(task), prepared.store
+    splits = [tasks[task] for tasks in prepared.splits.rows.values() if task in tasks]
+
+    repeats_below = kind.group_size - 1
+
+    def count_rows(column: str, holds: Callable[[Array], Array]) -> int:
+        return sum(store.count_rows(column, row_ids, holds) for row_ids in splits)
+
+    def count_cut_texts(column: str, max_length: int) -> int:
+        room = kind.renderer.room(max_length)
+        return sum(store.count_texts(column, ids, lambda texts: store.texts.lengths(texts) > room) for ids in splits)
+
     return {
         "type": kind.type.name,
         "group_size": kind.group_size,
         "in_batch_negatives": kind.in_batch_negatives,
-        "examples": _has_examples(collator, task, row_ids, store),
-        "rows_with_scores": int(store.read("scored", row_ids).sum()),
-        "rows_without_negatives": int((negatives == 0).sum()),
-        "rows_with_repeated_negatives": int(((negatives > 0) & (negatives < kind.group_size - 1)).sum()),
-        "queries_cut": _count_longer_texts(store, "query", row_ids, kind.renderer.room(collator.query_max_len)),
-        "passages_cut": _count_longer_texts(store, "passages", row_ids, kind.renderer.room(collator.passage_max_len)),
+        "examples": any(_has_examples(collator, task, row_ids, store) for row_ids in splits),
+        "rows_with_scores": count_rows("scored", lambda scored: scored > 0),
+        "rows_without_negatives": count_rows("negatives", lambda counts: counts == 0),
+        "rows_with_repeated_negatives": count_rows("negatives", lambda counts: (counts > 0) & (counts < repeats_below)),
+        "queries_cut": count_cut_texts("query", collator.query_max_len),
+        "passages_cut": count_cut_texts("passages", collator.passage_max_len),
     }
-
-
-def _count_longer_texts(store: Store, column: str, row_ids: Array, most_tokens: int) -> int:
-    count = 0
-    for block in blocks(len(row_ids), _ROWS_AT_ONCE):
-        lengths = store.texts.lengths(store.read(column, row_ids[block]).flat())
-        count += int((lengths > most_tokens).sum())
-    return count
 
 
 def _leaves_a_row_alone(batch_size: int, replicas: int) -> bool:
@@ -155,10 +154,11 @@ def _check_examples(collator: InContextCollator, task: Task, row_ids: Array, sto
     if not kind.renderer.template.include_prompt:
         raise UserError("data.include_prompt=false does not go with examples. Set data.collator.max_examples=0.")
     room = collator.example_room(kind.renderer)
-    instructed_ids = row_ids[store.read("instructed", row_ids) > 0]
     shortest = None
-    for block in blocks(len(instructed_ids), _ROWS_AT_ONCE):
-        block_ids = instructed_ids[block]
+    for block in store.blocks(row_ids):
+        block_ids = block[store.read("instructed", block) > 0]
+        if not len(block_ids):
+            continue
         responses = store.read("responses", block_ids)
         if kind.type == CLUSTERING and not responses.lengths.all():
             raise UserError(
@@ -193,7 +193,7 @@ def _warn_of_unused_example_options(collator: InContextCollator, tasks: TaskRows
 
 def _warn_of_unused_template(tasks: TaskRows, store: Store) -> None:
     is_custom = any(kind_of(task).renderer.template.is_custom for task in tasks)
-    if is_custom and not any(store.read("instructed", row_ids).any() for row_ids in tasks.values()):
+    if is_custom and not any(store.count_rows("instructed", row_ids) for row_ids in tasks.values()):
         warn(
             "data.query_instruction_format and data.icl_suffix_str are not used, as no query has an instruction. "
             "Give rows a 'prompt', or set data.query_instruction_for_retrieval."
@@ -212,20 +212,19 @@ def _warn_of_joined_prompt(task: Task, store: Store) -> None:
 
 
 def _warn_of_unused_distillation(collator: ContrastiveCollator, tasks: TaskRows, store: Store) -> None:
-    scored = [task.name for task, row_ids in tasks.items() if store.read("scored", row_ids).any()]
+    scored = [task.name for task, row_ids in tasks.items() if store.count_rows("scored", row_ids)]
     if collator.knowledge_distillation and not tasks:
         warn("data.collator.knowledge_distillation is for infonce, which no task has.")
     elif collator.knowledge_distillation and not scored:
         warn("data.collator.knowledge_distillation is on, but no training row has pos_scores and neg_scores.")
     if scored and not collator.knowledge_distillation:
-        warn(f"The teacher scores of {', '.join(scored)} are unused. Set data.collator.knowledge_distillation=true.")
+        warn(f"The teacher scores of {some(scored)} are unused. Set data.collator.knowledge_distillation=true.")
 
 
 def _warn_of_low_positives(row_ids: Array, store: Store) -> None:
     """Warns of a row of scored candidates whose file was not read as such, so that all of them are positives."""
-    for block in blocks(len(row_ids), _ROWS_AT_ONCE):
-        block_ids = row_ids[block]
-        block_ids = block_ids[(store.read("scored", block_ids) > 0) & (store.read("negatives", block_ids) == 0)]
+    for block in store.blocks(row_ids):
+        block_ids = block[(store.read("scored", block) > 0) & (store.read("negatives", block) == 0)]
         if not len(block_ids):
             continue
         scores = store.read("scores", block_ids)
@@ -241,4 +240,4 @@ def _warn_of_low_positives(row_ids: Array, store: Store) -> None:
 
 
 def _has_examples(collator: ContrastiveCollator, task: Task, row_ids: Array, store: Store) -> bool:
-    return collator.uses_examples(kind_of(task)) and bool(store.read("instructed", row_ids).any())
+    return collator.uses_examples(kind_of(task)) and store.count_rows("instructed", row_ids) > 0

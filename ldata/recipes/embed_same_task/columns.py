@@ -23,15 +23,17 @@ Texts are stored uncut, so changing a length tokenises nothing. Each row has:
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from ldata import Ragged, SharedTexts
+from ldata.recipes.embed_same_task.reading.shared_negatives import SharedNegatives
 from ldata.recipes.embed_same_task.records import CLUSTERING, TASK_TYPES, EmbedRecord
 from ldata.recipes.embed_same_task.template import Renderer
-from ldata.store import identities_of
+from ldata.store import Tail, identities_of
 
 NO_TYPE = -1
 _SHUFFLED_ABOVE_CHARACTERS = 100
@@ -61,13 +63,24 @@ def _encode(records: Sequence[EmbedRecord], renderer: Renderer) -> dict[str, Any
     queries = []
     as_passages = []
     passages = []
+    tails: list[Tail | None] = []
+    rendered_pools: dict[tuple[int, bool, str | None], list[str]] = {}
     responses = []
     for record, instruction, is_templated in zip(records, instructions, templated, strict=True):
         passage_format = renderer.query if is_templated else renderer.passage
         passage_instruction = instruction if is_templated else retrieval_instruction
         queries.append([renderer.query.render(instruction, record.query)])
         as_passages.append(passage_format.render(passage_instruction, record.query))
-        passages.append([passage_format.render(passage_instruction, text) for text in record.pos + record.neg])
+        render = partial(passage_format.render, passage_instruction)
+        if isinstance(record.neg, SharedNegatives):
+            key = (id(record.neg.pool), is_templated, passage_instruction)
+            if key not in rendered_pools:
+                rendered_pools[key] = list(map(render, record.neg.pool))
+            passages.append(list(map(render, record.pos)))
+            tails.append(Tail(rendered_pools[key], record.neg.left_out))
+        else:
+            passages.append(list(map(render, record.pos + record.neg)))
+            tails.append(None)
         responses.append([] if instruction is None else list(map(renderer.response, _answers(record))))
 
     query_opening = renderer.query.opening_lengths(instructions)
@@ -76,7 +89,7 @@ def _encode(records: Sequence[EmbedRecord], renderer: Renderer) -> dict[str, Any
     return {
         "query": SharedTexts(queries),
         "_as_passage": identities_of(as_passages),
-        "passages": SharedTexts(passages),
+        "passages": SharedTexts(passages, tails),
         "responses": SharedTexts(responses),
         "positives": np.array([len(record.pos) for record in records], np.int32),
         "negatives": np.array([len(record.neg) for record in records], np.int32),

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -27,9 +27,10 @@ from ldata import (
     hooks_of,
     pipeline_of,
 )
-from ldata.common import SPLITS, Array, check_choice, check_int, check_number, warn
+from ldata.common import SPLITS, Array, check_choice, check_int, check_number, few_of_a_kind, warn
 from ldata.datamodule import Collator, RowView
 from ldata.modeling import RANKING_METRICS, deepest_rank
+from ldata.pipeline import warn_about_unknown_tokens
 from ldata.recipes.embed_same_task.checks import check_clustering, check_collator, check_company, count_tasks
 from ldata.recipes.embed_same_task.clustering.plan import ClusteredPlan, EpochFiles
 from ldata.recipes.embed_same_task.clustering.sampler import ClusteredSampler, describe_clustering
@@ -48,11 +49,13 @@ from ldata.recipes.embed_same_task.loss_names import COSINE_MSE, INFONCE, LOSSES
 from ldata.recipes.embed_same_task.reading import recognition
 from ldata.recipes.embed_same_task.reading.grades import read_row, reading_for
 from ldata.recipes.embed_same_task.reading.labelled_texts import LABELS_AS
+from ldata.recipes.embed_same_task.reading.shared_negatives import is_shared
 from ldata.recipes.embed_same_task.records import FIELDS, EmbedRecord, parse_record
 from ldata.recipes.embed_same_task.saved_settings import SavedSettings
 from ldata.recipes.embed_same_task.tasks import (
     EmbedTaskOptions,
     GroupSizes,
+    RowFacts,
     describe_task,
     first_instruction,
     kind_of,
@@ -270,11 +273,15 @@ class EmbedSameTaskDataModule(DataModule):
             adapt=self.__adapt,
             adapt_settings=adapt_settings,
             describe_row=recognition.describe,
+            text_fields=("query", "pos", "neg", "text"),
             columns_across_records=("instruction",),
         )
 
     def parse(self, row: Row) -> EmbedRecord:
-        return parse_record(read_row(row, reading_for(self.__loss), self.__positive_score))
+        record = parse_record(read_row(row, reading_for(self.__loss), self.__positive_score))
+        if is_shared(record.neg) and type(self).encode is not EmbedSameTaskDataModule.encode:
+            return replace(record, neg=list(record.neg))  # since a subclass may change the list
+        return record
 
     def split_key(self, record: EmbedRecord) -> str:
         return " ".join(record.query.casefold().split())
@@ -310,17 +317,17 @@ class EmbedSameTaskDataModule(DataModule):
         prompted = [name for name in options if options[name].prompt is not None]
         if prompted and not self.__renderer.template.use_prompts:
             warn(f"data.tasks.{prompted[0]}.prompt is not used under data.use_prompts=false or data.query_prefix.")
-        facts, sizes = read_row_facts(store), self.__group_sizes
-        tasks = []
-        for name, own in options.items():
-            loss = own.loss or self.__loss
-            if own.top_grade is not None and loss != COSINE_MSE:
-                raise UserError(f"data.tasks.{name}.top_grade is for {COSINE_MSE}, and the loss is {loss}. Remove it.")
-            if loss == INFONCE:
-                tasks.append(describe_task(name, facts[name], store, own, sizes, self.__renderer))
-            else:
-                tasks.append(describe_scored_task(name, loss, facts[name], store, own, sizes, self.__renderer))
-        return tasks
+        facts = read_row_facts(store)
+        with few_of_a_kind():
+            return [self.__make_task(name, own, facts[name], store) for name, own in options.items()]
+
+    def __make_task(self, name: str, own: EmbedTaskOptions, facts: RowFacts, store: Store) -> Task:
+        loss = own.loss or self.__loss
+        if own.top_grade is not None and loss != COSINE_MSE:
+            raise UserError(f"data.tasks.{name}.top_grade is for {COSINE_MSE}, and the loss is {loss}. Remove it.")
+        if loss == INFONCE:
+            return describe_task(name, facts, store, own, self.__group_sizes, self.__renderer)
+        return describe_scored_task(name, loss, facts, store, own, self.__group_sizes, self.__renderer)
 
     @hook
     def evaluation_spec(self) -> EvaluationSpec:
@@ -339,6 +346,7 @@ class EmbedSameTaskDataModule(DataModule):
     @hook
     def check_plans(self, prepared: Prepared, plans: Mapping[str, BasePlan]) -> None:
         check_company(plans)
+        warn_about_unknown_tokens(prepared.store, self.tokenizer, ("query", "passages"))
         if isinstance(self.sampler, ClusteredSampler):
             check_clustering(self.sampler, plans["train"])
         if isinstance(self.collator, ContrastiveCollator):

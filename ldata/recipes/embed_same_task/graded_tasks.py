@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ldata import Task, UserError
-from ldata.common import Array, blocks
 from ldata.recipes.embed_same_task.loss_names import COSINE_MSE, MARGIN_MSE
 from ldata.recipes.embed_same_task.records import TASK_TYPES
-from ldata.recipes.embed_same_task.tasks import EmbedKind, EmbedTaskOptions, GroupSizes, RowFacts
+from ldata.recipes.embed_same_task.tasks import EmbedKind, EmbedTaskOptions, GroupSizes, RowFacts, row_blocks
 from ldata.recipes.embed_same_task.template import Renderer
 from ldata.store import Store, StoredInput
 
@@ -79,12 +78,11 @@ def _top_grade(name: str, scores: _ScoreFacts) -> float:
 
 
 def _score_facts(store: Store, inputs: Sequence[StoredInput]) -> _ScoreFacts:
-    row_ids: Array = np.concatenate([stored.row_ids for stored in inputs])
     lowest, highest, most_passages = np.inf, -np.inf, 0
-    for block in blocks(len(row_ids)):
-        scores = store.read("scores", row_ids[block])
+    for row_ids in row_blocks(store, inputs):
+        scores = store.read("scores", row_ids)
         if not scores.lengths.all():
-            return _ScoreFacts(0, 0, 0, unscored_row=int(row_ids[block][scores.lengths.argmin()]))
+            return _ScoreFacts(0, 0, 0, unscored_row=int(row_ids[scores.lengths.argmin()]))
         lowest, highest = min(lowest, float(scores.flat().min())), max(highest, float(scores.flat().max()))
         most_passages = max(most_passages, int(scores.lengths.max()))
     return _ScoreFacts(lowest, highest, most_passages, unscored_row=-1)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ldata import Prepared, Ragged
-from ldata.common import SPLITS, Array, blocks
+from ldata.common import SPLITS, Array, grouped_by_key
 from ldata.store import DerivedCache, Store
 
 
@@ -69,25 +69,35 @@ class KnownPositives:
 
     def _index_repeated_queries(self, tasks: Iterable[Array]) -> list[Array]:
         """Returns the sorted identities of the repeated queries, and then their positives as a `Ragged`'s arrays."""
-        no_ids = np.empty(0, np.int64)  # since a split may have no task at all
-        row_ids = np.concatenate([no_ids, *tasks])
-        queries = np.concatenate([no_ids, *(self._read_queries(row_ids[block]) for block in blocks(len(row_ids)))])
+        tasks = list(tasks)
+        row_blocks = (block for row_ids in tasks for block in self._store.blocks(row_ids))
+        with_queries = ((self._read_queries(block).view(np.uint64), block) for block in row_blocks)
+        groups = grouped_by_key(with_queries, sum(map(len, tasks)))
+        indexed = [self._index_group(queries.view(np.int64), row_ids) for queries, row_ids in groups]
+        queries = np.concatenate([queries for queries, _ in indexed])
+        order = np.argsort(queries)
+        by_query = Ragged.stack([positives for _, positives in indexed]).take(order)
+        return [queries[order], by_query.values, by_query.starts, by_query.lengths]
+
+    def _index_group(self, queries: Array, row_ids: Array) -> tuple[Array, Ragged]:
+        """Returns the queries that stand in several of those rows, and the distinct positives of each."""
         distinct, query_of_row, row_counts = np.unique(queries, return_inverse=True, return_counts=True)
         is_repeated = row_counts > 1
         repeated_rows = np.flatnonzero(is_repeated[query_of_row])
-
-        positives = self._read_positives(row_ids[repeated_rows])
+        parts = [self._read_positives(block) for block in self._store.blocks(row_ids[repeated_rows])]
+        if not parts:
+            return distinct[:0], Ragged.from_lengths(distinct[:0], [])
+        positives = Ragged.stack(parts)
         query_of_positive = query_of_row[repeated_rows].repeat(positives.lengths)
         pairs = np.unique(np.stack([query_of_positive, positives.flat()], axis=1), axis=0)  # sorted by query
         positive_counts = np.bincount(pairs[:, 0], minlength=len(distinct))
-        by_query = Ragged.from_lengths(pairs[:, 1].copy(), positive_counts[is_repeated])
-        return [distinct[is_repeated], by_query.values, by_query.starts, by_query.lengths]
+        return distinct[is_repeated], Ragged.from_lengths(pairs[:, 1].copy(), positive_counts[is_repeated])
 
     def _read_queries(self, row_ids: Array) -> Array:
         return self._store.texts.identities(self._store.read("query", row_ids).flat())
 
     def _read_positives(self, row_ids: Array) -> Ragged:
-        references = self._store.read("passages", row_ids).head(self._store.read("positives", row_ids))
+        references = self._store.read("passages", row_ids, first=self._store.read("positives", row_ids))
         return Ragged.from_lengths(self._store.texts.identities(references.flat()), references.lengths)
 
 

@@ -1,9 +1,11 @@
 """The record of this recipe: one query with its passages, as read from a row."""
 
 from dataclasses import dataclass
+from difflib import get_close_matches
 
 from ldata import BadRow
-from ldata.sources import Row, fields
+from ldata.recipes.embed_same_task.reading.shared_negatives import is_shared
+from ldata.sources import Row, column_override, fields, plain_column_name
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def parse_record(row: Row) -> EmbedRecord:
     """Returns the record of a row that has `query` and `pos`. Raises `BadRow` if a field is missing or invalid."""
     query = fields.text(row, "query")
     pos = fields.texts(row, "pos")
-    neg = fields.optional_texts(row, "neg")
+    neg = row["neg"] if is_shared(row.get("neg")) else fields.optional_texts(row, "neg")
     task_type = _task_type(row)
     if task_type and not task_type.in_batch_negatives and not neg:
         raise BadRow(
@@ -102,9 +104,22 @@ def _teacher_scores(row: Row, passages: dict[str, list[str]]) -> list[float]:
         return []
     for side in passages:
         if len(scores[side]) != len(passages[side]):
+            if near_miss := _near_miss(row, f"{side}_scores"):
+                raise BadRow(
+                    f"field '{side}_scores' is missing. If the column {near_miss!r} is that, set "
+                    f"{column_override(f'{side}_scores', near_miss)}.",
+                    "wrong_score_count",
+                )
             raise BadRow(
                 f"field '{side}_scores' has {len(scores[side])} scores for the {len(passages[side])} texts of "
                 f"'{side}'. Give one score for every text of 'pos' and 'neg', or none at all.",
                 "wrong_score_count",
             )
     return scores["pos"] + scores["neg"]
+
+
+def _near_miss(row: Row, field: str) -> str | None:
+    """Returns the column whose name is almost that of a field which the row lacks, if there is one."""
+    others = {plain_column_name(name): name for name in row if name not in FIELDS and field not in row}
+    close = get_close_matches(field, others, n=1, cutoff=0.75)
+    return others[close[0]] if close else None

@@ -1,7 +1,7 @@
 """Works out each task's settings from its rows, its name and the options. None of them is stored."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,10 +16,12 @@ from ldata.recipes.embed_same_task.reading.grades import READING, reading_for
 from ldata.recipes.embed_same_task.records import CLASS, NORMAL, ONLY_1NEG, TASK_TYPES, TaskType
 from ldata.recipes.embed_same_task.template import Renderer
 from ldata.sampling import TaskOptions
-from ldata.sources import Input
+from ldata.sources import Input, column_override, plain_column_name
 from ldata.store import Store, StoredInput
 
 _NO_IN_BATCH = "no_in_batch_neg"
+_FACT_COLUMNS = ("negatives", "batch_size", "train_group_size", "type")
+_LIKE_SCORES = re.compile(r"(pos|neg)(itive|ative)?s?_(score|logit)s?")
 _LIKE_NEGATIVES = re.compile("negative|hard_neg|^negs$", re.IGNORECASE)
 
 
@@ -159,7 +161,7 @@ def describe_task(
     """Returns the task with its settings. Raises `UserError` if one of its queries would have no negative at all."""
     inputs = store.tasks[name]
     task_type = TASK_TYPES[facts.type]
-    _warn_of_surprises(name, facts, inputs, options)
+    _warn_of_surprises(name, facts, store, options)
     group_size = _group_size(task_type, facts, options, sizes)
     in_batch_negatives = _has_in_batch_negatives(task_type, inputs, options)
 
@@ -195,11 +197,17 @@ def first_instruction(store: Store, task: Task) -> str | None:
     return store.read("instruction", np.array([first_row]))[0] or None
 
 
-def _warn_of_surprises(name: str, facts: RowFacts, inputs: Sequence[StoredInput], options: EmbedTaskOptions) -> None:
+def _warn_of_surprises(name: str, facts: RowFacts, store: Store, options: EmbedTaskOptions) -> None:
     """Warns where the rows of a task are not taken as their author may expect."""
+    inputs = store.tasks[name]
     unread = [column for stored in inputs for column in stored.manifest.columns if _LIKE_NEGATIVES.search(column)]
     if unread and not facts.most_negatives:
         warn(f"Task {name} has no negatives. If its column {unread[0]!r} holds them, set data.source.columns.neg.")
+    columns = {plain_column_name(column): column for stored in inputs for column in stored.manifest.columns}
+    near_misses = [name for name in columns if _LIKE_SCORES.fullmatch(name) and f"{name[:3]}_scores" not in columns]
+    if near_misses and not store.read("scored", next(row_blocks(store, inputs))).any():
+        overrides = [column_override(f"{name[:3]}_scores", columns[name]) for name in near_misses]
+        warn(f"Task {name} has no teacher scores. If its columns hold them, set {' '.join(overrides)}.")
     if facts.batch_size and not options.batch_size:
         warn(
             f"Task {name} takes a batch size of {facts.batch_size}, over all ranks, from its rows rather than from "
@@ -236,48 +244,56 @@ def _is_named_no_in_batch(item: Input) -> bool:
 
 
 def _row_facts(store: Store, inputs: Sequence[StoredInput]) -> RowFacts:
-    row_ids = np.concatenate([stored.row_ids for stored in inputs])
-    negatives = store.read("negatives", row_ids)
-    batch_size = _setting_in_rows(store, row_ids, "batch_size")
-    group_size = _setting_in_rows(store, row_ids, "train_group_size")
-    type_index, is_typed = _task_type(store, row_ids)
+    first_rows = {column: _first_row_by_value(store, inputs, column) for column in _FACT_COLUMNS}
+    batch_size = _setting_in_rows(store, first_rows["batch_size"], "batch_size")
+    group_size = _setting_in_rows(store, first_rows["train_group_size"], "train_group_size")
+    negatives = first_rows["negatives"]
     return RowFacts(
-        type=type_index,
-        is_typed=is_typed,
+        type=_task_type(store, first_rows["type"]),
+        is_typed=list(first_rows["type"]) != [NO_TYPE],
         batch_size=batch_size,
         group_size=group_size,
-        most_negatives=int(negatives.max()),
-        fewest_negatives=int(negatives.min()),
-        row_with_fewest=int(row_ids[negatives.argmin()]),
+        most_negatives=max(negatives),
+        fewest_negatives=min(negatives),
+        row_with_fewest=negatives[min(negatives)],
     )
 
 
-def _task_type(store: Store, row_ids: Array) -> tuple[int, bool]:
-    """Returns the index of the type that all rows share, and whether any of them names it."""
-    stated_types = store.read("type", row_ids)
-    types = np.where(stated_types == NO_TYPE, TASK_TYPES.index(NORMAL), stated_types)
-    differing = np.flatnonzero(types != types[0])
-    if len(differing):
-        row = differing[0]
-        raise UserError(
-            f"{store.place(row_ids[row])}: field 'type' makes this row {TASK_TYPES[types[row]].name}, but "
-            f"the task starts as {TASK_TYPES[types[0]].name}. Give each type a file of its own."
-        )
-    return int(types[0]), bool((stated_types != NO_TYPE).any())
+def row_blocks(store: Store, inputs: Sequence[StoredInput]) -> Iterator[Array]:
+    """Yields the ids of all rows of the inputs, in blocks."""
+    for stored in inputs:
+        yield from store.blocks(range(stored.rows.start, stored.rows.stop))
 
 
-def _setting_in_rows(store: Store, row_ids: Array, column: str) -> int | None:
+def _first_row_by_value(store: Store, inputs: Sequence[StoredInput], column: str) -> dict[int, int]:
+    """Returns each value that a column of numbers has, with the id of the first row that has it, in that order."""
+    first_rows: dict[int, int] = {}
+    for row_ids in row_blocks(store, inputs):
+        values = store.read(column, row_ids)
+        for index in np.sort(np.unique(values, return_index=True)[1]).tolist():
+            first_rows.setdefault(int(values[index]), int(row_ids[index]))
+    return first_rows
+
+
+def _task_type(store: Store, first_rows: Mapping[int, int]) -> int:
+    """Returns the index of the type that all rows share, given the first row that states each."""
+    types = [(NORMAL if index == NO_TYPE else TASK_TYPES[index], row_id) for index, row_id in first_rows.items()]
+    first_type, _ = types[0]
+    for task_type, row_id in types:
+        if task_type != first_type:
+            raise UserError(
+                f"{store.place(row_id)}: field 'type' makes this row {task_type.name}, but "
+                f"the task starts as {first_type.name}. Give each type a file of its own."
+            )
+    return TASK_TYPES.index(first_type)
+
+
+def _setting_in_rows(store: Store, first_rows: Mapping[int, int], column: str) -> int | None:
     """Returns a setting of the whole task that is written in one or more of its rows, or None if it is in none."""
-    values = store.read(column, row_ids)
-    rows_with_value = np.flatnonzero(values)
-    if not len(rows_with_value):
-        return None
-    first_value = values[rows_with_value[0]]
-    differing = rows_with_value[values[rows_with_value] != first_value]
-    if len(differing):
-        row = differing[0]
+    values = [value for value in first_rows if value]
+    if len(values) > 1:
         raise UserError(
-            f"{store.place(row_ids[row])}: field {column!r} is {values[row]}, but an earlier row of the "
-            f"task says {first_value}. Keep one value for each file."
+            f"{store.place(first_rows[values[1]])}: field {column!r} is {values[1]}, but an earlier row of the "
+            f"task says {values[0]}. Keep one value for each file."
         )
-    return int(first_value)
+    return values[0] if values else None

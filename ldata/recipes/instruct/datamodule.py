@@ -199,6 +199,7 @@ class InstructDataModule(DataModule):
             reads_text_files="if_no_records" if self.__version() > 1 else False,
             drops_null_padding=self.__version() > 1,
             describe_row=self.__describe_row,
+            text_fields=("instruction", "prompt", "question", "input", "output", "completion", "answer", "text"),
             advice_for_dropped={"no_label": "Raise data.max_length."},
         )
 

@@ -120,6 +120,12 @@ def parse_row(row: Row, columns: Sequence[str], read: ReadTurn = read_turn) -> C
     if answer_column and question_column:
         return _instruction(row, system_turns, question_column, _references(row, answer_column))
 
+    if _holds_turns(row.get("chosen")):
+        raise BadRow(
+            "it is a pair of preferences. To train on its better side, set data.source.columns.messages=chosen, or "
+            "where that lacks the prompt's turns, data.source.columns.completion=chosen.",
+            "missing_output",
+        )
     if columns and not question_column:
         question_column = columns[0]
     needs = "messages, conversations, text, or an instruction (or prompt, question or input) with an output"

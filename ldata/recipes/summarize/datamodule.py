@@ -27,7 +27,7 @@ from ldata import (
 )
 from ldata.common import SPLITS, Array, check_choice, check_flag, check_int, digest_of, warn
 from ldata.datamodule import Collator, RowView
-from ldata.pipeline import warn_about_spelled_tokens
+from ldata.pipeline import warn_about_spelled_tokens, warn_about_unknown_tokens
 from ldata.recipes.summarize.collator import BatchShape, FixedLengthCollator, SummarizeBatch
 from ldata.recipes.summarize.columns import SummaryEncoder
 from ldata.recipes.summarize.news import STYLES
@@ -102,6 +102,7 @@ class SummarizeDataModule(DataModule):
             known_columns=(*KNOWN_COLUMNS, *self.fields),
             reads_text_files=self.__reader.news is not None,
             describe_row=self.__reader.describe,
+            text_fields=("document", "reference"),
         )
 
     def parse(self, row: Row) -> SummaryRecord:
@@ -152,6 +153,7 @@ class SummarizeDataModule(DataModule):
     def check_plans(self, prepared: Prepared, plans: Mapping[str, BasePlan]) -> None:
         advice = "If the token is meant, remove it from the rows: data.response.truncate_token ends each reference."
         warn_about_spelled_tokens(prepared.store, self.tokenizer, "reference", advice)
+        warn_about_unknown_tokens(prepared.store, self.tokenizer, ("context", "reference"))
 
     @hook
     def checkpoint_settings(self, settings: dict[str, Any]) -> dict[str, Any]:

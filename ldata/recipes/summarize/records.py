@@ -1,13 +1,13 @@
 """Reads a text and its summaries from a raw row."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
 from ldata import BadRow
 from ldata.recipes.summarize import news
 from ldata.recipes.summarize.options import DOCUMENT, REFERENCE, QueryOptions, ResponseOptions
-from ldata.sources import Row, choose_column, fields, list_columns, mapped_fields, plain_column_name, unknown_shape
+from ldata.sources import Row, choose_column, fields, list_columns, mapped_columns, plain_column_name, unknown_shape
 
 # The columns that may hold the document, in tiers. The first tier that a row has any of is taken.
 _DOCUMENTS = (
@@ -34,7 +34,7 @@ class SummaryRecord:
 
     values: dict[str, str]
     references: list[str]
-    extra_fields: dict[str, Any]
+    extra_fields: dict[str, Any] = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class RowReader:
             references = [text.strip() for text in references]
 
         # A row keeps a mapped column under its own name too.
-        reference_names = (columns[REFERENCE], plain_column_name(mapped_fields(row).get(REFERENCE)))
+        reference_names = (columns[REFERENCE], *map(plain_column_name, mapped_columns(row, REFERENCE)))
         extra_fields = {name: value for name, value in row.items() if plain_column_name(name) not in reference_names}
         return SummaryRecord(values, references, extra_fields)
 

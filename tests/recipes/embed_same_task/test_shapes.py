@@ -245,7 +245,7 @@ def test_ids_are_joined_or_refused(tmp_path, row):
         ([["a", "b", "contradiction"]], {}, "low_score"),
         ([{"query": "q", "answer": "a", "context": "c"}], {}, r"\['answer', 'context'\].*columns.pos=answer"),
         (
-            [{"url": "u", "Frage A": "q", "antwort": "a"}],
+            [{"url": "u", "Frage A": "Wer war es?", "antwort": "Der Gärtner."}],
             {},
             "'data.source.columns.query=\"Frage A\"' data.source.columns.pos=antwort",
         ),

@@ -57,7 +57,7 @@ class RowVectors:
 
     def __call__(self, row_ids: Array, kind: EmbedKind) -> Array:
         """Returns float32 [rows, width]."""
-        positives = self.store.read("passages", row_ids).head(1).flat()
+        positives = self.store.read("passages", row_ids, first=1).flat()
         identities = self.store.texts.identities(positives)
         _, firsts, positive_of_row = np.unique(identities, return_index=True, return_inverse=True)
         vectors = self._directions(self._queries(row_ids, kind))

@@ -6,7 +6,7 @@ either states a query's positives and negatives, or is a judgement, which grades
 
 import json
 import re
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
@@ -50,6 +50,11 @@ _TABLE_TEXT_TIERS = [(name,) for name in _TABLE_TEXTS]  # a tier each, so that a
 KNOWN_COLUMNS = (*_TABLE_IDS, *_TABLE_TEXTS, *_JUDGED_IDS, *_POSITIVE_IDS, *_NEGATIVE_IDS)
 
 _ROLES = {"corpus": re.compile("corpus|collection|passages|documents", re.I), "queries": re.compile("queries", re.I)}
+_USUAL_COLUMNS = {
+    "qrels": {3: "query_id,doc_id,score", 4: "query_id,iteration,doc_id,score"},
+    _ROLES["corpus"].pattern: {2: "id,text"},
+    _ROLES["queries"].pattern: {2: "id,text"},
+}
 _QRELS = re.compile(r"[/_.-]qrels(?=$|[/_.-])", re.IGNORECASE)
 
 
@@ -100,6 +105,18 @@ def role_of(item: Input, row: Row) -> str | None:
         for role, pattern in _ROLES.items():
             if pattern.search(name):
                 return role
+    return None
+
+
+def options_without_header(item: Input) -> str | None:
+    """Returns the entry of `data.source.files` that usually suits a file of that name and width, if one does."""
+    folder_and_name = PurePosixPath(item.full_name).parts[-2:]
+    for name in reversed(folder_and_name):
+        for pattern, names_by_width in _USUAL_COLUMNS.items():
+            match = re.search(pattern, name, re.IGNORECASE)
+            if match and len(item.header) in names_by_width:
+                key = match[0] if name == folder_and_name[-1] else name
+                return f"{key}.column_names=[{names_by_width[len(item.header)]}]"
     return None
 
 
@@ -314,7 +331,7 @@ def _with_texts(ids: _Ids, queries: DiskMap, corpus: DiskMap) -> Row | BadRow:
 
 
 def _read_texts(
-    tables: Sequence[Input], texts: DiskMap, wanted_ids: Container[str] | None, text_column: str | None = None
+    tables: Sequence[Input], texts: DiskMap, wanted_ids: DiskMap | None, text_column: str | None = None
 ) -> None:
     """Adds the tables' texts to `texts`, by their ids: those of `wanted_ids`, or all if that is None."""
     for _ in _new_texts(tables, texts, wanted_ids, text_column):
@@ -322,7 +339,7 @@ def _read_texts(
 
 
 def _new_texts(
-    tables: Sequence[Input], texts: DiskMap, wanted_ids: Container[str] | None, text_column: str | None
+    tables: Sequence[Input], texts: DiskMap, wanted_ids: DiskMap | None, text_column: str | None
 ) -> Iterator[tuple[str, str]]:
     """Does what `_read_texts` does, and yields each id and text that it adds. Blank texts are left out."""
     for table in tables:

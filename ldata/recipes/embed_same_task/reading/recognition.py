@@ -4,20 +4,22 @@ Most inputs can be read row by row, as in `shapes`. Scored pairs, labelled texts
 depends on others. Each of those is wrapped in an input that reads it as a whole.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from itertools import chain
 
-from ldata import BadRow
-from ldata.common import warn
+from ldata import BadRow, UserError
+from ldata.common import few_of_a_kind, some, warn
 from ldata.recipes.embed_same_task.reading import grades, joins, shapes
 from ldata.recipes.embed_same_task.reading.labelled_texts import LABELLED, LABELS, TEXTS, LabelledTexts, label_columns
 from ldata.recipes.embed_same_task.reading.scored_pairs import ScoredPairs
 from ldata.recipes.embed_same_task.records import CLASS, FIELDS
-from ldata.sources import ColumnMap, Input, Row, WithFields, column_override, fields, mapped_fields
+from ldata.sources import ColumnMap, Input, Row, WithFields, column_override, fields, has_no_header, mapped_fields
 
 KNOWN_COLUMNS = (*FIELDS, *shapes.KNOWN_COLUMNS, *joins.KNOWN_COLUMNS, *chain(*TEXTS, *LABELS))
 
 
+@few_of_a_kind()
 def adapt(
     inputs: Sequence[Input],
     columns: ColumnMap,
@@ -38,10 +40,13 @@ def adapt(
     first_rows = [item.first_row(columns) for item in inputs]
     with_kinds = [(item, _kind(item, row)) for item, row in zip(inputs, first_rows, strict=True)]
     tables = [(item, kind) for item, kind in with_kinds if kind in ("corpus", "queries")]
+    _refuse_ids_without_header(with_kinds, first_rows)
+    by_task_and_kind = defaultdict(list)
+    for item, kind in with_kinds:
+        by_task_and_kind[item.task, kind].append(item)
 
     def other_splits(item: Input, kind: str) -> tuple[Input, ...]:
-        same_kind = [other for other, other_kind in with_kinds if other_kind == kind]
-        return tuple(other for other in same_kind if other.task == item.task and other is not item)
+        return tuple(other for other in by_task_and_kind[item.task, kind] if other is not item)
 
     adapted: list[Input] = []
     for (item, kind), first_row in zip(with_kinds, first_rows, strict=True):
@@ -51,9 +56,13 @@ def adapt(
         elif kind == "scored":
             adapted.append(ScoredPairs.of(item, others=other_splits(item, kind), positive_score=positive_score))
         elif kind == "labelled":
-            adapted.append(LabelledTexts.of(item, others=other_splits(item, kind), labels_as=labels_as))
+            others = other_splits(item, kind)
+            adapted.append(LabelledTexts.of(item, others=others, labels_as=labels_as, columns=columns))
         elif kind == "ids":
-            joined = joins.join(item, tables, positive_score, columns.mapped.get("text"))
+            text_column = columns.mapped.get("text")
+            if not isinstance(text_column, str | None):
+                raise UserError("data.source.columns.text is a list, and a passage has one text. Name one column.")
+            joined = joins.join(item, tables, positive_score, text_column)
             adapted.append(item if joined is None else joined)
         elif finds_candidates and grades.holds_candidates(first_row) and reading_of(item.task) == grades.MATCHES:
             adapted.append(WithFields.of(item, values={grades.CANDIDATES: True}))
@@ -100,6 +109,18 @@ def _kind(item: Input, first_row: Row) -> str | None:
     if not shape.states_positive and not shape.neg:
         _warn_of_possible_score(item, first_row, shape)
     return None
+
+
+def _refuse_ids_without_header(with_kinds: Sequence[tuple[Input, str | None]], first_rows: Sequence[Row]) -> None:
+    """Names the files of a retrieval set that lack a header, since the files that they go with would be blamed."""
+    entries = {}
+    for (item, kind), row in zip(with_kinds, first_rows, strict=True):
+        lacks_header = kind is None and has_no_header(row) and set(row).isdisjoint(KNOWN_COLUMNS)
+        if lacks_header and (entry := joins.options_without_header(item)):
+            entries[item.origin] = entry
+    if entries:
+        overrides = " ".join(f"'data.source.files.{entry}'" for entry in dict.fromkeys(entries.values()))
+        raise UserError(f"These files have no header: {some(list(entries))}. Name their columns, as in {overrides}.")
 
 
 def _warn_of_numbered_classes(item: Input, row: Row) -> None:

@@ -1,14 +1,15 @@
 """Reads pairs of texts with a score or a label. What counts as a match depends on the scale of the whole task."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
 from ldata import BadRow, UnwantedRow, UserError
+from ldata.common import DiskMap
 from ldata.recipes.embed_same_task.reading.shapes import JUDGED, Shape, is_negative, passages, shape_of, verdict
+from ldata.recipes.embed_same_task.reading.shared_negatives import negatives_from
 from ldata.sources import (
     Advance,
     ColumnMap,
@@ -24,6 +25,8 @@ from ldata.sources import (
 )
 
 _MATCHING_SHARE = 0.8  # of a scale's top: STS's 4 of 5, "mostly equivalent"
+_MOST_BYTES = 64 << 20
+_ENTRY_BYTES = 300  # that Python takes to hold a text, beside its characters
 
 
 class _Pair(NamedTuple):
@@ -53,17 +56,15 @@ class ScoredPairs(DerivedInput):
 
     def mapped_rows(self, part: Part, advance: Advance, columns: ColumnMap) -> NumberedRows:
         threshold = self._infer_threshold(columns) if self.positive_score is None else self.positive_score
-        negatives = self._negatives_of_matched_queries(columns, threshold)
-        for number, pair in _pairs(self.inner, columns, advance):
-            if isinstance(pair, BadRow):
-                yield number, pair
-            elif pair.score >= threshold:
-                yield number, pair.row | {JUDGED: (pair.column, threshold), "neg": list(negatives.get(pair.query, ()))}
-            elif pair.passage in negatives.get(pair.query, ()):
-                yield number, UnwantedRow("it is no match, and serves as a negative of its query.", "used_as_negative")
-            else:
-                reason = f"its {pair.column} is no match's, which starts at {threshold:g}."
-                yield number, UnwantedRow(reason, "low_score")
+        with DiskMap() as low_passages, DiskMap() as matches:
+            for _, pair in _pairs(self.inner, columns):
+                if isinstance(pair, _Pair) and pair.score >= threshold:
+                    matches.add([(pair.query, pair.passage)])
+                elif isinstance(pair, _Pair) and is_negative(pair.score, threshold):
+                    low_passages.add([(pair.query, pair.passage)])
+            negatives = _Negatives(low_passages, matches)
+            for number, pair in _pairs(self.inner, columns, advance):
+                yield number, pair if isinstance(pair, BadRow) else _judged(pair, threshold, negatives)
 
     def pairs(self, columns: ColumnMap) -> Iterator[tuple[int, _Pair | BadRow]]:
         """Yields every numbered pair with its score, whether it matches or not."""
@@ -71,19 +72,6 @@ class ScoredPairs(DerivedInput):
 
     def settings(self) -> Any:
         return self.positive_score
-
-    def _negatives_of_matched_queries(self, columns: ColumnMap, threshold: float) -> dict[str, dict[str, None]]:
-        """Returns the negatives of the queries that have a match, as ordered sets. A match is never among them."""
-        negatives: dict[str, dict[str, None]] = defaultdict(dict)
-        for _, pair in _pairs(self.inner, columns):
-            if isinstance(pair, _Pair) and is_negative(pair.score, threshold):
-                negatives[pair.query][pair.passage] = None
-        of_matched = {}
-        for _, pair in _pairs(self.inner, columns):
-            if isinstance(pair, _Pair) and pair.score >= threshold and pair.query in negatives:
-                negatives[pair.query].pop(pair.passage, None)
-                of_matched[pair.query] = negatives[pair.query]
-        return of_matched
 
     def _infer_threshold(self, columns: ColumnMap) -> float:
         """Returns the least score of a match on a scale that ends at 1 or at 5. Raises `UserError` on any other."""
@@ -108,6 +96,43 @@ class ScoredPairs(DerivedInput):
             f"Set data.positive_score to the least score of a match; or, if every pair is one, ignore the column with "
             f"data.source.columns.{column}=null."
         )
+
+
+class _Negatives:
+    """Gives the negatives of a query, and keeps those of recent queries in memory for their other rows.
+
+    Args:
+        low_passages: By query, the passages that score as negatives.
+        matches: By query, the passages that match it.
+    """
+
+    def __init__(self, low_passages: DiskMap, matches: DiskMap) -> None:
+        self._low_passages = low_passages
+        self._matches = matches
+        self._recent: dict[str, tuple[list[str], set[str]]] = {}
+        self._bytes = 0
+
+    def of(self, query: str) -> tuple[list[str], set[str]]:
+        """Returns them as a list and as a set. A match is never among them, and a query without one has none."""
+        if query not in self._recent:
+            if self._bytes > _MOST_BYTES:
+                self._recent.clear()
+                self._bytes = 0
+            matches = set(self._matches.all(query))
+            low_passages = dict.fromkeys(self._low_passages.all(query) if matches else ())
+            negatives = [passage for passage in low_passages if passage not in matches]
+            self._recent[query] = negatives_from(negatives), set(negatives)
+            self._bytes += sum(len(text) + _ENTRY_BYTES for text in (query, *negatives))
+        return self._recent[query]
+
+
+def _judged(pair: _Pair, threshold: float, negatives: _Negatives) -> Row | BadRow:
+    in_order, as_set = negatives.of(pair.query)
+    if pair.score >= threshold:
+        return pair.row | {JUDGED: (pair.column, threshold), "neg": in_order}
+    if pair.passage in as_set:
+        return UnwantedRow("it is no match, and serves as a negative of its query.", "used_as_negative")
+    return UnwantedRow(f"its {pair.column} is no match's, which starts at {threshold:g}.", "low_score")
 
 
 def _pairs(item: Input, columns: ColumnMap, advance: Advance = unreported) -> Iterator[tuple[int, _Pair | BadRow]]:

@@ -10,6 +10,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from ldata import BadRow, UnwantedRow
+from ldata.recipes.embed_same_task.reading.shared_negatives import is_shared
 from ldata.sources import (
     Row,
     choose_column,
@@ -128,8 +129,11 @@ def as_query_pos_neg(row: Row, positive_score: float | None) -> Row:
         raise UnwantedRow("its paragraph is marked as not answering it.", "unanswerable")
     query = fields.text(row, shape.query)
     pos = fields.texts({shape.pos: passages(row[shape.pos])}, shape.pos)
-    neg = [text for name in shape.neg for text in fields.optional_texts({name: passages(row[name])}, name)]
-    if shape.pos not in _ANSWERS and are_ids(query, pos + neg):
+    if is_shared(row.get("neg")):
+        neg = row["neg"]
+    else:
+        neg = [text for name in shape.neg for text in fields.optional_texts({name: passages(row[name])}, name)]
+    if shape.pos not in _ANSWERS and _ID.fullmatch(pos[0]) and are_ids(query, pos + neg):
         raise _ids_without_texts(row)
     needs_label = neg and not shape.states_positive and JUDGED not in row
     if needs_label and any(means_no_match(row[name]) for name in score_columns(row)):
@@ -278,7 +282,18 @@ def _unreadable(row: Row, shape: Shape) -> BadRow:
     texts = [value for value in row.values() if isinstance(value, str) and not _ID.fullmatch(value)]
     if len(texts) < 2 and any(name == "qid" or _PASSAGE_IDS.fullmatch(plain_column_name(name)) for name in row):
         return _ids_without_texts(row)
-    return unknown_shape(row, "a query and a positive, or a text and a label", {"query": shape.query, "pos": shape.pos})
+    if shape.pos is None and {"_id", "id"} & set(row) and set(row) <= {"_id", "id", "title", "text", "metadata"}:
+        return BadRow(
+            "it has an id and a text, as a corpus or a file of queries has, and no file of judgements was read beside "
+            "it. Add one. For TREC's, set 'data.source.files.qrels={format: csv, delimiter: space, column_names: "
+            "[query_id,iteration,doc_id,score]}'.",
+            "missing_query",
+        )
+    needs = "a query and a positive, or a text and a label"
+    has_one_text = sum(len(text.split()) > 1 for text in texts) == 1
+    if "label" in row and has_one_text and shape.query is None and shape.pos is None:
+        return unknown_shape(row, needs, {"text": None, "label": "label"})
+    return unknown_shape(row, needs, {"query": shape.query, "pos": shape.pos})
 
 
 def _ids_without_texts(row: Row) -> BadRow:
