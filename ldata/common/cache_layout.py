@@ -4,7 +4,7 @@
     downloads/              copies of remote objects
     sources/                the inputs that each source last held
     stores/KEY/             the prepared data of one encoding
-    stores/KEY/derived/     results of passes over all rows of that store
+    stores/KEY/derived/     results of passes over all rows of that store; a `ResultStore` has nothing else
 
 These names are part of the store's format. Jobs of different releases may share a cache, so those of the locks are too.
 """

@@ -77,6 +77,11 @@ class DerivedCache:
             warn(message)
         return entry["result"]
 
+    def forget(self, key: Any) -> None:
+        """Removes the result that is kept under that key, if there is one."""
+        if self.folder is not None:
+            self._path(self.folder, key).unlink(missing_ok=True)
+
     def _path(self, folder: Path, key: Any) -> Path:
         return derived_path(folder, digest_of([RULES_VERSION, self.key, key]))
 
@@ -104,7 +109,8 @@ def _write(path: Path, value: Any) -> None:
     text = json.dumps(value, default=as_column)
     batch = pa.record_batch(columns | {"json": pa.array([text], pa.large_string())})
     batch = batch.replace_schema_metadata({"digest": _digest(batch)})
-    with open_whole(path) as file, pa.ipc.new_file(file, batch.schema) as writer:
+    options = pa.ipc.IpcWriteOptions(allow_64bit=True)  # a corpus may have more than 2**31 tokens or bytes
+    with open_whole(path) as file, pa.ipc.new_file(file, batch.schema, options=options) as writer:
         writer.write_batch(batch)
 
 
