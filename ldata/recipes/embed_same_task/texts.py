@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ldata import Ragged, UserError
 from ldata.common import Array, blocks, warn
-from ldata.recipes.embed_same_task.collator import ContrastiveCollator
+from ldata.recipes.embed_same_task.collator import LENGTH_OPTIONS, ContrastiveCollator
+from ldata.recipes.embed_same_task.spools import RaggedFields, RaggedSpool, in_lists
 from ldata.recipes.embed_same_task.tasks import EmbedKind
 from ldata.recipes.embed_same_task.template import Renderer, TextFormat
 from ldata.store import Store
@@ -60,6 +62,30 @@ class TextEncoder:
         has_ending = np.full(len(texts), instruction is not None)
         finished = renderer.finish(ids, self.lengths.passage_max_len, renderer.passage.ending, has_ending)
         return renderer.for_pooling(finished, renderer.passage.opening_lengths([instruction] * len(texts)))
+
+    def corpus(self, texts: Iterable[str], prompt: str | None, *, like_queries: bool) -> RaggedFields:
+        """Returns the ids of any number of passages, which it tokenises in flat memory and maps from a spool.
+
+        Args:
+            like_queries: Whether they get the template of queries, as in an sts task, with `prompt` as their prompt.
+        """
+        spool = RaggedSpool(self.renderer.tokenizer.dtype)
+        for block in in_lists(texts, _TEXTS_AT_ONCE):
+            if like_queries:
+                spool.add(self.queries(block, [prompt] * len(block), symmetric=True))
+            else:
+                spool.add(self.passages(block))
+        self.renderer.tokenizer.forget_words()
+        return spool.fields()
+
+    def settings(self) -> dict[str, Any]:
+        """Returns JSON values for all that decides the ids of a text without in-context examples."""
+        return {
+            "data.tokenizer": self.renderer.tokenizer.digest,
+            "frame": [ids.tolist() for ids in self.renderer.frame],
+            "template": self.renderer.template.as_saved(),
+            **{f"data.collator.{name}": getattr(self.lengths, name) for name in LENGTH_OPTIONS},
+        }
 
     def _prepend_examples(
         self, ids: Ragged, instructions: list[str | None], examples: Sequence[tuple[str, str]]

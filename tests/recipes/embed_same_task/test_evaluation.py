@@ -1,7 +1,11 @@
 """Metrics against trec_eval and SciPy, and exports against sentence-transformers."""
 
 import json
+import os
 import random
+import time
+import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,9 +17,13 @@ from hypothesis import strategies as st
 from scipy.stats import spearmanr
 
 import ldata
-from ldata import evaluate
+from ldata import evaluate, stores
+from ldata.common.cache_layout import derived_paths, store_folders
 from ldata.modeling.ranking import score_rankings, spearman
+from ldata.recipes.embed_same_task import texts
+from ldata.recipes.embed_same_task.evaluation import sets as set_reading
 from ldata.recipes.embed_same_task.evaluation.run_files import RunFiles
+from ldata.recipes.embed_same_task.evaluation.sets import EvaluationSet
 from tests.ranks import run_on_two_ranks
 from tests.support import BYTE_BPE, WORDS, embed_module, embed_rows, final_weights, metrics_of, write_rows
 
@@ -263,6 +271,142 @@ def test_mistakes(command, settings, sets):
     }.items():
         status, output = command(*settings, *override.split())
         assert (status, message in output) == (2, True), output
+
+
+def load_set(entry, **options):
+    """Returns the benchmark of an entry of `data.eval`."""
+    data = embed_module(embed_rows(2), eval={"x": entry}, **options)
+    [only] = data.retrieval_options().sets
+    return only.load(data.text_encoder(), data.cache_dir)
+
+
+def as_lists(ids):
+    return [row.tolist() for row in ids], getattr(ids, "prompt_lengths", np.empty(0)).tolist()
+
+
+@pytest.fixture
+def preparations(monkeypatch):
+    """Gets an item each time that a set is read and tokenised."""
+    calls, tokenize = [], EvaluationSet._tokenize
+    monkeypatch.setattr(EvaluationSet, "_tokenize", lambda *arguments: calls.append(1) or tokenize(*arguments))
+    return calls
+
+
+@pytest.mark.parametrize("options", [{}, {"passage_prefix": "Text: ", "query_prefix": "Q: ", "include_prompt": False}])
+def test_a_kept_corpus_has_the_ids_of_all_texts_tokenised_at_once(options, sets, tmp_path, preparations, monkeypatch):
+    corpus = [*DOCUMENTS[:-2], QUERIES[3], "né 😀"]
+    write_rows(tmp_path / "beir/corpus.jsonl", [{"_id": index, "text": text} for index, text in enumerate(corpus)])
+    expected = embed_module(embed_rows(2), **options).text_encoder().passages(corpus)
+    monkeypatch.setattr(texts, "_TEXTS_AT_ONCE", 7)
+    monkeypatch.setattr(set_reading, "_PASSAGES_AT_ONCE", 11)
+    unwritable = tmp_path / "sts.jsonl/cache"
+    for cache_dir, prepared_so_far in ((None, 1), (None, 1), (unwritable, 2)):
+        found = load_set({"path": tmp_path / "beir", "split": "test"}, cache_dir=cache_dir, **options)
+        assert len(preparations) == prepared_so_far
+        assert as_lists(found.corpus) == as_lists(expected)
+        assert (found.grades, list(found.document_ids)) == (GRADES, list(map(str, range(300))))
+        assert found.itself == [298 if query == 3 else -1 for query in range(12)]
+
+
+def test_a_set_is_prepared_again_when_anything_changes_that_it_depends_on(sets, tmp_path, preparations):
+    rows = [{"query": query, "pos": text, "other": "a"} for query, text in zip(QUERIES, DOCUMENTS, strict=False)]
+    path, examples = write_rows(tmp_path / "pairs.jsonl", rows), tmp_path / "examples.jsonl"
+
+    def is_prepared(entry=(), **options):
+        preparations.clear()
+        load_set({"path": path, "prompt": "Find it.", **dict(entry)}, **options)
+        return bool(preparations)
+
+    assert is_prepared()
+    assert not is_prepared(seed=1, retrieval_metrics=["map@3"], collator=ldata.InContextCollator(shuffle_ratio=0.5))
+    entries = [{"prompt": "Seek."}, {"columns": {"pos": "other"}}, {"on_bad_row": "skip"}, {"positive_score": 2}]
+    assert all(map(is_prepared, entries))
+    assert is_prepared(tokenizer=BYTE_BPE)
+    assert is_prepared(passage_prefix="Text: ")
+    assert is_prepared(collator=ldata.InContextCollator(passage_max_len=5))
+    assert is_prepared({"examples": examples})
+    assert not is_prepared({"examples": examples})
+    assert is_prepared({"examples": examples}, collator=ldata.InContextCollator(example_query_max_len=20))
+    write_rows(examples, rows[:1])
+    assert is_prepared({"examples": examples})
+    write_rows(path, rows[1:])
+    assert is_prepared()
+
+
+def test_a_kept_set_warns_and_fails_as_it_did_when_it_was_read(tmp_path, preparations):
+    path = write_rows(tmp_path / "pairs.jsonl", [{"query": "a", "pos": "b"}, {"query": "c", "pos": []}])
+    for _ in range(2):
+        with pytest.warns(ldata.DataWarning, match=r"1 rows are left out \(first: .*pairs.jsonl, line 2"):
+            load_set({"path": path, "on_bad_row": "skip"})
+    assert len(preparations) == 1
+    with pytest.raises(ldata.UserError, match=r"line 2.*data.eval.x.on_bad_row=skip"):
+        load_set(path)
+
+
+def test_a_set_that_changes_while_it_is_read_is_not_kept(tmp_path, monkeypatch):
+    path = write_rows(tmp_path / "pairs.jsonl", [{"query": "a", "pos": "b"}])
+    tokenize = EvaluationSet._tokenize
+
+    def change_first(*arguments):
+        write_rows(path, [{"query": "a", "pos": "another"}])
+        return tokenize(*arguments)
+
+    monkeypatch.setattr(EvaluationSet, "_tokenize", change_first)
+    with pytest.raises(ldata.UserError, match="changed while it was being read"):
+        load_set(path)
+    assert not list(Path(os.environ["LDATA_CACHE"]).glob("**/*.arrow"))
+
+
+def test_kept_sets_are_listed_checked_and_removed(sets, tmp_path, capsys):
+    cache = Path(os.environ["LDATA_CACHE"])
+    for name in ("sts.jsonl", "intents.jsonl"):
+        load_set(tmp_path / name)
+    for file in cache.glob("stores/**/*"):
+        os.utime(file, (time.time() - 10 * 24 * 3600,) * 2)
+    load_set(tmp_path / "sts.jsonl")
+    assert stores.main(["remove", "--unused-for", "5"]) == stores.main(["list"]) == stores.main(["check"]) == 0
+    [store] = store_folders(cache)
+    assert f"evaluation set {tmp_path / 'sts.jsonl'}" in capsys.readouterr().out
+    [file] = derived_paths(store)
+    file.write_bytes(file.read_bytes().replace(b"first_prompt", b"first_prompT"))
+    assert stores.main(["check"]) == 1
+    assert len(load_set(tmp_path / "sts.jsonl").seconds) == 12
+
+
+def test_memory_for_preparing_does_not_grow_with_the_corpus(sets, tmp_path, monkeypatch):
+    """tracemalloc sees Python's and NumPy's memory, and so any list of texts or ids."""
+    monkeypatch.setattr("ldata.sources.inputs.PART_BYTES", 1 << 16)
+    monkeypatch.setattr(texts, "_TEXTS_AT_ONCE", 16)
+    monkeypatch.setattr(set_reading, "_PASSAGES_AT_ONCE", 16)
+    write_rows(tmp_path / "beir/qrels/test.jsonl", [{"query-id": 0, "corpus-id": 0, "score": 1}])
+    peaks = []
+    for count in (8, 150, 600):  # the first fills what is cached
+        write_rows(tmp_path / "beir/corpus.jsonl", ({"_id": n, "text": f"{n} {'x' * 8000}"} for n in range(count)))
+        tracemalloc.start()
+        load_set({"path": tmp_path / "beir", "split": "test"})
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] - peaks[1] < 450 * 8000 / 4
+
+
+def noting_preparations(**options):
+    """Stands in for the data module in a rank, and adds a line to the file `diary` for each set that it tokenises."""
+    tokenize = EvaluationSet._tokenize
+
+    def slowly(self, *arguments):
+        with Path("diary").open("a") as file:
+            file.write(f"{self.name}\n")
+        time.sleep(0.2)  # so that the other rank comes meanwhile
+        return tokenize(self, *arguments)
+
+    EvaluationSet._tokenize = slowly
+    return ldata.EmbedSameTaskDataModule(**options)
+
+
+def test_one_rank_prepares_each_set_for_all(command, settings, sets, tmp_path):
+    target = "data._target_=tests.recipes.embed_same_task.test_evaluation.noting_preparations"
+    run_on_two_ranks("evaluate", *settings, *sets, target, "output_dir=two")
+    assert sorted((tmp_path / "diary").read_text().split()) == ["beir", "intents", "sts"]
 
 
 TEXTS = ["red river", "A stone, and a cloud!", "long " * 200]

@@ -3,34 +3,53 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ldata import Ragged, Source, UserError
+from ldata import Source, UserError
 from ldata.common import SPLITS, DiskMap, check_choice, warn
 from ldata.modeling import RANKING_METRICS
-from ldata.recipes.embed_same_task.evaluation.benchmarks import PLAIN, WITH_EXAMPLES, Benchmark, Retrieval, Similarity
+from ldata.recipes.embed_same_task.evaluation.benchmarks import PLAIN, WITH_EXAMPLES, Benchmark
+from ldata.recipes.embed_same_task.evaluation.kept_sets import VERSION, Judged, KeptSet, benchmark_of
 from ldata.recipes.embed_same_task.reading import recognition
 from ldata.recipes.embed_same_task.reading.grades import MATCHES, read_row
 from ldata.recipes.embed_same_task.reading.joins import JoinedIds
 from ldata.recipes.embed_same_task.reading.scored_pairs import ScoredPairs
 from ldata.recipes.embed_same_task.records import CLASS, CLUSTERING, NORMAL, EmbedRecord, TaskType, parse_record
+from ldata.recipes.embed_same_task.spools import (
+    RaggedFields,
+    RaggedSpool,
+    StoredTexts,
+    TextNumbers,
+    byte_rows,
+    in_lists,
+    text_key,
+)
 from ldata.recipes.embed_same_task.texts import TextEncoder
 from ldata.sources import ColumnMap, Input, Row, converted, split_named
-from ldata.store import sound_rows
+from ldata.store import ResultStore, sound_rows
 
 _Examples = list[tuple[str, str]]  # (query, response) pairs
+_PASSAGES_AT_ONCE = 4096
+_RECORDS_AT_ONCE = 512
 
 
 class _Query(NamedTuple):
-    """A query of a set, with the grade of each relevant passage by that passage's key in the corpus."""
+    """A query of a set.
+
+    Attributes:
+        grades: The grade of each relevant passage, by its index in the corpus.
+        itself: The index of the passage that has the query's own text, or -1.
+    """
 
     text: str
     prompt: str | None
-    grades: Mapping[str, float]
+    grades: Mapping[int, float]
+    itself: int
     id: object
 
 
@@ -91,22 +110,54 @@ class EvaluationSet:
         return EvaluationSet(name, Source(**source_options), **set_options)
 
     def load(self, encoder: TextEncoder, cache_dir: Path) -> Benchmark:
-        """Reads and tokenises the set. Returns a `Similarity` for scored pairs, and a `Retrieval` for anything else."""
+        """Returns a `Similarity` for scored pairs, and a `Retrieval` for anything else.
+
+        The first process to need the set reads it, tokenises it and keeps it in the cache. All map it from there.
+        """
         if self.prompt is not None and not encoder.renderer.template.use_prompts:
             raise UserError(
                 f"data.eval.{self.name}.prompt is not used under data.use_prompts=false or data.query_prefix. "
                 "Remove one."
             )
         try:
-            return self._load(encoder, cache_dir)
+            kept = self._kept(encoder, cache_dir)
         except UserError as error:
             # The readers' messages name the options of the training data, where the fix here is one of this set's.
             message = str(error).replace("data.source.", f"data.eval.{self.name}.")
             raise UserError(message.replace("data.positive_score", f"data.eval.{self.name}.positive_score")) from None
+        if self.expects_instruction and encoder.renderer.template.instruction(kept["first_prompt"]) is None:
+            warn(f"The model is trained with instructions, and data.eval.{self.name} has none. Set its prompt.")
+        return benchmark_of(kept)
 
-    def _load(self, encoder: TextEncoder, cache_dir: Path) -> Benchmark:
+    def _kept(self, encoder: TextEncoder, cache_dir: Path) -> KeptSet:
         inputs = self._scan(self.source, cache_dir, self.split)
-        examples = None if self.examples is None else self._read_examples(cache_dir)
+        example_inputs = []
+        if self.examples is not None:
+            source = replace(self.source, path=str(self.examples), split_column=None)
+            example_inputs = self._scan(source, cache_dir, None)
+        settings = {
+            "version": VERSION,
+            "inputs of examples": len(example_inputs),
+            "columns": dict(self.source.columns),
+            "on_bad_row": self.source.on_bad_row,
+            "prompt": self.prompt,
+            "positive_score": self.positive_score,
+            **encoder.settings(),
+        }
+        store = ResultStore(cache_dir, f"evaluation set {inputs[0].origin}", [*inputs, *example_inputs], settings)
+
+        def prepare() -> KeptSet:
+            examples = None if self.examples is None else self._read_examples(example_inputs)
+            kept = self._tokenize(encoder, inputs, examples)
+            store.check_inputs()
+            return kept
+
+        cache = store.open()
+        if self.examples is not None:
+            cache = cache.depending_on_options_of(encoder.lengths)  # which cuts the examples and joins them
+        return cache.get("set", prepare)
+
+    def _tokenize(self, encoder: TextEncoder, inputs: Sequence[Input], examples: _Examples | None) -> KeptSet:
         if len(inputs) > 1 and any(isinstance(item, ScoredPairs | JoinedIds) for item in inputs):
             raise UserError(
                 f"data.source.path reaches {len(inputs)} inputs. Give scored pairs and qrels an entry each."
@@ -117,83 +168,60 @@ class EvaluationSet:
             return self._from_judgements(encoder, inputs[0], examples)
         return self._from_records(encoder, inputs, examples)
 
-    def _from_scored_pairs(self, encoder: TextEncoder, item: ScoredPairs, examples: _Examples | None) -> Similarity:
+    def _from_scored_pairs(self, encoder: TextEncoder, item: ScoredPairs, examples: _Examples | None) -> KeptSet:
         pairs = [pair for pair in self._sound_rows(item, item.pairs(self._column_map())) if not math.isnan(pair.score)]
         self._check_not_empty(pairs)
         prompts = [self.prompt or pair.row.get("prompt") for pair in pairs]
-        firsts = self._query_forms(encoder, [pair.query for pair in pairs], prompts, examples, symmetric=True)
-        seconds = encoder.queries([pair.passage for pair in pairs], prompts, symmetric=True)
-        return Similarity(firsts, seconds, np.array([pair.score for pair in pairs]))
-
-    def _from_judgements(self, encoder: TextEncoder, item: JoinedIds, examples: _Examples | None) -> Retrieval:
-        corpus = dict(item.corpus())
-        queries = []
-        with DiskMap() as passage_ids:
-            passage_ids.add((passage_id, True) for passage_id in corpus)
-            rows = item.judgements(self._column_map(), passage_ids)
-            for number, (query_id, text, grades) in enumerate(self._sound_rows(item, rows)):
-                queries.append(_Query(text, self.prompt, grades, number if query_id is None else query_id))
-        self._check_not_empty(queries)
-        return replace(self._retrieval(encoder, queries, corpus, examples, NORMAL), document_ids=list(corpus))
-
-    def _from_records(self, encoder: TextEncoder, inputs: Sequence[Input], examples: _Examples | None) -> Retrieval:
-        records = list(self._read_records(inputs))
-        self._check_not_empty(records)
-        grades_by_query: dict[tuple[str, str | None], dict[str, float]] = defaultdict(dict)
-        for record in records:
-            grades_by_query[record.query, self.prompt or record.prompt] |= dict.fromkeys(record.pos, 1.0)
-        queries = [_Query(*key, grades, number) for number, (key, grades) in enumerate(grades_by_query.items())]
-        corpus = {text: text for record in records for text in record.pos + record.neg}  # each text is its own key
-        return self._retrieval(encoder, queries, corpus, examples, records[0].type or NORMAL)
-
-    def _retrieval(
-        self,
-        encoder: TextEncoder,
-        queries: Sequence[_Query],
-        corpus: Mapping[str, str],
-        examples: _Examples | None,
-        task_type: TaskType,
-    ) -> Retrieval:
-        """Returns the benchmark of the queries against `corpus`, which has each passage's text by its key."""
-        texts = [query.text for query in queries]
-        prompts = [query.prompt for query in queries]
-        if task_type.templated_passages:
-            passages = encoder.queries(list(corpus.values()), [prompts[0]] * len(corpus), symmetric=True)
-        else:
-            passages = encoder.passages(list(corpus.values()))
-
-        index_of_key = {key: index for index, key in enumerate(corpus)}
-        index_of_text = {text: index for index, text in enumerate(corpus.values())}
-        grades = []
-        for query in queries:
-            grades.append({index_of_key[key]: grade for key, grade in query.grades.items()})
-        is_classification = task_type == CLASS
-        itself = [-1 if is_classification else index_of_text.get(text, -1) for text in texts]
-        forms = self._query_forms(encoder, texts, prompts, examples, symmetric=task_type.templated_passages)
-        return Retrieval(
-            forms, passages, grades, itself, [query.id for query in queries], range(len(corpus)), is_classification
+        return KeptSet(
+            first_prompt=prompts[0],
+            queries=_query_forms(encoder, [pair.query for pair in pairs], prompts, examples, symmetric=True),
+            passages=vars(encoder.queries([pair.passage for pair in pairs], prompts, symmetric=True)),
+            scores=np.array([pair.score for pair in pairs]),
         )
 
-    def _query_forms(
-        self,
-        encoder: TextEncoder,
-        texts: Sequence[str],
-        prompts: Sequence[str | None],
-        examples: _Examples | None,
-        *,
-        symmetric: bool,
-    ) -> dict[str, Ragged]:
-        """Returns the ids of the queries without examples, and with them if the set has any."""
-        if self.expects_instruction and encoder.renderer.template.instruction(prompts[0]) is None:
-            warn(f"The model is trained with instructions, and data.eval.{self.name} has none. Set its prompt.")
-        forms = {PLAIN: encoder.queries(texts, prompts, symmetric=symmetric)}
-        if examples is not None:
-            forms[WITH_EXAMPLES] = encoder.queries(texts, prompts, examples, symmetric=symmetric)
-        return forms
+    def _from_judgements(self, encoder: TextEncoder, item: JoinedIds, examples: _Examples | None) -> KeptSet:
+        document_ids = RaggedSpool(np.uint8)
+        queries = []
+        with DiskMap() as index_of_id, DiskMap() as indices_of_text:
 
-    def _read_examples(self, cache_dir: Path) -> _Examples:
-        source = replace(self.source, path=str(self.examples), split_column=None)
-        records = list(self._read_records(self._scan(source, cache_dir, None)))
+            def indexed_texts() -> Iterator[str]:
+                for block in in_lists(item.corpus(), _PASSAGES_AT_ONCE):
+                    ids, texts = zip(*block, strict=True)
+                    indices = range(len(document_ids), len(document_ids) + len(block))
+                    index_of_id.add(zip(ids, indices, strict=True))
+                    indices_of_text.add(zip(map(text_key, texts), indices, strict=True))
+                    document_ids.add(byte_rows([passage_id.encode() for passage_id in ids]))
+                    yield from texts
+
+            passages = encoder.corpus(indexed_texts(), None, like_queries=False)
+            rows = item.judgements(self._column_map(), index_of_id)
+            for number, (query_id, text, grades) in enumerate(self._sound_rows(item, rows)):
+                by_index = {index_of_id.first(passage_id): grade for passage_id, grade in grades.items()}
+                itself = max(indices_of_text.all(text_key(text)), default=-1)
+                queries.append(_Query(text, self.prompt, by_index, itself, number if query_id is None else query_id))
+        self._check_not_empty(queries)
+        return _retrieval_set(encoder, queries, passages, document_ids.fields(), examples, NORMAL)
+
+    def _from_records(self, encoder: TextEncoder, inputs: Sequence[Input], examples: _Examples | None) -> KeptSet:
+        grades_by_query: dict[tuple[str, str | None], dict[int, float]] = defaultdict(dict)
+        task_type = NORMAL
+        with closing(TextNumbers()) as corpus:
+            for records in in_lists(self._read_records(inputs), _RECORDS_AT_ONCE):
+                if not grades_by_query:
+                    task_type = records[0].type or NORMAL
+                for record, positives in zip(records, corpus.add_passages(records), strict=True):
+                    grades_by_query[record.query, self.prompt or record.prompt] |= dict.fromkeys(positives, 1.0)
+            queries = []
+            for number, ((text, prompt), grades) in enumerate(grades_by_query.items()):
+                itself = -1 if task_type == CLASS else corpus.find(text)
+                queries.append(_Query(text, prompt, grades, itself, number))
+        self._check_not_empty(queries)
+        texts = StoredTexts(corpus.texts.fields())
+        passages = encoder.corpus(texts, queries[0].prompt, like_queries=task_type.templated_passages)
+        return _retrieval_set(encoder, queries, passages, None, examples, task_type)
+
+    def _read_examples(self, inputs: Sequence[Input]) -> _Examples:
+        records = list(self._read_records(inputs))
         self._check_not_empty(records)
         examples = []
         for record in records:
@@ -231,3 +259,40 @@ class EvaluationSet:
     def _check_not_empty(self, rows: Sequence[Any]) -> None:
         if not rows:
             raise UserError(f"data.eval.{self.name} has no row to score, or no example. Correct its files.")
+
+
+def _retrieval_set(
+    encoder: TextEncoder,
+    queries: Sequence[_Query],
+    passages: RaggedFields,
+    document_ids: RaggedFields | None,
+    examples: _Examples | None,
+    task_type: TaskType,
+) -> KeptSet:
+    """Tokenises the queries, and returns the set that they make with a tokenised corpus."""
+    texts = [query.text for query in queries]
+    prompts = [query.prompt for query in queries]
+    forms = _query_forms(encoder, texts, prompts, examples, symmetric=task_type.templated_passages)
+    judged = Judged(
+        grades=[list(query.grades.items()) for query in queries],
+        itself=[query.itself for query in queries],
+        query_ids=[query.id for query in queries],
+        document_ids=document_ids,
+        is_classification=task_type == CLASS,
+    )
+    return KeptSet(first_prompt=prompts[0], queries=forms, passages=passages, judged=judged)
+
+
+def _query_forms(
+    encoder: TextEncoder,
+    texts: Sequence[str],
+    prompts: Sequence[str | None],
+    examples: _Examples | None,
+    *,
+    symmetric: bool,
+) -> dict[str, RaggedFields]:
+    """Returns the ids of the queries without examples, and with them if the set has any."""
+    forms: dict[str, RaggedFields] = {PLAIN: vars(encoder.queries(texts, prompts, symmetric=symmetric))}
+    if examples is not None:
+        forms[WITH_EXAMPLES] = vars(encoder.queries(texts, prompts, examples, symmetric=symmetric))
+    return forms
