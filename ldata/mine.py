@@ -11,30 +11,30 @@ CHOICES = {"data": "embed_same_task", "mine": "default"}
 
 def main(config: DictConfig) -> None:
     """Mines negatives for the source's files with the model that a composed config names, and writes the results."""
-    import torch  # here, since --help and a mistyped key need not wait for it
-
+    # The imports are here, since --help and a mistyped key need not wait for them.
+    from ldata.common.hooks import hooks_of
     from ldata.datamodule.base import pipeline_of
+    from ldata.recipes.embed_same_task.embedder import Embedder
     from ldata.recipes.embed_same_task.mining import Miner
     from ldata.recipes.embed_same_task.objective import EmbedObjective
     from ldata.runner.assembly import build_objective, check_template, start_from
     from ldata.runner.checkpoints import follow_weights
     from ldata.runner.report.summary import log_origins
+    from ldata.runner.side_by_side import side_by_side
 
     options = build(config, "mine")
-    data = build(config, "data")
-    follow_weights(config.init_from, data)
-    targets = options.targets(pipeline_of(data).scan().inputs)
-    objective = build_objective(config, data)
-    if not isinstance(objective, EmbedObjective):
-        raise UserError("ldata.mine finds negatives for +data=embed_same_task. Choose no other recipe.")
-    start_from(config, objective)
-    check_template(config, data)
-    log_origins(data)
-    uses_gpu = torch.cuda.is_available() and config.trainer.accelerator != "cpu"
-    device = torch.device("cuda" if uses_gpu else "cpu")
-    miner = Miner(options, data, objective.encoder, device)
-    for path, inputs in targets.items():
-        miner.write(path, inputs)
+    with side_by_side(config, "ldata.mine") as (device, replicas):
+        data = build(config, "data")
+        follow_weights(config.init_from, data)
+        files = options.files(pipeline_of(data).scan().inputs)
+        objective = build_objective(config, data)
+        if not isinstance(objective, EmbedObjective):
+            raise UserError("ldata.mine finds negatives for +data=embed_same_task. Choose no other recipe.")
+        start_from(config, objective)
+        check_template(config, data)
+        log_origins(data)
+        embedder = Embedder(objective.encoder, hooks_of(data).text_encoder(), {})
+        Miner(options, data, embedder, device, replicas).write_all(files)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-# python -m ldata.mine: docs/embed_walkthrough.md
+# python -m ldata.mine: docs/embed_mining.md
 _target_: ldata.recipes.embed_same_task.mining.Mining
 output: null  # a .jsonl file; for several tasks or splits, a folder
 negatives: 7

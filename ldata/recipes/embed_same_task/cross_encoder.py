@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from ldata import Pretrained, Tokenizer, UserError
-from ldata.common import blocks
+from ldata.common import blocks, digest_of
 from ldata.modeling import load_classifier
+from ldata.recipes.embed_same_task.model_digests import model_digest
 
 _PAIRS_AT_ONCE = 32
 _MOST_TOKENS = 512  # in a pair
@@ -30,6 +31,13 @@ class CrossEncoder:
             from_pretrained=name.location_arguments(),
         ).pretrained
         self._max_length = min(self._tokenizer.model_max_length, _MOST_TOKENS)
+        # Taken now, since each call leaves its padding and truncation in the backend.
+        self._tokenizer_digest = digest_of(self._tokenizer.backend_tokenizer.to_str())
+
+    def digest(self) -> str:
+        """Returns a hash that differs for teachers that give different scores."""
+        sides = [self._tokenizer.truncation_side, self._tokenizer.padding_side]
+        return digest_of([model_digest(self._model), self._tokenizer_digest, sides, self._max_length])
 
     @torch.no_grad()
     def score(self, rows: Sequence[tuple[str, Sequence[str]]]) -> list[list[float]]:

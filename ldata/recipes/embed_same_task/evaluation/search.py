@@ -1,6 +1,6 @@
 """Embeds many texts and finds each query's nearest, with results that do not depend on the number of ranks."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -52,8 +52,10 @@ class Searcher:
 
         The corpus's embeddings are never all held.
         """
-        of_this_rank = top_matches(queries, self._embed_share(corpus), count, self.similarity)
-        return _merge(self.replicas.gather_lists([of_this_rank]), count)
+        of_this_rank = TopMatches(queries, count, self.similarity)
+        for indices, embeddings in self._embed_share(corpus):
+            of_this_rank.add(indices, embeddings)
+        return _merge(self.replicas.gather_lists([of_this_rank.result()]), count)
 
     def _embed_share(self, texts: Ragged) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields the indices and the embeddings of each of this rank's blocks. A block has texts of similar lengths."""
@@ -64,27 +66,35 @@ class Searcher:
             yield torch.from_numpy(indices), self.embed(texts.take(indices))
 
 
-def top_matches(queries: Tensor, corpus: Iterable[tuple[Tensor, Tensor]], count: int, similarity: str) -> Matches:
-    """Returns each query's `count` best matches, the best first and on the CPU.
+class TopMatches:
+    """Keeps each query's `count` best matches among the blocks of passages that it is given.
 
     Args:
         queries: [queries, width].
-        corpus: Blocks of passages, each as their indices and their embeddings.
     """
-    query_blocks = list(queries.split(_QUERIES_AT_ONCE))
-    best = [Matches(block[:, :0], block[:, :0].long()) for block in query_blocks]  # none yet
-    for indices, embeddings in corpus:
-        device = embeddings.device
-        query_blocks = [block.to(device) for block in query_blocks]
-        for position, block in enumerate(query_blocks):
+
+    def __init__(self, queries: Tensor, count: int, similarity: str) -> None:
+        self._query_blocks = list(queries.split(_QUERIES_AT_ONCE))
+        self._best = [Matches(block[:, :0], block[:, :0].long()) for block in self._query_blocks]  # none yet
+        self._count = count
+        self._similarity = similarity
+
+    def add(self, indices: Tensor, embeddings: Tensor) -> None:
+        """Compares the queries with a block of passages, on the device of its embeddings."""
+        device, best = embeddings.device, self._best
+        self._query_blocks = [block.to(device) for block in self._query_blocks]
+        for position, block in enumerate(self._query_blocks):
             so_far = Matches(best[position].scores.to(device), best[position].indices.to(device))
             with torch.autocast(device.type, enabled=False):
-                scores = similarity_matrix(block, embeddings, similarity)
-            best[position] = _merge([so_far, _match_block(scores, indices, count)], count)
-    return Matches(
-        scores=torch.cat([matches.scores for matches in best]).cpu(),
-        indices=torch.cat([matches.indices for matches in best]).cpu(),
-    )
+                scores = similarity_matrix(block, embeddings, self._similarity)
+            best[position] = _merge([so_far, _match_block(scores, indices, self._count)], self._count)
+
+    def result(self) -> Matches:
+        """Returns the matches so far, the best first and on the CPU."""
+        return Matches(
+            scores=torch.cat([matches.scores for matches in self._best]).cpu(),
+            indices=torch.cat([matches.indices for matches in self._best]).cpu(),
+        )
 
 
 def _match_block(scores: Tensor, indices: Tensor, count: int) -> Matches:
@@ -102,4 +112,4 @@ def _merge(parts: list[Matches], count: int) -> Matches:
     indices = torch.cat([part.indices for part in parts], dim=1)
     indices, by_index = indices.sort(dim=1)
     scores, order = scores.gather(1, by_index).sort(dim=1, descending=True, stable=True)
-    return Matches(scores[:, :count], indices.gather(1, order[:, :count]))
+    return Matches(scores[:, :count].contiguous(), indices.gather(1, order[:, :count]))
