@@ -6,12 +6,14 @@ fsspec's own caches are not used: they neither lock, nor keep a broken transfer 
 import contextlib
 import glob
 import json
+import logging
 import os
 import re
 import time
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from email.utils import mktime_tz, parsedate_tz
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
@@ -21,6 +23,8 @@ from ldata.common import cache_layout
 from ldata.common.errors import UserError, first_line, warn
 from ldata.common.files import atomic_write, digest_of, flush_to_disk, write_json
 from ldata.common.urls import Url
+
+log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
@@ -35,6 +39,10 @@ _SIGNATURE = re.compile(
     re.I,
 )
 _FIRST_PAUSE = 0.5  # seconds, doubled for each further retry
+_LONGEST_PAUSE = 600  # seconds that a server may ask for
+_CLOCK_TICK = 1.1  # seconds after which an HTTP date has certainly moved on
+# By back end, the storage option with which it reads a bucket without credentials.
+_ANONYMOUS = {"s3": "anon=true", "azure": "anon=true", "gcs": "token=anon"}
 _DEEPEST_INDEX = 12  # an index page may link to itself
 
 
@@ -56,7 +64,7 @@ class Remote:
         common_options = {name: value for name, value in options.items() if name not in _SCHEMES}
         self._options = common_options | dict(options.get(url.scheme) or {})
         self._retries = retries
-        self._is_http = url.scheme in ("http", "https")
+        self.is_http = url.scheme in ("http", "https")
         self.cache = cache / _endpoint_key(url, self._options)
 
     def find(self, depth: int | None = None) -> list["RemoteObject"]:
@@ -66,7 +74,7 @@ class Remote:
 
     def check_writable(self) -> None:
         """Raises `UserError` unless an object can be written under the URL."""
-        if self._is_http:
+        if self.is_http:
             raise UserError(f"{self.option}: {self.url} can only be read. Choose a folder or a bucket.")
         probe = f"{self._root}/.{uuid.uuid4().hex}.tmp"
         self.retrying(str(self.url), lambda: self.filesystem.pipe_file(probe, b""))
@@ -87,19 +95,19 @@ class Remote:
         try:
             return self.filesystem.info(key)
         except FileNotFoundError as error:
-            if self._is_http and error.__cause__:  # that back end reports any fault as a missing file
+            if self.is_http and error.__cause__:  # that back end reports any fault as a missing file
                 raise error.__cause__ from None
             raise error from None
 
     def retrying(self, origin: str, action: Callable[[], Result]) -> Result:
         """Returns the result of `action`, which is tried again after a growing pause whenever it fails.
 
+        The pause is at least as long as the server has asked for.
+
         Raises `UserError`, naming `origin`, when the retries are used up, or at once if no retry can help.
         """
         _ = self.filesystem  # opened first, so that a failure to open it is not retried
         for attempt in range(self._retries + 1):
-            if attempt > 0:
-                time.sleep(_FIRST_PAUSE * 2 ** (attempt - 1))
             try:
                 return action()
             except UserError:
@@ -107,6 +115,8 @@ class Remote:
             except Exception as error:  # each back end has errors of its own
                 fault = self._without_secrets(first_line(error))
                 self._refuse_if_no_retry_can_help(origin, error, fault)
+                if attempt < self._retries:
+                    self._pause(origin, _FIRST_PAUSE * 2**attempt, _seconds_asked_for(error))
         raise UserError(
             f"{self.option}: {origin} failed {self._retries + 1} times ({fault}). Check the connection and the room in "
             "data.cache_dir, and run again; finished downloads are kept."
@@ -135,8 +145,18 @@ class Remote:
                 f"{self.option}: {self.url} does not open ({fault}). Check data.source.storage_options."
             ) from None
 
+    def _pause(self, origin: str, seconds: float, asked_for: float) -> None:
+        if asked_for > _LONGEST_PAUSE:
+            raise UserError(
+                f"{self.option}: the server of {origin} asks to wait {asked_for:,.0f} seconds. Run again then; "
+                "finished downloads are kept."
+            ) from None
+        if asked_for > seconds:
+            log.info("The server of %s asks to wait %.0f seconds", origin, asked_for)
+        time.sleep(max(seconds, asked_for))
+
     def _refuse_if_no_retry_can_help(self, origin: str, error: Exception, fault: str) -> None:
-        status = getattr(error, "status", None)
+        status = getattr(error, "status", None) or getattr(error, "code", None)  # the latter is gcsfs's
         if isinstance(error, TypeError | AttributeError) and self._options:
             raise UserError(
                 f"{self.option}: {origin} does not open with data.source.storage_options ({fault}). Correct "
@@ -144,16 +164,23 @@ class Remote:
             ) from None
         if isinstance(error, FileNotFoundError) or status in (404, 410):
             raise UserError(f"{self.option}: nothing is at {origin}. Correct the URL.") from None
-        if isinstance(error, PermissionError) or status in (401, 403) or "Credentials" in type(error).__name__:
-            raise UserError(
-                f"{self.option}: access to {origin} is refused ({fault}). Give credentials in the environment "
-                "or in data.source.storage_options. A public bucket needs the option anon=true there."
-            ) from None
+        is_forbidden = isinstance(error, PermissionError) or fault.startswith("Forbidden")  # as gcsfs puts it
+        if is_forbidden or status in (401, 403) or "Credentials" in type(error).__name__:
+            raise UserError(f"{self.option}: access to {origin} is refused ({fault}). {self._way_in()}") from None
+
+    def _way_in(self) -> str:
+        """Returns the advice for a request that was refused."""
+        if self.is_http:
+            return "Give USER:PASSWORD@ in the URL, or sign it anew if its signature has expired."
+        advice = "Give credentials in the environment or in data.source.storage_options."
+        if option := _ANONYMOUS.get(_EXTRAS.get(self.url.scheme, "")):
+            advice += f" A public bucket needs the option {option} there."
+        return advice
 
     def _options_from_url(self) -> dict[str, Any]:
         """Returns the back end's options for the credentials and the query that the URL holds."""
         user, _, password = map(unquote, self.url.user.partition(":"))
-        if self._is_http:
+        if self.is_http:
             return self._http_options(user, password)
         back_end = _EXTRAS.get(self.url.scheme)
         if self.url.query and back_end != "azure":
@@ -187,7 +214,7 @@ class Remote:
     @property
     def _root(self) -> str:
         """The URL as the back end's key for it."""
-        if not self._is_http:
+        if not self.is_http:
             return self.filesystem._strip_protocol(str(self.url)).rstrip("/")  # noqa: SLF001
         if self.url.query:
             return f"{self.url}?{self.url.query}".replace(" ", "%20")
@@ -195,12 +222,12 @@ class Remote:
 
     def _find(self, depth: int | None) -> list["RemoteObject"]:
         root = self._root
-        max_depth = depth or (_DEEPEST_INDEX if self._is_http else None)
+        max_depth = depth or (_DEEPEST_INDEX if self.is_http else None)
         matches = self._matches(root, max_depth)
         names_an_object = root in matches and matches[root]["type"] == "file"
         is_index = names_an_object and self._is_index_page(root, matches[root])
         # In a bucket, an empty object may stand for a folder.
-        may_be_folder = names_an_object and not self._is_http and not matches[root]["size"]
+        may_be_folder = names_an_object and not self.is_http and not matches[root]["size"]
 
         infos: dict[str, Any] = {}
         for key, info in matches.items():
@@ -214,7 +241,7 @@ class Remote:
         # A name that starts with a dot is hidden only below the folder that the user has spelled out.
         folder = root.rstrip("/") if root in matches else _folder_of_glob(root)
         infos = {key: info for key, info in infos.items() if key != root and "/." not in key[len(folder) :]}
-        if self._is_http:  # an index page says nothing of versions, and has links that sort it
+        if self.is_http:  # an index page says nothing of versions, and has links that sort it
             infos = {key: self.info(key) for key in infos if not re.search(r"[?#]|/$", key)}
         return [RemoteObject(self, key, info) for key, info in infos.items() if not key.endswith("/")]
 
@@ -299,7 +326,7 @@ class RemoteObject:
     def download(self, advance: Callable[[int], object]) -> None:
         """Copies the object into the cache unless it is there, and reports the bytes received to `advance`."""
         if _version_tag(self.info) is None:
-            warn(f"The server gives no version of {self.origin}, so it is downloaded for every run.")
+            self._warn_of_no_version()
         try:
             for folder in (self._record.parent, self.path.parent):
                 folder.mkdir(parents=True, exist_ok=True)
@@ -310,6 +337,9 @@ class RemoteObject:
             raise UserError(
                 f"Cannot keep {self.origin} in the cache ({error}). Set data.cache_dir to a writable folder."
             ) from None
+
+    def _warn_of_no_version(self) -> None:
+        warn(f"The server gives no lasting version of {self.origin}, so it is downloaded for every run.")
 
     @property
     def _record(self) -> Path:
@@ -328,18 +358,50 @@ class RemoteObject:
         write_json(self._record, self._state_of_copy())
 
     def _transfer(self, draft: Path, advance: Callable[[int], object]) -> None:
-        from fsspec.callbacks import Callback
-
-        progress = Callback()
-        progress.relative_update = advance
-        self.remote.filesystem.get_file(self.key, str(draft), callback=progress)
-        info_before = self.info
-        self.info = self.remote.info(self.key)
-        if _version(info_before) != _version(self.info):
-            raise OSError("it changed during the transfer")
+        self.remote.filesystem.get_file(self.key, str(draft), callback=self._progress(advance))
+        self._check_unchanged()
         received = draft.stat().st_size
         if self.size is not None and self.size != received:
             raise OSError(f"{received} of its {self.size} bytes arrived")
+
+    def _progress(self, advance: Callable[[int], object]) -> Any:
+        """Returns the callback through which the back end reports the bytes received to `advance`."""
+        from fsspec.callbacks import Callback, TqdmCallback
+
+        if self.remote.url.scheme == "hf":
+            # With any other class, huggingface_hub does without Xet. It reports to the bar rather than to the callback.
+            progress = TqdmCallback({"disable": True})
+            progress.set_size(self.size)  # which makes the bar
+            progress.tqdm.update = advance
+        else:
+            progress = Callback()
+        progress.relative_update = advance
+        return progress
+
+    def _check_unchanged(self) -> None:
+        """Raises `OSError` if the object now has another version than before its transfer."""
+        before = self.info
+        try:
+            self.info = self.remote.info(self.key)
+        except Exception:
+            # A signed URL may have expired meanwhile. The copy came in one answer, and is recorded under the version
+            # from before, so the next run sees any change.
+            if self.remote.is_http:
+                return
+            raise
+        if _version(before) == _version(self.info):
+            return
+        if self.remote.is_http and before.get("size") == self.size and self._version_keeps_moving():
+            self.info = {name: value for name, value in self.info.items() if name not in _VERSIONS}
+            self._warn_of_no_version()
+        else:
+            raise OSError("it changed during the transfer")
+
+    def _version_keeps_moving(self) -> bool:
+        """Returns whether the server makes up a version for each answer, as when `Last-Modified` is always now."""
+        time.sleep(_CLOCK_TICK)
+        later = self.remote.info(self.key)
+        return later.get("size") == self.size and _version_tag(later) != _version_tag(self.info)
 
 
 def _endpoint_key(url: Url, options: Mapping[str, Any]) -> str:
@@ -359,6 +421,17 @@ def _endpoint_key(url: Url, options: Mapping[str, Any]) -> str:
     parameters = parse_qsl(url.query, keep_blank_values=True)
     unsigned_query = [(name, value) for name, value in parameters if not _SIGNATURE.fullmatch(name)]
     return digest_of([url.scheme, endpoint, unsigned_query])
+
+
+def _seconds_asked_for(error: Exception) -> float:
+    """Returns the pause that a failed request's `Retry-After` asks for, in seconds or by a date, and else 0."""
+    # aiohttp's errors have the headers themselves, and those of huggingface_hub have the response.
+    headers = getattr(error, "headers", None) or getattr(getattr(error, "response", None), "headers", None) or {}
+    value = headers.get("Retry-After", "").strip()
+    if value.isdecimal():
+        return float(value)
+    date = parsedate_tz(value)
+    return mktime_tz(date) - time.time() if date else 0
 
 
 def _folder_of_glob(pattern: str) -> str:
