@@ -3,7 +3,8 @@
 import inspect
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
@@ -23,7 +24,7 @@ from ldata.common.split_names import SPLITS
 from ldata.datamodule.loader import make_loader, placeholder_loader
 from ldata.datamodule.views import RowView, view_any
 from ldata.pipeline.counts import build_report
-from ldata.pipeline.pipeline import Pipeline
+from ldata.pipeline.pipeline import Pipeline, blame_damaged_store, check_checkpoint
 from ldata.pipeline.prepared import Prepared
 from ldata.pipeline.recipe import EvaluationSpec, RecipeSettings, Summary
 from ldata.sampling.plan import BasePlan, Plan
@@ -216,6 +217,15 @@ class DataModule(_Base, ABC):
         """Refuses, or warns about, batches that would teach nothing. It runs before step 0 of training."""
 
     @hook
+    def code_version(self) -> str | int | None:
+        """Returns a version of your `unpack`, `parse`, `split_key` and `encode`, which a resumed run must keep.
+
+        With None, checkpoints hold a digest of that code, which another version of Python or a moved project may
+        change. Either way, the data is prepared again when the code changes.
+        """
+        return None
+
+    @hook
     def checkpoint_settings(self, settings: dict[str, Any]) -> dict[str, Any]:
         """Returns what a resumed run must keep, given what ldata knows. Add the options that change your batches."""
         return settings
@@ -252,7 +262,8 @@ class DataModule(_Base, ABC):
     def report(self) -> dict[str, Any]:
         """Returns the counts of rows, tasks and steps as JSON values. `rows_read` is `rows` plus `rows_dropped`."""
         pipeline = pipeline_of(self)
-        return build_report(pipeline.prepared, pipeline.plans["train"])
+        with blaming_damage(self):
+            return build_report(pipeline.prepared, pipeline.plans["train"])
 
     @hook
     def describe_report(self, report: Mapping[str, Any]) -> Summary:
@@ -271,15 +282,21 @@ class DataModule(_Base, ABC):
     ) -> dict[str, Any]:
         """Returns what the loader of that rank yields at that step of that epoch. Evaluation ignores the epoch."""
         replicas = Replicas.of_ranks(rank, world_size)
-        rows = pipeline_of(self).rows_at(_split_name(split), epoch, step, replicas)
-        batch = self.collate(rows, rows.rng)
+        pipeline = pipeline_of(self)
+        try:  # unlike `blaming_damage`, this adds no call to a batch
+            rows = pipeline.rows_at(_split_name(split), epoch, step, replicas)
+            batch = self.collate(rows, rows.rng)
+        except Exception as error:
+            blame_damaged_store(pipeline, error)
+            raise
         if not isinstance(batch, Mapping):
             raise UserError(f"The collator returned a {type(batch).__name__}. Return a dict, which gets `row_ids` too.")
         return {**batch, **_labels_without_filler_packs(batch, rows), "row_ids": torch.from_numpy(rows.ids)}
 
     def steps_per_epoch(self, split: str = "train") -> int:
         """Returns the number of batches, which is the same in every epoch and on any number of ranks."""
-        return pipeline_of(self).steps(_split_name(split))
+        with blaming_damage(self):
+            return pipeline_of(self).steps(_split_name(split))
 
     def dataloader(
         self,
@@ -317,9 +334,10 @@ class DataModule(_Base, ABC):
     def setup(self, stage: str | None = None) -> None:
         """Splits the rows and plans the batches. Under a trainer, it checks that all ranks see the same data."""
         pipeline = pipeline_of(self)
-        if _runs_on_several_ranks(self.trainer):
-            ranks.check_agreement(pipeline.fingerprint_for_ranks)
-        _ = pipeline.plans
+        with blaming_damage(self):
+            if _runs_on_several_ranks(self.trainer):
+                ranks.check_agreement(pipeline.fingerprint_for_ranks)
+            _ = pipeline.plans
 
     def train_dataloader(self, **options: Any) -> DataLoader:
         """Returns the training loader. It takes the options of `dataloader`."""
@@ -346,7 +364,7 @@ class DataModule(_Base, ABC):
         if self.trainer is None or self.trainer.state.fn == "fit":
             pipeline = pipeline_of(self)
             pipeline.follow_checkpoint(state_dict)
-            resume.check_same(state_dict, pipeline.fingerprint())
+            check_checkpoint(pipeline, state_dict)
             pipeline.has_checked_state = True
 
 
@@ -356,6 +374,16 @@ def pipeline_of(data: DataModule) -> Pipeline:
     if pipeline.recipe is not data:  # it is a copy, whose options and hooks may differ from the original's
         pipeline = vars(data)[_PIPELINE] = pipeline.for_copy(data)
     return pipeline
+
+
+@contextmanager
+def blaming_damage(data: DataModule) -> Iterator[None]:
+    """Turns an error into a `UserError` that names the file, if the data module's store turns out to be damaged."""
+    try:
+        yield
+    except Exception as error:
+        blame_damaged_store(pipeline_of(data), error)
+        raise
 
 
 def use_only_for_evaluation(data: DataModule) -> None:

@@ -18,6 +18,7 @@ from ldata.common.replicas import Replicas
 from ldata.datamodule.lightning_internals import has_reached_end_of_epoch
 from ldata.datamodule.workers import obey_only_the_rank, signals_held_back
 from ldata.pipeline.pipeline import Pipeline
+from ldata.store.processes import check_can_be_sent
 
 
 class Batches(Dataset):
@@ -131,12 +132,16 @@ class Loader(DataLoader):
 
     dataset: Batches
     seconds_waited = 0.0
+    _has_checked_workers = False
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A generator, so nothing happens before the first batch is asked for. Lightning can call `iter` before it
         # restores its counters (through `estimated_stepping_batches`), and workers would prefetch from step 0.
         asked = time.perf_counter()
         self.before_first_batch()
+        if self.num_workers and self.multiprocessing_context is None and not self._has_checked_workers:
+            check_can_be_sent(self.dataset, "data.num_workers=0")
+            self._has_checked_workers = True
         steps = self.sampler if isinstance(self.sampler, Steps) else Steps(0)  # `overfit_batches` replaces it
         for epoch in steps.parts_of_pass():
             if epoch is not None:

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from ldata.common import resume
 from ldata.common.cached_properties import forget_cached_properties
@@ -26,7 +26,8 @@ from ldata.store.build import open_store, reopen_store
 from ldata.store.input_format import input_format_of, parses_as_declared
 from ldata.store.source_index import SourceIndex
 from ldata.store.store import Store
-from ldata.store.user_code import user_code_digest
+from ldata.store.upkeep import blame_damage
+from ldata.store.user_code import CODE, IMPORTS_AND_OBJECTS, code_settings
 
 _ENCODING_HOOKS = ("unpack", "parse", "split_key", "encode")
 _VERSION = "data.encoding_version"
@@ -142,7 +143,16 @@ class Pipeline:
 
     def _is_prepared_in_place_of_source(self) -> bool:
         listing = self._source_index.listing_in_place_of_source()
-        return bool(listing and reopen_store(self.recipe.cache_dir, self._encoding, listing, self.recipe) is not None)
+        if not listing:
+            return False
+        store = reopen_store(self.recipe.cache_dir, self._encoding, listing, self.recipe)
+        return store is not None or self._store_keyed_by_code_alone(listing) is not None
+
+    def _store_keyed_by_code_alone(self, listing: Listing) -> Store | None:
+        """Returns the store of an ldata whose keys did not cover a subclass's imports and objects, if there is one."""
+        if IMPORTS_AND_OBJECTS not in self._encoding:
+            return None
+        return reopen_store(self.recipe.cache_dir, self._encoding_by_code_alone(), listing, self.recipe)
 
     def _use_encoding_version(self, version: int) -> None:
         self._encoding_version = version
@@ -180,6 +190,12 @@ class Pipeline:
             if store := reopen_store(self.recipe.cache_dir, self._encoding, listing, self.recipe):
                 self._source_index.warn_if_gone()
                 return store
+            if self._source_index.listing_in_place_of_source() and (store := self._store_keyed_by_code_alone(listing)):
+                warn(
+                    "The data was prepared by an earlier ldata, and is used as it is. ldata cannot tell whether the "
+                    f"{IMPORTS_AND_OBJECTS} have changed since. To be sure, prepare it again from its source."
+                )
+                return store
             self._source_index.check_source_is_there()
             listing = self._listing = self.scan()
         store = open_store(self.recipe.cache_dir, self._encoding, listing, self.recipe)
@@ -214,12 +230,15 @@ class Pipeline:
         return {
             **(self._named_version if self.settings.version_in_store_key else {}),
             "recipe": input_format_of(self.recipe).name,
-            "code of parse, split_key and encode": user_code_digest(self.recipe, _ENCODING_HOOKS),
+            **code_settings(self.recipe, _ENCODING_HOOKS),
             "data.tokenizer": self.recipe.tokenizer.digest,
             "data.source.columns": dict(self.recipe.source.columns),
             **self.settings.encoding,
             **self.recipe.encoding_settings(),
         }
+
+    def _encoding_by_code_alone(self) -> dict[str, Any]:
+        return {name: value for name, value in self._encoding.items() if name != IMPORTS_AND_OBJECTS}
 
     @property
     def _named_version(self) -> dict[str, int]:
@@ -347,6 +366,35 @@ class Pipeline:
             "task order": list(inputs),
             "data.max_example_num_per_dataset": self.recipe.max_example_num_per_dataset,
             **self._named_version,
-            **self._encoding,
+            **self._encoding_with_stated_version(),
             **resume.settings_of("data.split", self.recipe.split),
         }
+
+    def _encoding_with_stated_version(self) -> dict[str, Any]:
+        """Returns what is stored, with a subclass's `code_version` in place of the digests of its code."""
+        version = hooks_of(cast(Any, self.recipe)).code_version()
+        if version is None:
+            return self._encoding
+        return self._encoding_by_code_alone() | {CODE: str(version)}
+
+
+def blame_damaged_store(pipeline: Pipeline, error: Exception) -> None:
+    """Raises `UserError` if the pipeline has opened a store, and a damaged file of that may have caused the error."""
+    if "store" in vars(pipeline) and not isinstance(error, UserError):
+        blame_damage(pipeline.store, error)
+
+
+def check_checkpoint(pipeline: Pipeline, saved: Mapping[str, Any]) -> None:
+    """Raises `UserError` if a checkpoint's record shows other data or settings. For other code, it shows a way on."""
+    before = saved["settings"]
+    now = pipeline.fingerprint()
+    digests_in_both = {CODE, IMPORTS_AND_OBJECTS} & before.keys() & now.keys()
+    if before.get(CODE) is not None and any(before[name] != now[name] for name in digests_in_both):
+        raise UserError(
+            f"The checkpoint was made with other data or settings:\n{resume.changes(saved, now)}\nA moved project or "
+            "another version of Python also counts as other code. If it encodes rows as it did, say so in "
+            f"{type(pipeline.recipe).__name__}:\n"
+            f'  @ldata.hook\n  def code_version(self):\n      return "{before[CODE]}"\n'
+            f"Otherwise restore it. {resume.START_AFRESH}"
+        )
+    resume.check_same(saved, now)

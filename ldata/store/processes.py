@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import threading
 import traceback
 from collections import deque
@@ -12,9 +13,11 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from itertools import islice
+from pathlib import Path
+from types import FunctionType
 from typing import Any, TypeVar
 
-from ldata.common.errors import UserError
+from ldata.common.errors import UserError, first_line
 from ldata.sources.inputs import Advance
 
 Job = TypeVar("Job")
@@ -35,10 +38,45 @@ def count(requested: int | None, expected_jobs: int, local_ranks: int) -> int:
         return 1
     if requested is not None:
         return requested
-    if not hasattr(os, "sched_getaffinity") or multiprocessing.get_start_method(allow_none=True) not in (None, "fork"):
+    if not hasattr(os, "sched_getaffinity") or not _are_forked():
         return 1
     cores_per_rank = max(len(os.sched_getaffinity(0)) // local_ranks, 1)
     return min(cores_per_rank, _MOST_BY_DEFAULT, expected_jobs)
+
+
+def check_can_be_sent(value: object, way_without_processes: str) -> None:
+    """Raises `UserError` if new processes are not forked, and could not unpickle the value.
+
+    Such a process would die while it starts, and leave its parent without the cause, or waiting for it forever.
+    """
+    if _are_forked():
+        return
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            _TrialPickler(nowhere).dump(value)
+    except RuntimeError:  # from multiprocessing's own locks and queues, which pickle only while a process starts
+        return
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise UserError(
+            f"New processes are spawned here, and cannot get the data module ({first_line(error)}). Define its classes "
+            f"and functions at the top of a file that you import, or set {way_without_processes}."
+        ) from error
+
+
+def _are_forked() -> bool:
+    default_method = multiprocessing.get_all_start_methods()[0]
+    return (multiprocessing.get_start_method(allow_none=True) or default_method) == "fork"
+
+
+class _TrialPickler(pickle.Pickler):
+    """Also refuses the classes and functions of a main module that has no file, which no other process can import."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | FunctionType) and value.__module__ == "__main__":
+            main_file = getattr(sys.modules["__main__"], "__file__", None)
+            if main_file is None or not Path(main_file).exists():
+                raise pickle.PicklingError(f"{value.__qualname__} is defined in a notebook or at a prompt")
+        return NotImplemented
 
 
 def in_order(
@@ -52,12 +90,16 @@ def in_order(
         for job in jobs:
             yield job, work(job, advance)
         return
+    check_can_be_sent(work, "data.num_proc=1")
     progress = multiprocessing.Value("q", 0)  # the bytes that all workers have read
     stop = multiprocessing.RawValue("b", False)
+    has_started = multiprocessing.RawValue("b", False)
     waiting = iter(jobs)
     reported = 0
     running: deque[tuple[Job, Future[Result]]] = deque()
-    with ProcessPoolExecutor(processes, initializer=_Worker.start, initargs=(work, progress, stop)) as pool:
+    with ProcessPoolExecutor(
+        processes, initializer=_Worker.start, initargs=(has_started, work, progress, stop)
+    ) as pool:
         try:
             while True:
                 for job in islice(waiting, processes * _JOBS_AHEAD - len(running)):
@@ -73,6 +115,12 @@ def in_order(
                     job, future = running.popleft()
                     yield job, future.result()
         except BrokenProcessPool as error:
+            if not has_started.value and not _are_forked():
+                raise UserError(
+                    "The processes that prepare data could not start; their own error is above. They are spawned here, "
+                    "and import your script anew. Define its classes at the top, and do its work under `if __name__ == "
+                    '"__main__":`, or set data.num_proc=1.'
+                ) from error
             raise UserError(
                 "A process that prepares data was killed, perhaps for want of memory. Run again with a lower "
                 "data.num_proc; what is finished is kept."
@@ -94,8 +142,9 @@ class _Worker:
         self._unreported = 0
 
     @classmethod
-    def start(cls, *arguments: Any) -> None:
+    def start(cls, has_started: Any, *arguments: Any) -> None:
         """Sets up a new process."""
+        has_started.value = True
         cls.current = cls(*arguments)
         gc.freeze()  # a full collection would walk, and so copy, all that the parent has imported
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # the parent's threads do not survive a fork

@@ -132,7 +132,9 @@ class ShardReader:
                 oldest = next(iter(self._mapped))
                 del self._mapped[oldest]
             with pa.memory_map(str(path)) as file:  # the mapping outlives the handle
-                self._mapped[index] = pa.ipc.open_file(file).get_batch(0), {}
+                batch = pa.ipc.open_file(file).get_batch(0)
+            batch.validate()  # reads no rows, and keeps a damaged length from leading outside the file
+            self._mapped[index] = batch, {}
         return self._mapped[index]
 
     def _view(self, shard: int, column: str) -> _View:

@@ -2,6 +2,7 @@
 
 import glob
 import json
+import shlex
 import shutil
 import time
 from collections import defaultdict
@@ -13,10 +14,14 @@ import xxhash
 
 from ldata.common import cache_layout
 from ldata.common.cache_layout import ENCODING_FILE, INPUTS, PARTS
+from ldata.common.errors import UserError
 from ldata.common.files import DAY
 from ldata.store.derived_cache import is_intact
 from ldata.store.manifest import Manifest, decode
 from ldata.store.source_index import records_in
+from ldata.store.store import Store
+
+_MOST_BYTES_CHECKED = 2 << 30  # after an error, which should be shown within seconds
 
 
 def manifests_in(store: Path, kind: str = INPUTS) -> dict[Path, Manifest]:
@@ -67,13 +72,43 @@ def faults_in(store: Path) -> Iterator[str]:
         path = cache_layout.shard_folder(store) / name
         if not path.exists():
             yield f"{path} is missing."
-        elif xxhash.xxh3_128_hexdigest(path.read_bytes()) != path.stem:
+        elif not _has_its_content(path):
             path.unlink()
             yield f"{path} was damaged, and is removed."
     for path in cache_layout.derived_paths(store):
         if not is_intact(path):
             path.unlink()
             yield f"{path} was damaged, and is removed."
+
+
+def blame_damage(store: Store, error: Exception) -> None:
+    """Raises `UserError` if a file of the store is damaged, which then is the likely cause of the error.
+
+    A changed byte can show as any error, in a collator or in the model. Hashing the shards only once one has occurred
+    costs a sound run nothing. If they are too large for that, the error gets a note on how to check them.
+    """
+    command = (
+        f"python -m ldata.stores check {store.folder.name} --cache-dir {shlex.quote(str(store.folder.parents[1]))}"
+    )
+    shards = {shard for stored in store.inputs for shard in stored.manifest.shards + stored.manifest.text_shards}
+    derived = cache_layout.derived_paths(store.folder)
+    if sum(shard.size for shard in shards) + sum(path.stat().st_size for path in derived) > _MOST_BYTES_CHECKED:
+        note = f"Prepared data that is damaged on its disk can cause any error. To rule that out, run: {command}"
+        if note not in getattr(error, "__notes__", ()):
+            error.add_note(note)
+        return
+    paths = sorted(cache_layout.shard_folder(store.folder) / shard.name for shard in shards)
+    damaged = [path for path in paths if path.exists() and not _has_its_content(path)]
+    damaged += [path for path in derived if not is_intact(path)]
+    if damaged:
+        raise UserError(
+            f"{damaged[0]} is damaged: its bytes have changed since it was written. Remove what is damaged with "
+            f"`{command}`. The next run prepares it again, and can resume."
+        ) from error
+
+
+def _has_its_content(shard: Path) -> bool:
+    return xxhash.xxh3_128_hexdigest(shard.read_bytes()) == shard.stem
 
 
 def lost_sources(store: Path, sources: Mapping[str, set[str]]) -> list[str]:
