@@ -33,13 +33,14 @@ def _score_samples(config: DictConfig) -> None:
     output_dir = choose_output_dir(config)
     if config.init_from is not None or config.resume is not None:
         raise UserError("input_path scores texts that are generated already, and reads no checkpoint. Remove one.")
-    outputs.check_nothing_is_overwritten(output_dir, None)
-    folder = SampleFolder(str(config.input_path), data.source.storage("input_path", data.cache_dir))
-    scores = score_folder(folder, pipeline_of(data).evaluation.max_test_rows)
-    metrics = outputs.Metrics()
-    metrics.latest = {f"test/{name}": value for name, value in scores.items()}
-    outputs.write_config(output_dir, config)
-    metrics.write(output_dir, step=0)
+    with outputs.claimed(output_dir):
+        outputs.check_nothing_is_overwritten(output_dir, None)
+        folder = SampleFolder(str(config.input_path), data.source.storage("input_path", data.cache_dir))
+        scores = score_folder(folder, pipeline_of(data).evaluation.max_test_rows)
+        metrics = outputs.Metrics()
+        metrics.latest = {f"test/{name}": value for name, value in scores.items()}
+        outputs.write_config(output_dir, config)
+        metrics.write(output_dir, step=0)
     log.info("%s\nThe results are in %s", metrics.headlines(), output_dir)
 
 

@@ -12,7 +12,7 @@ from typing import IO, Any
 from omegaconf import DictConfig
 
 from ldata.common.errors import DataWarning, UserError, check_choice, check_int
-from ldata.common.printable import UNPRINTABLE
+from ldata.common.printable import UNPRINTABLE, printable
 from ldata.common.split_names import SPLITS
 from ldata.runner import cli
 from ldata.runner.config import build
@@ -25,6 +25,7 @@ _FORMAT_BY_SUFFIX = {".html": "html", ".json": "json"}
 def main(config: DictConfig) -> None:
     """Builds the preview that a composed config asks for, and writes it to `output` or to standard output."""
     # They import torch, which --help and a mistyped key need not wait for.
+    from ldata.datamodule.base import blaming_damage
     from ldata.runner.checkpoints import check_data_of_run, follow_checkpoint, kept_checkpoints
     from ldata.runner.report.preview import build_preview
 
@@ -38,7 +39,8 @@ def main(config: DictConfig) -> None:
     run = None if config.output_dir is None else Path(str(config.output_dir)).expanduser()
     if run and (checkpoints := kept_checkpoints(run)):
         follow_checkpoint(checkpoints[0], data, "output_dir")
-    with warnings.catch_warnings(action="ignore", category=DataWarning):  # the preview holds them
+    # The preview holds the warnings itself.
+    with warnings.catch_warnings(action="ignore", category=DataWarning), blaming_damage(data):
         preview = build_preview(data, split=config.split, step=config.step, rows=config.rows)
     if run:
         check_data_of_run(run, data)
@@ -65,7 +67,7 @@ def _write_to_file(preview: Mapping[str, Any], output_format: str, path: Path) -
             _write(preview, output_format, file)
     except OSError as error:
         raise UserError(f"output: cannot write {path} ({error.strerror}). Choose another file.") from error
-    print(f"The preview is in {path}")
+    print(printable(f"The preview is in {path}"))
 
 
 def _write(preview: Mapping[str, Any], output_format: str, file: IO[str]) -> None:

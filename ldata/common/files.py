@@ -1,6 +1,7 @@
 """Writes files atomically, and hashes them without reading them twice."""
 
 import contextlib
+import errno
 import json
 import os
 import time
@@ -12,7 +13,7 @@ from typing import Any, BinaryIO
 import xxhash
 
 from ldata.common.cache_layout import digest_path
-from ldata.common.errors import UserError
+from ldata.common.errors import UserError, first_line
 from ldata.common.urls import Url
 
 _SETTLED_NS = 2 * 10**9  # a file changed more recently could change again within the same clock tick
@@ -59,6 +60,22 @@ def atomic_write(
         with contextlib.suppress(OSError):
             draft.unlink()
         raise
+
+
+def is_full_disk(error: BaseException | None) -> bool:
+    """Returns whether an error says that a disk, a quota or a limit on a file's size has no more room."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextlib.contextmanager
+def full_disk_errors(fix: str) -> Iterator[None]:
+    """Turns a full disk into a `UserError` that ends with `fix`, whichever library was writing."""
+    try:
+        yield
+    except OSError as error:
+        if not is_full_disk(error):
+            raise
+        raise UserError(f"A file cannot be written ({first_line(error)}). {fix}") from error
 
 
 def flush_to_disk(path: Path) -> None:

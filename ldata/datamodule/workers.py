@@ -1,4 +1,4 @@
-"""Keeps loader workers alive through a scheduler's signal, which reaches every process, until their rank has saved."""
+"""Keeps loader workers alive until their rank has saved, though Ctrl-C or a scheduler signals every process."""
 
 import os
 import signal
@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-STOP_SIGNALS = {getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)}
+STOP_SIGNALS = {getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGINT") if hasattr(signal, name)}
 _KNOWS_SENDERS = hasattr(signal, "sigwaitinfo")
 
 
@@ -37,3 +37,5 @@ def obey_only_the_rank(rank_process: int) -> None:
     if _KNOWS_SENDERS:
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         threading.Thread(target=listen, daemon=True).start()
+    else:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # no rank ends its workers with this one

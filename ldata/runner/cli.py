@@ -4,9 +4,10 @@ import logging
 import os
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import hydra
@@ -14,8 +15,10 @@ from hydra._internal.utils import get_args_parser
 from omegaconf import DictConfig
 
 from ldata.common.errors import DataWarning, UserError
+from ldata.common.files import full_disk_errors, is_full_disk
 from ldata.common.printable import printable
-from ldata.runner.config import CONFIG_DIR, config_errors, config_folders, hide_credentials, normalize
+from ldata.runner.config import CONFIG_DIR, config_errors, config_folders, normalize
+from ldata.runner.credentials import hide_credentials
 from ldata.runner.saved_config import with_saved_config
 
 # Lightning's advice that does not apply to ldata's loaders, or that its user can do nothing about.
@@ -78,14 +81,32 @@ def _values_by_key(overrides: list[str]) -> dict[str, str]:
 @contextmanager
 def _exit_on_mistake() -> Iterator[None]:
     try:
-        with config_errors():
+        with config_errors(), full_disk_errors("Make room on that disk, and run again."):
             yield
     except UserError as error:
-        print("error:", printable(str(error), keep="\n"), file=sys.stderr)
+        _print_last_line(f"error: {error}")
         sys.exit(2)
     except KeyboardInterrupt:
-        print("Interrupted. A rerun keeps the data that was prepared so far.", file=sys.stderr)
+        _print_last_line("Interrupted. A rerun keeps the data that was prepared so far.")
         sys.exit(128 + signal.SIGINT)
+
+
+def _print_last_line(line: str) -> None:
+    """Prints why the command ends. The exit status stays what it is, even if the output goes to a full disk."""
+    with suppress(OSError):
+        print(printable(line, keep="\n"), file=sys.stderr)
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again on exit, and then end with status 120
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class _PrintableFormatter(logging.Formatter):
+    """Escapes the terminal codes in a line, which may come from a file's name or from its rows."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record), keep="\n")
 
 
 def _set_up_messages() -> None:
@@ -95,7 +116,9 @@ def _set_up_messages() -> None:
 
     is_first_rank = getattr(rank_zero_only, "rank", 0) == 0
     log = logging.getLogger("ldata")
-    log.handlers = [logging.StreamHandler(sys.stdout)]
+    handler = logging.StreamHandler(sys.stdout)
+    handler.setFormatter(_PrintableFormatter())
+    log.handlers = [handler]
     log.propagate = False
     log.disabled = False
     log.setLevel(logging.INFO if is_first_rank else logging.ERROR)
@@ -108,6 +131,19 @@ def _set_up_messages() -> None:
         warnings.simplefilter("ignore", DataWarning)
         transformers.logging.set_verbosity_error()
     _shorten_data_warnings()
+    _quieten_threads_on_a_full_disk()
+
+
+def _quieten_threads_on_a_full_disk() -> None:
+    """Spares the traceback of TensorBoard's writing thread. Its next entry raises the error again, in the run."""
+    report = threading.excepthook
+
+    def report_unless_full_disk(failure: threading.ExceptHookArgs) -> None:
+        is_tensorboards = type(failure.thread).__module__.startswith("tensorboard")
+        if not (is_tensorboards and is_full_disk(failure.exc_value)):
+            report(failure)
+
+    threading.excepthook = report_unless_full_disk
 
 
 def _shorten_data_warnings() -> None:

@@ -1,4 +1,4 @@
-"""Composes Hydra's configs from overrides, builds objects from them, and keeps credentials out of them."""
+"""Composes Hydra's configs from overrides, and builds objects from them."""
 
 import inspect
 import os
@@ -18,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from ldata.common.errors import UserError, first_line, warn
 from ldata.common.hooks import is_part_of_ldata
 from ldata.common.pretrained import LOCATION_ARGUMENTS
-from ldata.common.urls import Url, redact_location
+from ldata.common.urls import Url
 from ldata.runner.hints import arguments_of, choices_in, explain, nearest
 from ldata.runner.plugins import CONFIG_DIR, PACKAGE, installed_config_folders
 
@@ -38,12 +38,6 @@ _GROUP_CHOICE = re.compile(r"(data[./](?:source|split|sampler|collator|task)|log
 _SHARES = re.compile(r"(data\.train_test_validation)=([-\d., ]+)")
 _EVALUATION_SET = re.compile(r"\+{0,2}(data\.eval\.[\w-]+)=([^{].*)")
 _TASK_OPTION = re.compile(r"\+{0,2}data\.tasks\.([^=]+)\.(\w+)=(.+)")
-
-_HARMLESS_STORAGE_OPTIONS = {"endpoint_url", "anon", "region_name", "account_name", "project", "profile"}
-# A flag, null, a short number, a mapping or an interpolation.
-_NO_SECRET = re.compile(r"true|false|null|[\d.]{1,6}|\$?\{.*\}", re.IGNORECASE)
-# A quoted URL runs to its quote. A bare one runs to the closing brackets, or to a comma that starts the next entry.
-_URL_IN_A_LIST = re.compile(r"""(?<=["'])\w+://[^"']+|\w+://(?:(?![\]}]*$|[\]}]*,\s*(?:\w+:|["']))[^"'])+""")
 
 
 def _describe_groups() -> str:
@@ -221,59 +215,6 @@ def _options_from_model(config: DictConfig) -> dict[str, Any]:
 
 def _are_same_name(first: Any, second: Any) -> bool:
     return Path(str(first)).expanduser() == Path(str(second)).expanduser()
-
-
-def hide_credentials(override: str) -> str:
-    """Returns the override with its credentials moved to the environment, since Hydra prints and saves overrides.
-
-    `data.source.storage_options.key=abc` becomes `data.source.storage_options.key=${oc.env:LDATA_HIDDEN_0}`.
-    """
-    key, equals, value = override.partition("=")
-    is_quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-    unquoted = value[1:-1] if is_quoted else value
-    if "storage_options." in key and key.rpartition(".")[2] not in _HARMLESS_STORAGE_OPTIONS:
-        if _NO_SECRET.fullmatch(value):
-            return override
-        return f"{key}={_move_to_environment(unquoted)}"
-    if value.startswith(("[", "{")) and key.endswith("path"):
-        return f"{key}={_URL_IN_A_LIST.sub(lambda url: _hide_if_secret(url[0]), value)}"
-    shown = _hide_if_secret(unquoted)
-    return override if shown == unquoted else f"{key}{equals}{shown}"
-
-
-def _hide_if_secret(location: str) -> str:
-    """Returns an interpolation in place of a URL with a user or a query, and any other location as it is."""
-    url = Url.parse(location)
-    if url and (url.user or url.query) and "${" not in location:
-        return _move_to_environment(location)
-    return location
-
-
-def _move_to_environment(secret: str) -> str:
-    """Puts the secret in a new environment variable, and returns the interpolation that reads it."""
-    number = 0
-    while f"LDATA_HIDDEN_{number}" in os.environ:
-        number += 1
-    name = f"LDATA_HIDDEN_{number}"
-    os.environ[name] = secret
-    return f"${{oc.env:{name}}}"
-
-
-def without_credentials(node: Any, key: str = "", is_secret: bool = False) -> Any:
-    """Returns a copy of a plain config, with stars for the credentials in URLs and in storage options.
-
-    Args:
-        key: The key under which `node` lies.
-        is_secret: Whether it lies within storage options.
-    """
-    if isinstance(node, dict):
-        is_secret = is_secret or key == "storage_options"
-        return {name: without_credentials(value, name, is_secret) for name, value in node.items()}
-    if isinstance(node, list):
-        return [without_credentials(value, key, is_secret) for value in node]
-    if is_secret and key not in _HARMLESS_STORAGE_OPTIONS and not isinstance(node, bool | None):
-        return "***"
-    return redact_location(node) if isinstance(node, str) else node
 
 
 def _refuse_unknown_option(config: DictConfig | None, key: str, error: BaseException) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ldata.runner.credentials import as_shown
+
 
 def nearest(name: str, names: Iterable[str], otherwise: str) -> str:
     """Returns "Did you mean ...?" with the nearest of `names`, or the sentence `otherwise` if none is near."""
@@ -67,7 +69,7 @@ def explain(error: Exception, folders: Sequence[Path], compose_group_choices: Ca
         hint = nearest(key, [*_dotted_keys(compose_group_choices()), *groups], "See all keys with --cfg job.")
         return f"{key} is not an option of the chosen recipe and groups. {hint}"
     if "OverrideParse" in type(error).__name__:
-        override = getattr(error, "override", "")
+        override = as_shown(getattr(error, "override", ""))
         return (
             f"{override!r} is not KEY=VALUE as Hydra reads it. Quote a value with special characters: 'KEY=\"VALUE\"'."
         )

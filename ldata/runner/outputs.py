@@ -2,26 +2,59 @@
 
 import json
 import math
+import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from pytorch_lightning import Callback, Trainer
 
+from ldata.common import ranks
+from ldata.common.cache_layout import locked
 from ldata.common.errors import UserError, first_line, warn
 from ldata.common.files import atomic_write, flush_to_disk, write_json, write_whole
 from ldata.common.hooks import hooks_of
 from ldata.objectives.base import Objective
 from ldata.runner.checkpoints import kept_checkpoints, last_checkpoint
-from ldata.runner.config import without_credentials
+from ldata.runner.credentials import without_credentials
 
 # Matches val/loss and test/rouge/rouge1, but not the metric of a single task, whose name has a further part.
 _HEADLINE = re.compile(r"\w+/(rouge/|with_examples/)?[^/]+")
 _DRAFT = ".export.tmp"
+_CLAIM = ".run"  # its lock is the file .run.lock
 _CONFIG_HEADER = b"# The config of an ldata run.\n"
+
+
+@contextmanager
+def claimed(output_dir: Path, *, is_first_rank: bool = True) -> Iterator[None]:
+    """Keeps other runs out of the folder during the block. Raises `UserError` if one is in it. Every rank must call it.
+
+    The claim is a lock, which ends with its process. So a killed run never stands in the way of its own restart.
+    """
+    with ExitStack() as held:
+        ranks.from_rank(0, lambda: held.enter_context(_locked_folder(output_dir)) if is_first_rank else None)
+        yield
+
+
+@contextmanager
+def _locked_folder(output_dir: Path) -> Iterator[None]:
+    new_folders = [folder for folder in (output_dir, *output_dir.parents) if not os.path.lexists(folder)]
+    with locked(output_dir / _CLAIM, wait=False) as is_free:
+        if not is_free:
+            raise UserError(f"output_dir: another run is writing to {output_dir}. Stop it, or choose another folder.")
+        try:
+            yield
+        finally:
+            # The file goes while it is still locked, so that no other run can have taken it. A run that has written
+            # nothing also takes back the folders that the lock has made.
+            with suppress(OSError):
+                (output_dir / f"{_CLAIM}.lock").unlink()
+                for folder in new_folders:
+                    folder.rmdir()
 
 
 def check_nothing_is_overwritten(output_dir: Path, resumed: Path | None) -> None:

@@ -1,8 +1,11 @@
-"""Saves a checkpoint and stops the run when a cluster's scheduler asks for it with a signal."""
+"""Saves a checkpoint and stops the run on Ctrl-C, or when a cluster's scheduler asks for it with a signal."""
 
 import logging
+import os
 import signal
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
@@ -21,23 +24,30 @@ class Stopped(SystemExit):
 
 
 class Preemption(Callback):
-    """Saves and stops the run when any rank gets SIGTERM or SIGUSR1.
+    """Saves and stops the run when any rank gets SIGTERM, SIGUSR1, or the SIGINT of Ctrl-C.
 
     All ranks end their step, save through `LastCheckpoint`, and exit with 128 plus the signal's number. That replaces
     Lightning's handling, which exits with 0, saves nothing, and hangs unless rank 0 got the signal. List it after the
     other callbacks, since those behind it miss the end of the last batch.
+
+    A second Ctrl-C does not wait for that. It goes to the handler that was there before.
     """
 
     def __init__(self) -> None:
         self._received_signal = 0  # none so far
         self._has_ended_an_epoch = False
+        self._is_first_rank = True
         self._replaced_handlers: dict[int, Any] = {}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._has_ended_an_epoch = False
+        self._is_first_rank = trainer.is_global_zero
         turn_off_signal_handling(trainer)
         if threading.current_thread() is threading.main_thread():
-            self._replaced_handlers = {number: signal.signal(number, self._note_signal) for number in STOP_SIGNALS}
+            # A shell has the jobs in its background ignore Ctrl-C, which is not meant for them.
+            takes_ctrl_c = signal.getsignal(signal.SIGINT) != signal.SIG_IGN and self._received_signal != signal.SIGINT
+            numbers = STOP_SIGNALS if takes_ctrl_c else STOP_SIGNALS - {signal.SIGINT}
+            self._replaced_handlers = {number: signal.signal(number, self._note_signal) for number in numbers}
 
     def teardown(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         while self._replaced_handlers:
@@ -45,7 +55,9 @@ class Preemption(Callback):
             signal.signal(number, handler)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if not isinstance(exception, SystemExit):  # a second signal must not spoil the exit status
+        if isinstance(exception, SystemExit):  # a scheduler's second signal must not spoil the exit status
+            self._give_back_ctrl_c()
+        else:
             self.teardown(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
@@ -71,12 +83,22 @@ class Preemption(Callback):
 
     def _note_signal(self, number: int, frame: Any) -> None:
         self._received_signal = number
+        if number == signal.SIGINT:
+            self._give_back_ctrl_c()
+            if self._is_first_rank:
+                with suppress(OSError):  # not through `sys.stderr`, which the signal may have caught within a write
+                    os.write(2, b"\nStopping after this step. Press Ctrl-C again to end at once, without saving.\n")
+
+    def _give_back_ctrl_c(self) -> None:
+        if signal.SIGINT in self._replaced_handlers:
+            signal.signal(signal.SIGINT, self._replaced_handlers.pop(signal.SIGINT))
 
     def _stop_if_asked(self, trainer: Trainer) -> None:
         """Saves and raises `Stopped` if any rank has got a signal. Every rank must call it."""
         number = ranks.highest(self._received_signal)
         if not number:
             return
+        self._received_signal = 0  # a notebook lives on, and may fit again
         savers = [
             hooks_of(callback) for callback in trainer.checkpoint_callbacks if isinstance(callback, LastCheckpoint)
         ]
@@ -94,6 +116,23 @@ class Preemption(Callback):
         for logger in trainer.loggers:
             logger.save()
         raise Stopped(_exit_status(trainer, number))
+
+
+@contextmanager
+def ctrl_c_ending_the_process() -> Iterator[None]:
+    """Makes a Ctrl-C that `Preemption` does not take end the process at once.
+
+    A `KeyboardInterrupt` would wait for a running kernel or collective call, and Lightning turns it into status 1.
+    """
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _exit_status(trainer: Trainer, signal_number: int) -> int:

@@ -11,7 +11,8 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from ldata.common import ranks
 from ldata.common.errors import UserError, first_line
-from ldata.datamodule.base import DataModule, pipeline_of, use_only_for_evaluation
+from ldata.common.files import full_disk_errors
+from ldata.datamodule.base import DataModule, blaming_damage, pipeline_of, use_only_for_evaluation
 from ldata.modeling.devices import tf32
 from ldata.objectives.base import Objective
 from ldata.objectives.sizing import ways_to_save_memory
@@ -28,6 +29,7 @@ from ldata.runner.assembly import (
 from ldata.runner.best import BestCheckpoint
 from ldata.runner.checkpoints import check_resume, find_resume, follow_checkpoint, follow_weights, load_weights
 from ldata.runner.config import build
+from ldata.runner.preemption import ctrl_c_ending_the_process
 from ldata.runner.report.summary import log_origins, print_summary
 from ldata.runner.saving import check_finite
 from ldata.runner.throughput import Throughput
@@ -40,8 +42,8 @@ def train(config: DictConfig) -> None:
     """Trains a model, then exports it to `output_dir` and measures it on the held-out rows."""
     if config.input_path is not None:
         raise UserError("input_path names sample files for ldata.evaluate to score. To train, set data.source.path.")
-    with _running(config):
-        _train(config)
+    with _running(config) as parts:
+        _train(config, *parts)
 
 
 def evaluate(config: DictConfig) -> None:
@@ -52,8 +54,8 @@ def evaluate(config: DictConfig) -> None:
     config.callbacks = {}
     config.monitor = None
     config.patience = None
-    with _running(config):
-        _evaluate(config)
+    with _running(config) as parts:
+        _evaluate(config, *parts)
 
 
 def export(config: DictConfig) -> None:
@@ -62,26 +64,32 @@ def export(config: DictConfig) -> None:
         raise UserError("ldata.export takes its checkpoint from init_from. Set init_from=RUN/checkpoints/last.ckpt.")
     output_dir = choose_output_dir(config)
     data = build(config, "data")
-    if (output_dir / "export").exists():
-        raise UserError(f"output_dir: this would overwrite {output_dir / 'export'}. Choose another folder.")
-    follow_weights(config.init_from, data)
-    objective = build_objective(config, data)
-    start_from(config, objective)
-    outputs.write_export(output_dir, objective)
+    with outputs.claimed(output_dir):
+        if (output_dir / "export").exists():
+            raise UserError(f"output_dir: this would overwrite {output_dir / 'export'}. Choose another folder.")
+        follow_weights(config.init_from, data)
+        objective = build_objective(config, data)
+        start_from(config, objective)
+        outputs.write_export(output_dir, objective)
     log.info("The model is in %s", output_dir / "export")
 
 
 @contextmanager
-def _running(config: DictConfig) -> Iterator[None]:
-    """Joins the other ranks, ends them all if one fails, and applies the setting `tf32`."""
+def _running(config: DictConfig) -> Iterator[tuple[Path, DataModule, outputs.Metrics, Trainer]]:
+    """Joins the other ranks, claims `output_dir`, and yields the parts of the run. If one rank fails, all end."""
     device = start(config)
     with ending_together(), tf32(device, config.get("tf32", True)):
-        yield
+        output_dir, data, metrics, trainer = assemble(config)
+        with (
+            outputs.claimed(output_dir, is_first_rank=trainer.is_global_zero),
+            blaming_damage(data),
+            full_disk_errors(f"Make room for {output_dir}. Training goes on from its checkpoint with resume=auto."),
+        ):
+            yield output_dir, data, metrics, trainer
 
 
-def _train(config: DictConfig) -> None:
+def _train(config: DictConfig, output_dir: Path, data: DataModule, metrics: outputs.Metrics, trainer: Trainer) -> None:
     # Under DDP, `fit` starts the other ranks, so all that can be refused is refused before it, by one process.
-    output_dir, data, metrics, trainer = assemble(config)
     is_verified = cluster.was_started_by_first_rank()
     checkpoint = ranks.from_rank(0, lambda: find_resume(config.resume, output_dir, is_verified=is_verified))
     outputs.check_nothing_is_overwritten(output_dir, checkpoint)
@@ -104,6 +112,12 @@ def _train(config: DictConfig) -> None:
         outputs.write_config(output_dir, config)
         outputs.check_export(output_dir, objective, trainer)
 
+    with ctrl_c_ending_the_process():
+        _fit(trainer, objective, data, checkpoint)
+        _export_and_measure(trainer, objective, data, metrics, output_dir)
+
+
+def _fit(trainer: Trainer, objective: Objective, data: DataModule, checkpoint: Path | None) -> None:
     try:
         with hardware.memory_errors(f"Lower model.micro_batch_tokens. {ways_to_save_memory(objective)}"):
             trainer.fit(objective, datamodule=data, ckpt_path=checkpoint, weights_only=True)
@@ -113,7 +127,6 @@ def _train(config: DictConfig) -> None:
     objective.zero_grad()
     for optimizer in trainer.optimizers:
         optimizer.state.clear()
-    _export_and_measure(trainer, objective, data, metrics, output_dir)
 
 
 def _check_monitor(config: DictConfig, trainer: Trainer, objective: Objective, data: DataModule) -> None:
@@ -127,8 +140,9 @@ def _check_monitor(config: DictConfig, trainer: Trainer, objective: Objective, d
     best.check(objective)
 
 
-def _evaluate(config: DictConfig) -> None:
-    output_dir, data, metrics, trainer = assemble(config)
+def _evaluate(
+    config: DictConfig, output_dir: Path, data: DataModule, metrics: outputs.Metrics, trainer: Trainer
+) -> None:
     outputs.check_nothing_is_overwritten(output_dir, None)
     use_only_for_evaluation(data)
     follow_weights(config.init_from, data)
@@ -141,7 +155,8 @@ def _evaluate(config: DictConfig) -> None:
         log_origins(data)
         _log_what_is_measured(data)
         outputs.write_config(output_dir, config)
-    _measure(trainer, objective, data, metrics, output_dir)
+    with ctrl_c_ending_the_process():
+        _measure(trainer, objective, data, metrics, output_dir)
     log.info("%s\nThe results are in %s", metrics.headlines(), output_dir)
 
 

@@ -6,11 +6,12 @@ Left alone, the others would wait in an NCCL collective until it times out, and 
 
 import atexit
 import os
+import signal
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 import torch.distributed as dist
@@ -89,10 +90,13 @@ class _Watchdog:
 def _status_of(error: BaseException) -> int:
     if isinstance(error, SystemExit) and isinstance(error.code, int):
         return error.code
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + signal.SIGINT
     return 2 if isinstance(error, UserError) else 1
 
 
 def _exit_now(status: int) -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError):  # it may go to a disk that is full
+            stream.flush()
     os._exit(status)

@@ -12,7 +12,8 @@ from omegaconf import OmegaConf
 import ldata
 from ldata import evaluate
 from ldata.common.urls import redact
-from ldata.runner.config import compose, hide_credentials, without_credentials
+from ldata.runner.config import compose
+from ldata.runner.credentials import hide_credentials, without_credentials
 from tests.support import contents, epoch_of, summary_rows, toy_module, toy_rows
 
 
