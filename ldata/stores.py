@@ -11,6 +11,7 @@ from rich.filesize import decimal
 from ldata.common.cache_layout import DOWNLOADS, download_folder, store_folders
 from ldata.common.errors import UserError, check_number, some
 from ldata.common.files import cache_folder
+from ldata.common.printable import printable
 from ldata.store import upkeep
 
 _KEY_SHOWN = 8
@@ -76,7 +77,7 @@ def _print_store(store: Path, sources: Mapping[str, set[str]]) -> None:
     print(f"{key_and_size}  {rows:>13,} rows  used {last_use:%Y-%m-%d}  {upkeep.recipe_of(store)}")
     places = {place for manifest in manifests for place in sources.get(manifest.digest, ())}
     if places:
-        print(f"{'':{_KEY_SHOWN}}  from {some(sorted(places), 3)}")
+        print(f"{'':{_KEY_SHOWN}}  from {printable(some(sorted(places), 3))}")
 
 
 def _check(cache: Path, folders: Sequence[Path]) -> int:
@@ -104,7 +105,8 @@ def _remove(cache: Path, folders: Sequence[Path], *, are_named: bool, days: floa
         key = DOWNLOADS if folder.name == DOWNLOADS else folder.name[:_KEY_SHOWN]
         lost = [] if are_named else upkeep.lost_sources(folder, sources)
         if lost:
-            print(f"{key}: kept, since it may be the only copy of {some(lost, 3)}. To remove from it, name it.")
+            names = printable(some(lost, 3))
+            print(f"{key}: kept, since it may be the only copy of {names}. To remove from it, name it.")
         else:
             print(f"{key}: freed {decimal(upkeep.remove(folder, days))}")
 

@@ -224,16 +224,9 @@ class HubSource(Source):
         # `load_dataset` would take local text files too, but it guesses types and so alters text such as "007".
         if _is_local_data(Path(location)):
             raise UserError(f"data/source=hub needs a Hub id, and {location} is local data. Use data/source=auto.")
-        datasets = hf_datasets.open_hub(location, self.config, self.revision)
-        wanted = self.splits
-        if isinstance(wanted, str):
-            wanted = [wanted]
-        elif not wanted:
-            wanted = list(datasets)
-        for split in wanted:
-            if split not in datasets:
-                raise UserError(f"data.source.splits: {location} has no {split!r}. Choose from: {', '.join(datasets)}.")
-        return list(opener.datasets(location, location, {split: datasets[split] for split in wanted}))
+        splits = [self.splits] if isinstance(self.splits, str) else self.splits or ()
+        datasets = hf_datasets.open_hub(location, self.config, self.revision, splits)
+        return list(opener.datasets(location, location, datasets))
 
 
 def _is_column_map(columns: object) -> bool:

@@ -166,6 +166,11 @@ def test_only_the_named_splits_are_fetched_and_they_are_those_of_the_whole(hub, 
     assert named == {"test": content(hf_datasets.open_hub("team/notes", None, "v1"))["test"]}
 
 
+def test_a_source_fetches_only_its_splits(hub):
+    assert texts(splits="validation") == ["validation b"]
+    assert hub.fetched == {"validation.jsonl"}
+
+
 def test_a_model_is_not_taken_from_another_commit_offline(hub, tmp_path):
     repository = tmp_path / "hub/models--team--model"
     letter_tokenizer().save_pretrained(repository / "snapshots" / NEW)

@@ -137,14 +137,13 @@ def test_the_splits_of_a_dataset_are_tasks_or_published_splits(tmp_path):
         embed_module(save(tmp_path / "c", nq=rows)).prepare_data()
 
 
-def test_a_hub_id_loads_with_its_config_and_splits(tmp_path, hub):
+def test_a_hub_id_loads_with_its_config(tmp_path, hub):
     hub["owner/set-test"] = save(tmp_path / "saved", nq=embed_rows(5), sts=embed_rows(3))
     assert listed(ldata.Source("owner/set-test")) == [("nq", None), ("sts", None)]
-    source = ldata.HubSource("owner/set-test", config="en", splits=["nq"])
+    hub["owner/set-test"] = save(tmp_path / "one", nq=embed_rows(5))
+    source = ldata.HubSource("owner/set-test", config="en")
     assert batches(source) == batches(write_rows(tmp_path / "a.jsonl", embed_rows(5)))
     assert hub["calls"][-1] == ("owner/set-test", "en", None)
-    with pytest.raises(ldata.UserError, match="Choose from: nq, sts"):
-        ldata.HubSource("owner/set-test", splits="other").scan()
     with pytest.raises(ldata.UserError, match="no local file or folder, and does not load as a Hub dataset"):
         ldata.Source("owner/missing").scan()
 

@@ -189,6 +189,12 @@ def test_nothing_in_a_cache_is_unpickled(tmp_path, monkeypatch):
     assert batches(embed_module(folder)) == expected
 
 
+def test_the_list_of_stores_escapes_terminal_codes_in_a_files_name(tmp_path, capsys):
+    toy_module(write_rows(tmp_path / "red\x1b[31m.jsonl", toy_rows(3))).prepare_data()
+    assert stores.main([]) == 0
+    assert r"red\x1b[31m.jsonl" in capsys.readouterr().out
+
+
 def test_stores_are_listed_checked_and_removed(tmp_path, capsys, parsed):
     def run(*arguments, status=0):
         capsys.readouterr()
