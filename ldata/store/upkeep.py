@@ -57,7 +57,8 @@ def size_of(folder: Path) -> int:
 
 def last_use(store: Path) -> float:
     """Returns the time at which a run last opened the store, to within a day."""
-    times = [path.stat().st_mtime for path in cache_layout.manifest_paths(store, INPUTS)]
+    paths = cache_layout.manifest_paths(store, INPUTS) + cache_layout.derived_paths(store)
+    times = [path.stat().st_mtime for path in paths]
     return max(times, default=store.stat().st_mtime)
 
 

@@ -5,6 +5,7 @@ import os
 import random
 import time
 import tracemalloc
+from datetime import date
 from pathlib import Path
 
 import numpy as np
@@ -364,10 +365,12 @@ def test_kept_sets_are_listed_checked_and_removed(sets, tmp_path, capsys):
     for file in cache.glob("stores/**/*"):
         os.utime(file, (time.time() - 10 * 24 * 3600,) * 2)
     load_set(tmp_path / "sts.jsonl")
-    assert stores.main(["remove", "--unused-for", "5"]) == stores.main(["list"]) == stores.main(["check"]) == 0
+    assert stores.main(["remove", "--unused-for", "5"]) == stores.main(["check"]) == 0
     [store] = store_folders(cache)
-    assert f"evaluation set {tmp_path / 'sts.jsonl'}" in capsys.readouterr().out
     [file] = derived_paths(store)
+    assert stores.main(["list"]) == 0
+    used = date.fromtimestamp(file.stat().st_mtime)
+    assert f"used {used}  evaluation set {tmp_path / 'sts.jsonl'}" in capsys.readouterr().out
     file.write_bytes(file.read_bytes().replace(b"first_prompt", b"first_prompT"))
     assert stores.main(["check"]) == 1
     assert len(load_set(tmp_path / "sts.jsonl").seconds) == 12
