@@ -149,6 +149,20 @@ def retrieval(embedder, queries, documents, grades, examples=()):
     return trec_eval([dict(enumerate(row)) for row in scores.tolist()], grades)
 
 
+def noting_preparations(**options):
+    """Stands in for the data module in a rank, and adds a line to the file `diary` for each set that it tokenises."""
+    tokenize = EvaluationSet._tokenize
+
+    def slowly(self, *arguments):
+        with Path("diary").open("a") as file:
+            file.write(f"{self.name}\n")
+        time.sleep(0.2)  # so that the other rank comes meanwhile
+        return tokenize(self, *arguments)
+
+    EvaluationSet._tokenize = slowly
+    return ldata.EmbedSameTaskDataModule(**options)
+
+
 def test_a_run_logs_what_its_export_scores_on_any_number_of_ranks(command, settings, sets, tmp_path):
     assert command(*settings, *sets, "output_dir=run")[0] == 0
     embedder, expected = ldata.Embedder.load(tmp_path / "run/export"), {}
@@ -171,7 +185,9 @@ def test_a_run_logs_what_its_export_scores_on_any_number_of_ranks(command, setti
     assert {name: logged[f"val/{name}"] for name in expected} == pytest.approx(expected, abs=1e-6)
     assert logged["val/data/ndcg@10"] != logged["val/data/with_examples/ndcg@10"]
 
+    settings += ["data.cache_dir=empty", f"data._target_={__name__}.noting_preparations"]
     run_on_two_ranks("evaluate", *settings, *sets, "model.name=run/export", "data.source.path=unread", "output_dir=two")
+    assert sorted((tmp_path / "diary").read_text().split()) == ["beir", "intents", "sts"]  # each by one rank for both
     of_sets = {name: value for name, value in logged.items() if name.startswith(("val/beir", "val/sts", "val/intents"))}
     assert {name: metrics_of(tmp_path / "two")[name] for name in of_sets} == of_sets
 
@@ -390,26 +406,6 @@ def test_memory_for_preparing_does_not_grow_with_the_corpus(sets, tmp_path, monk
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] - peaks[1] < 450 * 8000 / 4
-
-
-def noting_preparations(**options):
-    """Stands in for the data module in a rank, and adds a line to the file `diary` for each set that it tokenises."""
-    tokenize = EvaluationSet._tokenize
-
-    def slowly(self, *arguments):
-        with Path("diary").open("a") as file:
-            file.write(f"{self.name}\n")
-        time.sleep(0.2)  # so that the other rank comes meanwhile
-        return tokenize(self, *arguments)
-
-    EvaluationSet._tokenize = slowly
-    return ldata.EmbedSameTaskDataModule(**options)
-
-
-def test_one_rank_prepares_each_set_for_all(command, settings, sets, tmp_path):
-    target = "data._target_=tests.recipes.embed_same_task.test_evaluation.noting_preparations"
-    run_on_two_ranks("evaluate", *settings, *sets, target, "output_dir=two")
-    assert sorted((tmp_path / "diary").read_text().split()) == ["beir", "intents", "sts"]
 
 
 TEXTS = ["red river", "A stone, and a cloud!", "long " * 200]
