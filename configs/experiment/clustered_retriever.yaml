@@ -9,3 +9,8 @@ defaults:
 data:
   sampler:
     refresh: true
+model:
+  temperature: 0.03
+  lr: 1.5e-4
+trainer:
+  max_epochs: 4

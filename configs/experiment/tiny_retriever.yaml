@@ -1,5 +1,5 @@
 # @package _global_
-# A plain retriever from BERT-Tiny, without instructions or examples: the model of docs/embed_walkthrough.md.
+# A plain retriever from BERT-Tiny, without instructions or examples.
 #   python -m ldata.train +experiment=tiny_retriever data.source.path=retrieval.jsonl
 defaults:
   - /data: embed_same_task

@@ -19,6 +19,7 @@ from .ragged import spans as spans
 from .randomness import derive_key as derive_key
 from .randomness import scramble as scramble
 from .resume import MAY_CHANGE as MAY_CHANGE
+from .spilling import ArraySpool as ArraySpool
 from .spilling import grouped_by_key as grouped_by_key
 from .split_names import HELD_OUT_SPLITS as HELD_OUT_SPLITS
 from .split_names import SPLITS as SPLITS

@@ -122,7 +122,8 @@ def _set_up_messages() -> None:
     log.propagate = False
     log.disabled = False
     log.setLevel(logging.INFO if is_first_rank else logging.ERROR)
-    logging.getLogger("pytorch_lightning.utilities.rank_zero").setLevel(logging.WARNING)
+    for package in ("pytorch_lightning", "lightning.pytorch"):  # the one that is imported last speaks for both
+        logging.getLogger(f"{package}.utilities.rank_zero").setLevel(logging.WARNING)
     transformers.logging.disable_progress_bar()
 
     for pattern in _NOISE:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ldata.common.ragged import Array, blocks
 from ldata.common.randomness import derive_key, permute
-from ldata.common.spilling import grouped_by_key, joined_on_disk
+from ldata.common.spilling import ArraySpool, grouped_by_key
 from ldata.common.split_names import SPLITS, TRAIN, UNPUBLISHED
 from ldata.sampling.splits import GivenSplit, HashSplit, NoSplit, Split, count_overlap
 from ldata.sampling.tasks import Task
@@ -37,31 +37,26 @@ def divide(
     overlap = _overlap(store, starts_record, split_of_row) if max(published) > TRAIN else {}  # a drawn split has none
     _spread_over_records(split_of_row, starts_record)
 
-    over_cap = {}
-
-    def rows_of_split(name: str, row_counts: list[int], record_counts: list[int]) -> Iterator[Array]:
-        """Yields the split's row ids in blocks, and appends each task's counts."""
-        for task, inputs in tasks.items():
-            pieces = _rows_in(SPLITS.index(name), inputs, split_of_row)
-            if name == capped_split and task.max_rows:
-                count = sum(int(starts_record[ids].sum()) for ids in _rows_in(SPLITS.index(name), inputs, split_of_row))
-                if count > task.max_rows:
-                    kept = permute(derive_key(seed, "cap", task.name), count, np.arange(task.max_rows))
-                    pieces = _of_records(pieces, np.sort(kept), starts_record)
-                    over_cap[task.name] = count - task.max_rows
-            row_counts.append(0)
-            record_counts.append(0)
-            for row_ids in pieces:
-                row_counts[-1] += len(row_ids)
-                record_counts[-1] += int(np.count_nonzero(starts_record[row_ids]))
-                yield row_ids
-
     splits = {}
-    for name in SPLITS:
-        row_counts: list[int] = []
-        record_counts: list[int] = []
-        ids = joined_on_disk(rows_of_split(name, row_counts, record_counts), np.int64)
-        splits[name] = [ids, row_counts, record_counts]
+    over_cap = {}
+    for index, name in enumerate(SPLITS):
+        ids = ArraySpool(np.int64)
+        row_counts = []
+        record_counts = []
+        for task, inputs in tasks.items():
+            pieces = _rows_in(index, inputs, split_of_row)
+            record_count = sum(int(starts_record[rows].sum()) for rows in _rows_in(index, inputs, split_of_row))
+            if name == capped_split and task.max_rows and record_count > task.max_rows:
+                kept = permute(derive_key(seed, "cap", task.name), record_count, np.arange(task.max_rows))
+                pieces = _of_records(pieces, np.sort(kept), starts_record)
+                over_cap[task.name] = record_count - task.max_rows
+                record_count = task.max_rows
+            rows_before = ids.length
+            for row_ids in pieces:
+                ids.add(row_ids)
+            row_counts.append(ids.length - rows_before)
+            record_counts.append(record_count)
+        splits[name] = [ids.array(), row_counts, record_counts]
     return {"splits": splits, "over_cap": over_cap, "overlap": overlap}
 
 

@@ -24,6 +24,7 @@ def small_blocks(monkeypatch):
         monkeypatch.setattr(encode, "_GROUP_RECORDS", 7)
         monkeypatch.setattr(store, "_ROWS_AT_ONCE", 11)
         monkeypatch.setattr(spilling, "_ENTRIES_IN_MEMORY", 13)
+        monkeypatch.setattr(spilling, "_SPOOLED_IN_MEMORY", 100)
         monkeypatch.setattr(division, "blocks", lambda count: ragged.blocks(count, 5))
         monkeypatch.setattr(scored_pairs, "_MOST_BYTES", 5000)
 

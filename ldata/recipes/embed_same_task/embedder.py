@@ -85,6 +85,11 @@ class Embedder:
         return Searcher(self._encoder.embed).embed_all(ids)
 
     @hook
+    def encoders(self) -> tuple[Encoder, TextEncoder]:
+        """Returns what embeds token ids, and what makes those of texts."""
+        return self._encoder, self._texts
+
+    @hook
     def similarity(self, queries: Tensor, passages: Tensor) -> Tensor:
         """Returns [queries, passages]: the model's own similarity of those embeddings, which is mostly the cosine."""
         return similarity_matrix(queries, passages, self._encoder.output.similarity)

@@ -1,52 +1,24 @@
 """Builds arrays and lists of texts that may outgrow memory, for an evaluation set or for mining.
 
-A spool is filled block by block. It lies in a file in `$TMPDIR` that has no name, and so ends with its process. What
-it returns is mapped from that file, in a form that a `DerivedCache` can keep.
+A spool is filled block by block. It is made of `ArraySpool`s, and returns their arrays in a form that a
+`DerivedCache` can keep.
 """
 
-import tempfile
-import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
 import xxhash
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import DTypeLike
 
-from ldata import Ragged, UserError
-from ldata.common import Array, DiskMap
+from ldata import Ragged
+from ldata.common import Array, ArraySpool, DiskMap
 from ldata.recipes.embed_same_task.records import EmbedRecord
 from ldata.recipes.embed_same_task.template import PromptedIds
 
 Item = TypeVar("Item")
 RaggedFields = Mapping[str, Array]  # the `vars` of a `Ragged`
-
-
-class ArraySpool:
-    """Collects a flat array."""
-
-    def __init__(self, dtype: DTypeLike) -> None:
-        self._dtype = np.dtype(dtype)
-        with _disk_errors():
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self.length = 0
-
-    def add(self, values: ArrayLike) -> None:
-        """Appends the values."""
-        array = np.ascontiguousarray(values, self._dtype)
-        with _disk_errors():
-            self._file.write(array.data)
-            self._file.flush()
-        self.length += len(array)
-
-    def array(self) -> Array:
-        """Returns all values so far."""
-        if not self.length:  # an empty file cannot be mapped
-            return np.empty(0, self._dtype)
-        return np.asarray(np.memmap(self._file, self._dtype, "r"))
 
 
 class RaggedSpool:
@@ -145,11 +117,3 @@ def in_lists(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     remaining = iter(items)
     while block := list(islice(remaining, size)):
         yield block
-
-
-@contextmanager
-def _disk_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"Cannot write a temporary file ({error}). Set TMPDIR to a local folder with room.") from error

@@ -169,12 +169,13 @@ def test_the_first_releases_calls_give_the_commands_file(run, ranked, tmp_path):
         options.targets(inputs)
 
 
-def test_a_beir_task_is_mined_against_its_corpus_and_no_query_is_its_own_negative(run, tmp_path):
+@pytest.mark.parametrize("options", [[], ["data.tasks.data.type=normal"]])
+def test_a_beir_task_is_mined_against_its_corpus_and_no_query_is_its_own_negative(run, tmp_path, options):
     corpus = ["red", "green", "blue", "stone", "red"]
     write_rows(tmp_path / "beir/corpus.jsonl", [{"_id": f"d{n}", "text": text} for n, text in enumerate(corpus)])
     write_rows(tmp_path / "beir/queries.jsonl", [{"_id": "q", "text": "blue"}])
     write_rows(tmp_path / "beir/qrels/train.jsonl", [{"query-id": "q", "corpus-id": "d1", "score": 1}])
-    [row] = run("data.source.path=beir", "mine.margin=null")
+    [row] = run("data.source.path=beir", "mine.margin=null", *options)
     assert (row["pos"], sorted(row["neg"])) == (["green"], ["red", "stone"])
 
 

@@ -82,11 +82,7 @@ class Miner:
     ) -> None:
         if any(loss in GRADED_LOSSES for loss in hooks_of(data).loss_names()):
             raise UserError("ldata.mine needs positives, and a graded loss has none. Mine without a `loss` option.")
-        match embedder:
-            case Embedder(encoder, text_encoder):
-                self._text_encoder = text_encoder
-            case _:
-                raise UserError(f"Miner got a {type(embedder).__name__}. Give it an ldata.Embedder.")
+        encoder, self._text_encoder = hooks_of(embedder).encoders()
         self._options = options
         self._data = data
         self._device = device

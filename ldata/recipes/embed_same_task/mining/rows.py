@@ -11,12 +11,11 @@ import numpy as np
 import xxhash
 
 from ldata import BadRow, HashSplit, Ragged, Source, UserError
-from ldata.common import TRAIN, UNPUBLISHED, Array, DiskMap, blocks
+from ldata.common import TRAIN, UNPUBLISHED, Array, ArraySpool, DiskMap, blocks
 from ldata.recipes.embed_same_task.datamodule import EmbedSameTaskDataModule
 from ldata.recipes.embed_same_task.reading.joins import JoinedIds, passage_of
 from ldata.recipes.embed_same_task.records import EmbedRecord, TaskType
 from ldata.recipes.embed_same_task.spools import (
-    ArraySpool,
     RaggedSpool,
     StoredTexts,
     TextNumbers,
@@ -24,7 +23,7 @@ from ldata.recipes.embed_same_task.spools import (
     byte_rows,
     in_lists,
 )
-from ldata.sources import ColumnMap, Input
+from ldata.sources import ColumnMap, Input, WithFields
 from ldata.store import column_map_of, parse_rows, sound_rows, split_keys
 
 _READ_AT_ONCE = 512
@@ -156,8 +155,9 @@ def _is_training(data: EmbedSameTaskDataModule, records: Sequence[EmbedRecord], 
 def _further_passages(inputs: Sequence[Input], corpus: Sequence[Input]) -> Iterator[str]:
     """Yields the whole corpus of each input of ids, and then the passages of `mine.corpus` that are not blank."""
     for item in inputs:
-        if isinstance(item, JoinedIds):
-            yield from (text for _, text in item.corpus())
+        joined = item.inner if isinstance(item, WithFields) else item  # as it is if its task has a prompt
+        if isinstance(joined, JoinedIds):
+            yield from (text for _, text in joined.corpus())
     for item in corpus:
         for number, row in item.all_rows(ColumnMap({}, _CORPUS_COLUMNS)):
             try:
