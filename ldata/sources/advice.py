@@ -25,7 +25,9 @@ _LIKELY_COLUMNS = {
 }
 _LIST_FIELDS = ("output", "reference", "pos")
 _WHOLE_TEXTS = ("text", "document")
-_METADATA = "id|idx|url|date|time|label|class|category|topic|tags?|type|lang|language|author|user|rejected|negative"
+_METADATA = (
+    "id|idx|url|date|time|label|class|category|topic|section|tags?|types?|lang|language|author|user|rejected|negative"
+)
 _METADATA_COLUMN = re.compile(rf"(^|_)({_METADATA})(_|$)")
 _NUMBER_OR_SENTENCE = re.compile(r"^\d+$|( \S+){3}")
 _TWO_WORDS = re.compile(r"[^\W\d_]\S*\s+\S*[^\W_]|[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]{2}")  # or without spaces
@@ -74,19 +76,24 @@ def unknown_shape(row: Row, needs: str, fields: Mapping[str, str | None]) -> Bad
             " If it is a table without a header, set data.source.column_names, or for one file "
             "data.source.files.NAME.column_names."
         )
-    guesses = _guess_columns(texts, missing)
+    lists = [column for column in texts if len(as_list(row[column])) > 1]
+    guesses = _guess_columns(texts, lists, missing)
     if len(guesses) < len(missing):
         unmatched = next(field for field in missing if field not in guesses)
         message += f" No column looks like its {unmatched}; if one is, set data.source.columns.{unmatched}=COLUMN."
-    if guesses:
+    else:
         overrides = [_override(field, guesses[field], texts) for field in missing if field in guesses]
         samples = [f"{column} is {sample_of(texts[column])}" for column in guesses.values()]
         message += f" Name yours, as in {' '.join(overrides)}.{SAMPLE_OPENING}{', and '.join(samples)}."
     return BadRow(message, f"missing_{missing[0]}")
 
 
-def _guess_columns(texts: Mapping[str, str], missing: list[str]) -> dict[str, str]:
-    """Returns the column that each missing field most likely is. A field that no column suits is left out."""
+def _guess_columns(texts: Mapping[str, str], lists: list[str], missing: list[str]) -> dict[str, str]:
+    """Returns the column that each missing field most likely is. A field that no column suits is left out.
+
+    Args:
+        lists: The columns with several texts. Only their names can say that all of those suit a field.
+    """
     guesses: dict[str, str] = {}
     longest_first = sorted(texts, key=lambda column: -len(texts[column]))
     # Columns whose names fit are given out first, so that no other field takes them.
@@ -99,7 +106,7 @@ def _guess_columns(texts: Mapping[str, str], missing: list[str]) -> dict[str, st
     # The longest of the other texts go to the other fields, in the order of the row.
     other_fields = [field for field in missing if field not in guesses]
     spare = [column for column in longest_first if column not in guesses.values() and not _is_metadata(column)]
-    spare = [column for column in spare if is_prose(texts[column])][: len(other_fields)]
+    spare = [column for column in spare if is_prose(texts[column]) and column not in lists][: len(other_fields)]
     if not set(other_fields) & set(_WHOLE_TEXTS):
         spare.sort(key=list(texts).index)
     return guesses | dict(zip(other_fields, spare, strict=False))
@@ -111,7 +118,8 @@ def _fits(field: str, column: str, text: str) -> bool:
         return field in name
     if _is_metadata(column) or not re.search(_LIKELY_COLUMNS[field], name):
         return False
-    return is_prose(text) if field in _WHOLE_TEXTS else not is_id(text)
+    may_be_one_word = field not in _WHOLE_TEXTS and re.search(f"{_ANSWER_WORDS}|{_QUESTION_WORDS}", name)
+    return not is_id(text) if may_be_one_word else is_prose(text)
 
 
 def _override(field: str, column: str, texts: Mapping[str, str]) -> str:

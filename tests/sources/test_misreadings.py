@@ -52,6 +52,8 @@ def digest(path, **options):
         (embed_module, "label,review", "{1},The room on floor {0} was cold.", "text=review"),
         (embed_module, "ref_id,query,gold", "{0}_law,Who signed {0}?,The tenant of flat {0}.", "pos=gold"),
         (embed_module, "query,answer_url", "Who signed {0}?,https://example.org/{0}", None),
+        (embed_module, "question,article,candidates", "Who won {0}?,Israel,['He won it.' 'It rained.']", None),
+        (instruct_module, "document,questions_id", "Once upon a time there was a ship.,{0}", None),
         (instruct_module, "prompt,entry,code", "Write {0}.,f{0},def f{0}(): return 1", "output=code"),
         (instruct_module, "prompt,rejected,chosen", "Say {0}.,No I will not say that.,Yes", "output=chosen"),
         (summarize_module, "dialogue,section,note", "Any pain? For {0} days.,HISTORY,Pain {0}.", "reference=note"),
