@@ -1,6 +1,7 @@
 """Accounts for every row that was read, in the report and in warnings."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from ldata.text.tokenizer import Tokenizer
 _STRETCHES = 8
 _STRETCH_ROWS = 25
 _MOST_UNKNOWN = 0.1
+_ARCHIVE_OR_SHEET = re.compile(r"\.(zip|tgz|tar(\.\w+)?|(xls\w?|ods)/.*)$", re.IGNORECASE)
 
 
 def build_report(prepared: Prepared, plan: BasePlan) -> dict[str, Any]:
@@ -101,7 +103,10 @@ def warn_about_inputs(store: Store) -> None:
     """Warns about files that were skipped, are empty or look like copies, dropped rows, and doubtful columns."""
     skipped = store.listing.skipped
     if skipped:
-        warn(f"Passed over files that are not data of a kind that the source reads: {some(skipped)}.")
+        message = f"Passed over files that are not data of a kind that the source reads: {some(skipped)}."
+        if any(_ARCHIVE_OR_SHEET.search(origin) for origin in skipped):
+            message += " Name an archive in data.source.path, or a sheet in data.source.sheet, to have it read."
+        warn(message)
     _warn_about_empty_inputs(store)
     _warn_about_copies(store)
     _warn_about_split_column(store)

@@ -98,7 +98,7 @@ def _guess_columns(texts: Mapping[str, str], lists: list[str], missing: list[str
     longest_first = sorted(texts, key=lambda column: -len(texts[column]))
     # Columns whose names fit are given out first, so that no other field takes them.
     for field in missing:
-        columns = longest_first if field in _WHOLE_TEXTS else list(texts)
+        columns = longest_first if field in _WHOLE_TEXTS else sorted(texts, key=_is_title)
         fitting = [column for column in columns if _fits(field, column, texts[column])]
         if unused := [column for column in fitting if column not in guesses.values()]:
             guesses[field] = unused[0]
@@ -135,6 +135,10 @@ def _text_in(value: Any) -> str:
     """Returns a value as text, or the first item of a list of texts. Anything else gives ""."""
     items = as_list(value)
     return (as_text(items[0]) or "") if items else ""
+
+
+def _is_title(column: str) -> bool:
+    return "title" in plain_column_name(column)
 
 
 def _is_metadata(column: str) -> bool:

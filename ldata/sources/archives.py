@@ -3,6 +3,7 @@
 import lzma
 import re
 import shutil
+import stat
 import tarfile
 import zipfile
 import zlib
@@ -12,7 +13,7 @@ from typing import IO
 
 from ldata.common import cache_layout
 from ldata.common.errors import UserError, first_line
-from ldata.common.files import atomic_write, file_digest, flush_to_disk
+from ldata.common.files import atomic_write, digest_of, file_digest, flush_to_disk
 from ldata.sources.reading import Reading
 from ldata.sources.storage import File, Storage
 from ldata.sources.streams import COMPRESSED_SUFFIXES, TextFile, check_expansion
@@ -42,7 +43,7 @@ def unpack(archive: File, storage: Storage, reading: Reading) -> list[File]:
     storage.fetch([archive])
     try:
         digest = file_digest([archive.path], cache_layout.digest_folder(storage.cache_dir))
-        folder = cache_layout.download_folder(storage.cache_dir) / "unpacked" / digest
+        folder = cache_layout.download_folder(storage.cache_dir) / "unpacked" / digest_of([archive.name.name, digest])
         with cache_layout.locked(folder):
             if not folder.is_dir():
                 _unpack_whole(archive, folder, reading)
@@ -105,7 +106,8 @@ def _members(archive: File, reading: Reading) -> Iterator[tuple[str, IO[bytes] |
         with zipfile.ZipFile(archive.path) as packed:
             for entry in packed.infolist():
                 if not entry.is_dir():
-                    yield entry.filename, packed.open(entry)
+                    is_link = stat.S_ISLNK(entry.external_attr >> 16)
+                    yield entry.filename, None if is_link else packed.open(entry)
         return
     stream = TextFile(archive.path, archive.origin, reading).open_decompressed()
     with stream, tarfile.open(fileobj=stream, mode="r|") as tar:

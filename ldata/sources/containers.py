@@ -7,7 +7,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 from pathlib import PurePosixPath
 from typing import Any, Literal
 
@@ -83,33 +82,31 @@ class Opener:
 
         An archive in a folder is a stray if there is other data, which has most likely been unpacked from it.
         """
-        inputs, strays = self._open_with_own_options(self._unpacked(files, named_only=True))
+        inputs, strays = self._open_unpacked(self._unpacked(files, named_only=True))
         if not inputs and any(archives.is_archive(file) and not file.is_named for file in files):
-            return self._open_with_own_options(self._unpacked(files, named_only=False))
+            return self._open_unpacked(self._unpacked(files, named_only=False))
         return inputs, strays
 
     def _unpacked(self, files: Sequence[File], *, named_only: bool) -> list[File]:
         unpacked = []
         for file in files:
             if archives.is_archive(file) and (file.is_named or not named_only):
-                unpacked += archives.unpack(file, self.storage, self.reading)
+                unpacked += archives.unpack(file, self.storage, self._reading_of(file))
             else:
                 unpacked.append(file)
         return unpacked
 
-    def _open_with_own_options(self, files: Sequence[File]) -> tuple[list[Input], list[str]]:
-        inputs, strays = [], []
-        for options, alike in groupby(files, key=lambda file: self.file_options.of(file.name)):
-            reading = replace(self.reading, **{name: value for name, value in options.items() if name != "format"})
-            opener = replace(self, reading=reading, stated=options.get("format", self.stated))
-            # A file that is given a format is meant, whatever its ending.
-            chosen = [replace(file, is_named=True) if options.get("format") else file for file in alike]
-            own_inputs, own_strays = Opener._open_alike(opener, chosen)
-            inputs += own_inputs
-            strays += own_strays
-        return inputs, strays
+    def _reading_of(self, file: File) -> Reading:
+        options = self.file_options.of(file.name)
+        options.pop("format", None)
+        return replace(self.reading, **options) if options else self.reading
 
-    def _open_alike(self, files: Sequence[File]) -> tuple[list[Input], list[str]]:
+    def _format_of(self, file: File) -> str | None:
+        return self.file_options.of(file.name).get("format", self.stated)
+
+    def _open_unpacked(self, files: Sequence[File]) -> tuple[list[Input], list[str]]:
+        # A file that is given a format of its own is meant, whatever its ending.
+        files = [replace(file, is_named=True) if self._format_of(file) != self.stated else file for file in files]
         if self.reads_text == "if_no_records":
             return self._open_records_or_else_text(files)
         saved = _saved_datasets(files)
@@ -126,7 +123,9 @@ class Opener:
                     inputs.append(self._open_whole_files(name, group))
                 elif kind == "workbook":
                     file = group[0]
-                    sheets, others = open_workbook(file.path, file.origin, str(_stem(file)), self.reading, self.known)
+                    sheets, others = open_workbook(
+                        file.path, file.origin, str(_stem(file)), self._reading_of(file), self.known
+                    )
                     inputs += sheets
                     strays.update(others if sheets or others else [file.origin])
                 elif item := self._open_file(group[0], kind):
@@ -152,15 +151,15 @@ class Opener:
 
     def _open_records_or_else_text(self, files: Sequence[File]) -> tuple[list[Input], list[str]]:
         as_text = replace(self, reads_text=True)
-        if self.stated == "text":
-            return Opener._open_alike(as_text, files)
+        if any(self._format_of(file) == "text" for file in files):
+            return Opener._open_unpacked(as_text, files)
         for file in files:
-            if file.is_named and not self.stated and SUFFIXES.get(_suffix(file)) == "text":
+            if file.is_named and not self._format_of(file) and SUFFIXES.get(_suffix(file)) == "text":
                 self.storage.fetch([file])
                 if not _JSON_START_OR_BLANK.match(self._head(file)):
-                    return Opener._open_alike(as_text, files)
-        inputs, strays = Opener._open_alike(replace(self, reads_text=False), files)
-        return (inputs, strays) if inputs else Opener._open_alike(as_text, files)
+                    return Opener._open_unpacked(as_text, files)
+        inputs, strays = Opener._open_unpacked(replace(self, reads_text=False), files)
+        return (inputs, strays) if inputs else Opener._open_unpacked(as_text, files)
 
     def _group_by_name(self, files: Sequence[File], saved: Mapping[PurePosixPath, File]) -> tuple[_Groups, set[str]]:
         """Returns the groups of files to open, and the origins of the strays, as far as names tell."""
@@ -177,10 +176,13 @@ class Opener:
             kind = self._kind_by_name(file)
             if kind is None:
                 strays.add(file.origin)
-            elif kind == "text" and (self.reading.text_rows == "file" or _suffix(file) == ".story"):
+            elif kind == "text" and (self._reading_of(file).text_rows == "file" or _suffix(file) == ".story"):
                 # The files of a folder make one input, but one that is called after a split stays apart.
                 name = _stem(file) if split_named(_stem(file).name) else file.name.parent
-                groups[_WHOLE_FILES, name].append(file)
+                others = groups[_WHOLE_FILES, name]
+                if others and self._reading_of(others[0]) != self._reading_of(file):
+                    raise UserError(f"data.source.files: {file.origin} is one row of its folder. Name the folder.")
+                others.append(file)
             else:
                 groups[kind, file.name].append(file)
         return groups, strays
@@ -188,11 +190,11 @@ class Opener:
     def _kind_by_name(self, file: File) -> str | None:
         """Returns the format of a file outside any saved dataset, or `_UNKNOWN`, or None for a stray."""
         if file.is_named:
-            kind: str | None = self.stated or SUFFIXES.get(_suffix(file), _UNKNOWN)
+            kind: str | None = self._format_of(file) or SUFFIXES.get(_suffix(file), _UNKNOWN)
         else:
             kind = self._format_in_a_folder(file)
         if kind == "text" and not self.reads_text:
-            return _UNKNOWN if file.is_named and not self.stated else None
+            return _UNKNOWN if file.is_named and not self._format_of(file) else None
         return None if kind == "saved" else kind
 
     def _format_in_a_folder(self, file: File) -> str | None:
@@ -241,11 +243,11 @@ class Opener:
 
     def _open_text(self, file: File) -> Input:
         head = self._head(file)
-        if not self.stated and _JSON_OBJECT_START.match(head):
+        if not self._format_of(file) and _JSON_OBJECT_START.match(head):
             raise UserError(
                 f"{file.origin} looks like JSON Lines. Name it .jsonl, or read it as plain text with data/source=text."
             )
-        if self.reading.text_rows == "line":
+        if self._reading_of(file).text_rows == "line":
             return TextLinesInput(**self._arguments_for(file))
         return ParagraphsInput(**self._arguments_for(file))
 
@@ -267,7 +269,7 @@ class Opener:
             origin=files[0].origin if len(files) == 1 else _origin_of_folder(files[0]),
             full_name=str(name),
             files=tuple(file.path for file in files),
-            reading=self.reading,
+            reading=self._reading_of(files[0]),
             origins=tuple(file.origin for file in files),
         )
 
@@ -284,10 +286,15 @@ class Opener:
         return False
 
     def _head(self, file: File) -> bytes:
-        return TextFile(file.path, file.origin, self.reading).head()
+        return TextFile(file.path, file.origin, self._reading_of(file)).head()
 
     def _arguments_for(self, file: File) -> dict[str, Any]:
-        return {"origin": file.origin, "full_name": str(_stem(file)), "files": (file.path,), "reading": self.reading}
+        return {
+            "origin": file.origin,
+            "full_name": str(_stem(file)),
+            "files": (file.path,),
+            "reading": self._reading_of(file),
+        }
 
 
 def _uncompressed_name(file: File) -> PurePosixPath:

@@ -80,7 +80,8 @@ def structured(value: Any) -> Any:
 
 def is_cut_list(text: str) -> bool:
     """Returns whether a text is the start of a list of strings or objects, such as `["a", "b`, and lacks its end."""
-    return bool(_CUT_LIST.fullmatch(text.rstrip()))
+    is_bracketed_prose = "]" in text and text.count(text[1:].lstrip()[:1]) < 3  # as in "['Tis the season] they sang"
+    return not is_bracketed_prose and bool(_CUT_LIST.fullmatch(text.rstrip()))
 
 
 def is_absent(value: Any) -> bool:

@@ -285,11 +285,12 @@ class TableInput(Input):
         check_names(layout.names, self.known, self.place(layout.header_line))
 
 
-def _without_spaces_before_quotes(cells: list[str], lines: list[str], delimiter: str) -> list[str]:
+def _without_spaces_before_quotes(cells: list[str], lines: list[str], delimiter: str) -> list[str] | csv.Error:
     """Reads a record such as `who, "Shakespeare"` again, in which a space keeps the quotes from enclosing a cell."""
     if not any(cell.lstrip(" ").startswith('"') for cell in cells if cell.startswith(" ")):
         return cells
     try:
         return next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True))
-    except csv.Error:  # the quotes are within a text
-        return cells
+    except csv.Error as error:
+        is_left_open = "end of data" in str(error)  # else the quotes are within a text
+        return error if is_left_open else cells

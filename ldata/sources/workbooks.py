@@ -13,8 +13,10 @@ from typing import Any
 
 import python_calamine as calamine
 
-from ldata.common.errors import BadRow, UserError, first_line, some
+from ldata.common.errors import BadRow, UserError, first_line, some, warn
+from ldata.sources.columns import plain_column_name
 from ldata.sources.inputs import Advance, Input, NumberedRows, Part
+from ldata.sources.names import split_named
 from ldata.sources.reading import Reading
 from ldata.sources.streams import check_expansion
 from ldata.sources.table_headers import RECORDS_SAMPLED, check_names, find_header
@@ -22,7 +24,8 @@ from ldata.sources.table_rows import TableRows
 
 _CELL_BYTES = 32  # that calamine takes for each cell of a sheet's rectangle, empty or not
 _CHUNK_BYTES = 1 << 20
-_LONGEST_TAG = 256
+_LONGEST_CELL = 1 << 14  # bytes of XML, for a cell with a formula
+_UNCOMPUTED_CELL = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^>]*>[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c\s[^>]*?\br="([A-Z]{1,3})(\d+)"[^>]*(?<!/)>')
 
 
@@ -67,15 +70,22 @@ class SheetInput(Input):
             size = sum(map(len, cells))
             self.reading.check_size(size, self.place(number))
             advance(size)
-            # A cell under no name is a note beside the table: no delimiter can have shifted it there.
-            cells = cells[: len(self.names)]
-            if len(cells) < len(self.names):
+            if self.header_row:  # a cell under no name is a note beside the table: no delimiter has shifted it there
+                cells = cells[: len(self.names)]
+            if not table.fits(cells):
                 fault = f"it has {len(cells)} cells for the columns {self.names}. Correct data.source.column_names."
                 yield number, BadRow(fault, "wrong_width")
-            elif error := next((cell for cell in cells if isinstance(cell, _ErrorCell)), None):
+            elif error := self._error_in(cells):
                 yield number, BadRow(f"a formula in it gives {error}. Mend that cell.", "formula_error")
             elif any(cells):
                 yield number, table.as_row(cells, number)
+
+    def _error_in(self, cells: list[str]) -> str | None:
+        """Returns the first error in a column that the recipe may read, if there is one."""
+        for name, cell in zip(self.names, cells, strict=False):
+            if isinstance(cell, _ErrorCell) and (not self.known or plain_column_name(name) in self.known):
+                return cell
+        return None
 
 
 class _ErrorCell(str):
@@ -89,7 +99,7 @@ def open_workbook(
 
     Hidden sheets are passed over. So are those without a column that the recipe knows, if another sheet has one.
     """
-    _check_limits(path, origin, reading)
+    _check_xml(path, origin, reading)
     headers = {}
     with _opened(path, origin) as workbook:
         sheets = [sheet for sheet in workbook.sheets_metadata if sheet.typ == calamine.SheetTypeEnum.WorkSheet]
@@ -110,7 +120,7 @@ def open_workbook(
     inputs: list[Input] = []
     for sheet_name in chosen:
         header, header_row = headers[sheet_name]
-        suffix = f"/{sheet_name}" if len(chosen) > 1 else ""
+        suffix = f"/{sheet_name}" if len(chosen) > 1 or split_named(sheet_name) else ""
         item = SheetInput(
             origin=origin + suffix,
             full_name=name + suffix,
@@ -143,7 +153,8 @@ def _as_text(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, float):
-        return f"{value:.15g}"  # the digits that a spreadsheet keeps, which also gives "3" for 3.0
+        is_exact = value.is_integer() and abs(value) <= 2**53
+        return str(int(value)) if is_exact else f"{value:.15g}"  # the digits that a spreadsheet shows
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return str(value.date())
     return str(value)
@@ -166,11 +177,15 @@ def _explaining_errors(origin: str) -> Iterator[None]:
         ) from None
 
 
-def _check_limits(path: Path, origin: str, reading: Reading) -> None:
-    """Refuses a zipped workbook that would expand too far, since calamine holds a whole sheet at once."""
+def _check_xml(path: Path, origin: str, reading: Reading) -> None:
+    """Refuses a zipped workbook that would expand too far, since calamine holds a whole sheet at once.
+
+    It also warns of formulas that were never computed, which calamine does not tell from empty cells.
+    """
     if not zipfile.is_zipfile(path):
         return
     stored_bytes = path.stat().st_size
+    uncomputed = None
     with _explaining_errors(origin), zipfile.ZipFile(path) as archive:
         check_expansion(sum(member.file_size for member in archive.infolist()), stored_bytes, origin, reading)
         for member in archive.infolist():
@@ -178,11 +193,17 @@ def _check_limits(path: Path, origin: str, reading: Reading) -> None:
             text = b""
             with archive.open(member) as file:  # reading it to its end also proves the size that it states
                 while chunk := file.read(_CHUNK_BYTES):
-                    text = text[-_LONGEST_TAG:] + chunk  # a tag may lie across two chunks
+                    text = text[-_LONGEST_CELL:] + chunk  # a cell may lie across two chunks
+                    uncomputed = uncomputed or _UNCOMPUTED_CELL.search(text)
                     for letters, number in _FILLED_CELL.findall(text):
                         columns = max(columns, _column_number(letters))
                         rows = max(rows, int(number))
             check_expansion(columns * rows * _CELL_BYTES, stored_bytes, f"{origin}, with its empty cells,", reading)
+    if uncomputed:
+        warn(
+            f"{origin} has formulas without a saved value, which read as empty (first: {uncomputed[1].decode()}). Save "
+            "it from a spreadsheet program; or if they are texts that start with =, write a CSV file instead."
+        )
 
 
 def _column_number(letters: bytes) -> int:

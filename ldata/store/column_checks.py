@@ -1,6 +1,7 @@
 """Looks at the first rows of an input for signs that the wrong columns are being read."""
 
 import dataclasses
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -66,9 +67,12 @@ class ColumnCheck:
                 )
         if self._unread_characters.total() > self._read_characters:
             [(column, _)] = self._unread_characters.most_common(1)
+            hiding = f"data.source.columns.{column}=null"
+            if not re.fullmatch(r"[\w-]+", column, re.ASCII):  # which Hydra's command line cannot spell
+                hiding = f"`{column!r}: null` under data.source.columns in a config file"
             doubts.append(
                 f"Most of the text is not read, above all that in the column {column!r}. Map a field to it with "
-                f"data.source.columns.FIELD, or confirm that it is not wanted with data.source.columns.{column}=null."
+                f"data.source.columns.FIELD, or confirm that it is not wanted with {hiding}."
             )
         return doubts
 

@@ -244,7 +244,8 @@ def _spare_added_tokens(between: Array, backend: Tokenizer) -> bool:
             return False
         # What follows an added token is tokenised like the start of a text.
         between[_kinds_of(code_points(token.content))[-1]] = False
-        if token.rstrip or token.content[0] in string.ascii_letters:  # then a run of white space must stay whole
+        takes_white_space = token.rstrip or (token.lstrip and token.content[0].isspace())
+        if takes_white_space or token.content[0] in string.ascii_letters:  # then a run of white space must stay whole
             between[[ord(" "), *_BREAKS]] = False
     return True
 

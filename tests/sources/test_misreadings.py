@@ -54,6 +54,12 @@ def digest(path, **options):
         (embed_module, "query,answer_url", "Who signed {0}?,https://example.org/{0}", None),
         (embed_module, "question,article,candidates", "Who won {0}?,Israel,['He won it.' 'It rained.']", None),
         (instruct_module, "document,questions_id", "Once upon a time there was a ship.,{0}", None),
+        (
+            embed_module,
+            "title_text,question_text,passage",
+            "Ice,why is ice {0},Water covers it.",
+            "query=question_text",
+        ),
         (instruct_module, "prompt,entry,code", "Write {0}.,f{0},def f{0}(): return 1", "output=code"),
         (instruct_module, "prompt,rejected,chosen", "Say {0}.,No I will not say that.,Yes", "output=chosen"),
         (summarize_module, "dialogue,section,note", "Any pain? For {0} days.,HISTORY,Pain {0}.", "reference=note"),
@@ -180,7 +186,14 @@ def test_a_list_that_is_cut_short_is_a_bad_row(tmp_path, cell):
 
 
 @pytest.mark.parametrize(
-    "text", ["[1] See above", '["Hello"] she said', "[citation needed", "['Tis true] he said. It's"]
+    "text",
+    [
+        "[1] See above",
+        '["Hello"] she said',
+        "[citation needed",
+        "['Tis the season] sang the choir",
+        "['Tis true] he said. It's",
+    ],
 )
 def test_a_text_that_only_opens_like_a_list_stays_one(tmp_path, text):
     path = write(tmp_path, "a.csv", 'query,pos\nq,"{}"\n'.format(text.replace('"', '""')))
@@ -232,6 +245,18 @@ def test_trecs_judgements_load_beside_json(tmp_path):
 def test_an_entry_for_files_that_cannot_act_is_refused(tmp_path, files, message):
     with pytest.raises(ldata.UserError, match=message):
         read(write(tmp_path, "a.csv", "text\na\n"), files=files)
+
+
+def test_an_entry_for_one_file_does_not_change_which_others_are_data(tmp_path):
+    for name, content in {"a.jsonl": '{"text": "a b"}', "b.csv": "text\nc d", "notes.txt": "Read me"}.items():
+        write(tmp_path, name, content)
+    report = instruct_module(ldata.Source(tmp_path, files={"csv": {"delimiter": ","}})).report()
+    assert report["files_skipped"] == [str(tmp_path / "notes.txt")]
+
+
+def test_a_quote_after_a_space_that_stays_open_is_a_bad_row(tmp_path):
+    path = write(tmp_path, "a.csv", 'query,answer\nq, "line one\nline two, more"\n')
+    assert "line 2: its quotes do not pair up" in refusal(embed_module(path))
 
 
 def test_near_misses_are_named_with_their_option():

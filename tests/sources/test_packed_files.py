@@ -77,6 +77,24 @@ def test_a_failed_formula_is_a_bad_row(tmp_path):
         toy_module(path).prepare_data()
 
 
+def test_a_text_that_was_written_as_a_formula_is_not_lost_silently(tmp_path):
+    with pytest.warns(ldata.DataWarning, match=r"without a saved value.*first: A3"):
+        scan(workbook(tmp_path / "a.xlsx", Sheet=[["text"], ["a"], ["= Valkyria Chronicles ="]]))
+
+
+def test_a_sheet_needs_a_name_for_each_column_and_may_have_errors_in_unread_ones(tmp_path):
+    path = workbook(tmp_path / "a.xlsx", Sheet=[["text", "ratio"], [1234567890123457, "#DIV/0!"]])
+    assert read(path) == [{"text": "1234567890123457", "ratio": "#DIV/0!"}]
+    assert [row.reason for row in read(path, column_names=["text"])] == ["wrong_width"] * 2
+
+
+def test_a_link_in_a_zip_is_refused(tmp_path):
+    link = zipfile.ZipInfo("b.jsonl")
+    link.external_attr = 0o120777 << 16
+    with pytest.raises(ldata.UserError, match="a link"):
+        scan(archive(tmp_path / "a.zip", [("a.jsonl", ROW), (link, "a.jsonl")]))
+
+
 def test_each_sheet_with_data_is_an_input_and_the_others_are_named(tmp_path):
     data = [["text"], ["a"]]
     path = workbook(tmp_path / "a.xlsx", ["old"], train=data, notes=[["Read me"]], empty=[], test=data, old=data)

@@ -67,11 +67,11 @@ def test_one_offset_is_found_as_all_are(kind):
         assert [list(spread.span(index, token)) for token in range(len(ids))] == spread.offsets([index]).tolist()
 
 
-@pytest.mark.parametrize("kind", ["bert", "gpt2", "t5", "llama2", "llama2_legacy"])
+@pytest.mark.parametrize("kind", ["bert", "qwen2", "t5", "llama2", "llama2_legacy"])
 @pytest.mark.parametrize("options", [{}, {"lstrip": True}, {"rstrip": True}])
-def test_added_tokens_may_span_words_and_take_white_space(kind, options):
+@pytest.mark.parametrize("added", [["the otter", "s,s", "<a>", "中文", "\n ", "Kx"], [" otter", "<a>"]])
+def test_added_tokens_may_span_words_and_take_white_space(kind, options, added):
     loaded = copy.deepcopy(tokenizer_of(kind).pretrained)
-    added = ["the otter", "s,s", "<a>", "中文", "\n ", "Kx"]
     loaded.add_tokens([AddedToken(token, normalized=False, **options) for token in added])
     tokenizer = ldata.Tokenizer(loaded)
     assert by_words(tokenizer, ["a b"]) is not None

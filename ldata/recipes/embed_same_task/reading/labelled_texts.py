@@ -6,11 +6,12 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from ldata import BadRow, UnwantedRow, UserError
-from ldata.common import DiskMap
+from ldata.common import DiskMap, digest_of
 from ldata.recipes.embed_same_task.reading.shared_negatives import negatives_from
 from ldata.recipes.embed_same_task.records import CLASS, CLUSTERING
 from ldata.sources import (
@@ -27,6 +28,7 @@ from ldata.sources import (
     mapped_fields,
     unreported,
 )
+from ldata.store import DerivedCache
 
 LABELS_AS = ("auto", "classification", "clustering")
 LABELLED = "__labelled__"  # the key under which a row that was made from a text and a label names their columns
@@ -90,20 +92,25 @@ class LabelledTexts(DerivedInput):
                     yield number, _clustering_row(row, classes, texts_by_class, texts, rng, are_names)
 
     def settings(self) -> Any:
-        return [self.labels_as, self._version] if self._differs_from_first_version else self.labels_as
+        return self.labels_as
+
+    def digest(self, memo_dir: Path) -> str:
+        """Returns the first release's digest, unless that release gave other rows. Finding that out reads them all."""
+        digest = super().digest(memo_dir)
+        if self._version == 1 or self.columns is None:
+            return digest
+        key = ["labels differ", digest, dict(self.columns.mapped)]
+        differs = DerivedCache(memo_dir).get(key, partial(self._differs_from_first_version, self.columns))
+        return digest_of([digest, self._version]) if differs else digest
 
     @property
     def _version(self) -> int:
         return self.reading.reading_version
 
-    @cached_property
-    def _differs_from_first_version(self) -> bool:
-        """Whether the first release gave other rows. Only then is what it has prepared not used."""
-        if self._version == 1 or self.columns is None:
-            return False
+    def _differs_from_first_version(self, columns: ColumnMap) -> bool:
         classes = set()
         for item in (self.inner, *self.others):
-            for _, names in converted(item.all_rows(self.columns), partial(_both_names, cache(item.class_names))):
+            for _, names in converted(item.all_rows(columns), partial(_both_names, cache(item.class_names))):
                 if not isinstance(names, BadRow):
                     if names[0] != names[1]:
                         return True
