@@ -51,7 +51,9 @@ def test_a_large_store_reopens_without_a_pass_over_rows_or_a_look_into_files(rec
         patch.setattr(ldata.Source, "scan", None)
         patch.setattr(shards.ShardReader, "scan", None)
         read, columns = store.Store.read, set()
-        patch.setattr(store.Store, "read", lambda self, name, ids: columns.add(name) or read(self, name, ids))
+        patch.setattr(
+            store.Store, "read", lambda self, name, *more, **how: columns.add(name) or read(self, name, *more, **how)
+        )
         module = recipe.module(source, **variants[0])
         module.report()
         assert columns <= {"input_ids"}  # a sample of them, for unknown tokens
@@ -98,7 +100,11 @@ def test_the_embedder_reads_other_ranks_rows_only_for_examples_and_further_posit
         module.setup()
         with monkeypatch.context() as patch:
             read, sizes = store.Store.read, []
-            patch.setattr(store.Store, "read", lambda self, name, ids: sizes.append(len(ids)) or read(self, name, ids))
+            patch.setattr(
+                store.Store,
+                "read",
+                lambda self, name, ids, **how: sizes.append(len(ids)) or read(self, name, ids, **how),
+            )
             module.batch_at(0, rank=7, world_size=300)
         return max(sizes)
 

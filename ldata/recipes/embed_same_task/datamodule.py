@@ -346,12 +346,15 @@ class EmbedSameTaskDataModule(DataModule):
     @hook
     def check_plans(self, prepared: Prepared, plans: Mapping[str, BasePlan]) -> None:
         check_company(plans)
-        warn_about_unknown_tokens(prepared.store, self.tokenizer, ("query", "passages"))
         if isinstance(self.sampler, ClusteredSampler):
             check_clustering(self.sampler, plans["train"])
-        if isinstance(self.collator, ContrastiveCollator):
-            check = partial(check_collator, self.collator, prepared.splits.rows, prepared.store)
-            self.__cache_for_collator(prepared).get("checks", check)
+
+        def check_rows() -> None:
+            warn_about_unknown_tokens(prepared.store, self.tokenizer, ("query", "passages"))
+            if isinstance(self.collator, ContrastiveCollator):
+                check_collator(self.collator, prepared.splits.rows, prepared.store)
+
+        self.__cache_for_collator(prepared).get("checks", check_rows)
 
     @hook
     def checkpoint_settings(self, settings: dict[str, Any]) -> dict[str, Any]:

@@ -331,7 +331,7 @@ def test_a_document_is_divided_alone_and_keeps_its_remainder():
         ),
         (chat_row("a", "b"), CHAT, {"chat_template": "{% oops %}"}, "data.chat_template"),
         (
-            {"q": "a", "a": "b"},
+            {"q": "Who was it?", "a": "The gardener."},
             CHAT,
             {},
             "no known shape.*data.source.columns.instruction=q data.source.columns.output=a",
