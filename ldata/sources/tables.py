@@ -85,7 +85,18 @@ class TableInput(Input):
         return self._rows(self._is_quoted(most_records=RECORDS_SAMPLED), unreported)
 
     def how_it_is_read(self) -> list[Any]:
-        return [*super().how_it_is_read(), self._layout, *(["spaces before quotes"] if self._skips_spaces else [])]
+        is_corrected = self._is_spaced or self._skips_spaces
+        return [*super().how_it_is_read(), self._layout, *(["without spaces before cells"] if is_corrected else [])]
+
+    @cached_property
+    def _is_spaced(self) -> bool:
+        """Whether the header has a space after each delimiter, which then belongs to the delimiter in every row."""
+        layout = self._layout
+        if self.reading.reading_version == 1 or self.reading.column_names or not layout.header_line:
+            return False
+        header = io.StringIO(self._head(), newline="").readlines()[layout.header_line - 1]
+        _, *later_names = header.split(layout.delimiter)
+        return bool(later_names) and all(name.startswith(" ") for name in later_names)
 
     @cached_property
     def _skips_spaces(self) -> bool:
@@ -140,10 +151,17 @@ class TableInput(Input):
         with self.text_file.open_text() as file:
             for _ in range(self._layout.header_line):
                 file.readline()
-            yield from self._records(file, self._layout.delimiter, is_quoted, self._layout.header_line, advance)
+            layout = self._layout
+            yield from self._records(file, layout.delimiter, is_quoted, layout.header_line, advance, self._is_spaced)
 
     def _records(
-        self, file: io.TextIOBase, delimiter: str, is_quoted: bool, lines_before: int = 0, advance: Advance = unreported
+        self,
+        file: io.TextIOBase,
+        delimiter: str,
+        is_quoted: bool,
+        lines_before: int = 0,
+        advance: Advance = unreported,
+        is_spaced: bool = False,
     ) -> Iterator[_Record]:
         """Yields the records that are not blank, from a file of which `lines_before` have been read."""
         limit = self.reading.max_record_bytes
@@ -167,7 +185,7 @@ class TableInput(Input):
             lines_within_limit(),
             delimiter=delimiter,
             quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
-            skipinitialspace=delimiter == " " and self.reading.reading_version > 1,  # columns may be aligned
+            skipinitialspace=is_spaced or (delimiter == " " and self.reading.reading_version > 1),
             strict=True,
         )
         while True:

@@ -136,6 +136,7 @@ def test_labels_stay_as_they_are_written(tmp_path, labels, classes, task):
 
 
 CORRECTED = {
+    "spaced.csv": ('query, answer\nwho, he\nwhat, " that,\nand this"\n', ["he", " that,\nand this"]),
     "a.csv": ('query,answer\nwho, "Shakespeare, W."\nwhat, so "they" say\n', ["Shakespeare, W.", ' so "they" say']),
     "a.json": ('{"query": {"0": "who", "1": "what"}, "answer": {"1": "that", "0": "he"}}', ["he", "that"]),
 }
