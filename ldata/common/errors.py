@@ -45,7 +45,7 @@ class DataWarning(UserWarning):
 def warn(message: str) -> None:
     """Gives a `DataWarning`, with the credentials of any URL in it hidden."""
     if (kinds := _kinds.get()) is not None:
-        [caller] = traceback.extract_stack(limit=2)[:1]
+        caller = traceback.extract_stack(limit=2)[0]
         messages_of_kind = kinds.setdefault((caller.filename, caller.lineno), [])
         messages_of_kind.append(message)
         if len(messages_of_kind) > _SHOWN_OF_A_KIND:
@@ -70,8 +70,10 @@ def few_of_a_kind() -> Iterator[None]:
         _kinds.reset(token)
     for messages in kinds.values():
         others = messages[_SHOWN_OF_A_KIND:]
-        if others:
-            warn(f"{others[-1]} The like holds in {len(others) - 1:,} more cases." if others[1:] else others[0])
+        if len(others) == 1:
+            warn(others[0])
+        elif others:
+            warn(f"{others[-1]} The like holds in {len(others) - 1:,} more cases.")
 
 
 @contextmanager

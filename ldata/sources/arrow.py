@@ -15,7 +15,7 @@ from ldata.common.errors import UserError, first_line
 from ldata.common.files import digest_of
 from ldata.sources import inputs
 from ldata.sources.inputs import Advance, Input, NumberedRows, Part, Row
-from ldata.sources.streams import FREE_EXPANSION, check_expansion
+from ldata.sources.streams import check_expansion, most_expanded_bytes
 
 if TYPE_CHECKING:
     from datasets import Dataset
@@ -127,8 +127,8 @@ class ParquetInput(_ArrowRows):
             for column in columns
             if column.has_dictionary_page and column.physical_type == "BYTE_ARRAY"
         )
-        allowed_bytes = max(FREE_EXPANSION, self.size * self.reading.max_expansion)
-        return int(min(max(allowed_bytes // max(largest_row, 1), 1), _ROWS_AT_ONCE))
+        fitting_rows = int(most_expanded_bytes(self.size, self.reading) // max(largest_row, 1))
+        return min(max(fitting_rows, 1), _ROWS_AT_ONCE)
 
     def read_schema(self) -> pa.Schema:
         with self._open() as file:

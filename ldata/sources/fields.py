@@ -39,10 +39,10 @@ Row = dict[str, Any]
 
 _FLOAT32_MAX = 3.4e38
 _NUMBER = re.compile(r"\s*[-+\u2212]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*", re.ASCII)
-_STRING_OR_NUMBER = re.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|[-+]?\d[\d.]*+(?:e[-+]\d+)?""")
+_STRING = r"""(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")"""
+_STRING_OR_NUMBER = re.compile(rf"{_STRING}|[-+]?\d[\d.]*+(?:e[-+]\d+)?")
 _NUMPY_ARRAY = re.compile(rf"\[\s*+(?:(?:{_STRING_OR_NUMBER.pattern})(?:\s++|(?=\])))++\]")
 _LIKE_A_LIST_OF_STRINGS = re.compile(r"""\[\{?['"].*['"}]\]""", re.DOTALL)
-_STRING = r"""(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")"""
 _OPEN_STRING = r"""(?:'(?:[^'\\]++|\\.)*+|"(?:[^"\\]++|\\.)*+)\\?"""
 _CUT_LIST = re.compile(
     rf"""\[\s*+(?=['"])(?:{_STRING}[\s,]*+)*+(?:{_OPEN_STRING}|\.\.\.)?|\[\s*+\{{\s*+{_STRING}\s*+:.*[^\]]""", re.DOTALL

@@ -171,9 +171,14 @@ class TextFile:
                 raise UserError(f"{self._origin} {fault}.")
 
 
+def most_expanded_bytes(stored_bytes: int, reading: Reading) -> float:
+    """Returns how far `reading.max_expansion` lets that many stored bytes expand."""
+    return max(FREE_EXPANSION, stored_bytes * reading.max_expansion)
+
+
 def check_expansion(expanded_bytes: int, stored_bytes: int, origin: str, reading: Reading) -> None:
     """Raises `UserError` if the stored bytes have expanded further than `reading.max_expansion` allows."""
-    if expanded_bytes > max(FREE_EXPANSION, stored_bytes * reading.max_expansion):
+    if expanded_bytes > most_expanded_bytes(stored_bytes, reading):
         raise UserError(
             f"{origin} expands to more than {reading.max_expansion:g} times its size. If it is sound, raise "
             "data.source.max_expansion."

@@ -195,7 +195,10 @@ class Store:
         A record's rows are neighbours in one shard.
         """
         flags = np.zeros(len(self), bool)
-        for column in (LINE, ITEM) if any(stored.manifest.unpacked for stored in self.inputs) else (LINE,):
+        columns = [LINE]
+        if any(stored.manifest.unpacked for stored in self.inputs):
+            columns.append(ITEM)
+        for column in columns:
             for numbers, of_shard in zip(self._reader.scan(column), self._by_shard(flags), strict=True):
                 of_shard |= np.diff(numbers, prepend=0) != 0
         # An input may start with the line number on which the one before it has ended.
@@ -204,7 +207,12 @@ class Store:
 
     def keys(self, rows: Array) -> Array:
         """Returns the hashed split keys of some rows. `rows` is a boolean mask over the whole store."""
-        return np.concatenate([np.empty(0, np.uint64), *(keys for keys, _ in self.keys_by_shard(rows))])
+        keys = np.empty(np.count_nonzero(rows), np.uint64)  # joining the shards' keys would hold them twice
+        filled = 0
+        for shard_keys, _ in self.keys_by_shard(rows):
+            keys[filled : filled + len(shard_keys)] = shard_keys
+            filled += len(shard_keys)
+        return keys
 
     def keys_by_shard(self, rows: Array) -> Iterator[tuple[Array, Array]]:
         """Yields the same keys shard by shard, each time with the ids of their rows."""

@@ -120,6 +120,8 @@ def _teacher_scores(row: Row, passages: dict[str, list[str]]) -> list[float]:
 
 def _near_miss(row: Row, field: str) -> str | None:
     """Returns the column whose name is almost that of a field which the row lacks, if there is one."""
-    others = {plain_column_name(name): name for name in row if name not in FIELDS and field not in row}
+    if field in row:
+        return None
+    others = {plain_column_name(name): name for name in row if name not in FIELDS}
     close = get_close_matches(field, others, n=1, cutoff=0.75)
     return others[close[0]] if close else None

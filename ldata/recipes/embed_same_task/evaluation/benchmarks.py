@@ -163,7 +163,7 @@ def from_rows(
 def from_graded_rows(store: Store, task: Task, row_ids: Array, collator: ContrastiveCollator) -> Similarity:
     """Returns the benchmark that stored rows of a graded task make, with as many passages of each as a group holds."""
     kind = kind_of(task)
-    passages = store.read("passages", row_ids).head(kind.group_size)
+    passages = store.read("passages", row_ids, first=kind.group_size)
     row_of_pair = row_ids.repeat(passages.lengths)
     return Similarity(
         firsts={PLAIN: finished_queries(store, row_of_pair, kind, collator)},
@@ -181,7 +181,7 @@ def _corpus_of_rows(
         Their finished ids, the index of each by its identity, and for each row the indices of its positives.
     """
     positive_counts = store.read("positives", row_ids)
-    passages = store.read("passages", row_ids).head(positive_counts + kind.group_size - 1)
+    passages = store.read("passages", row_ids, first=positive_counts + kind.group_size - 1)
     references = passages.flat()
     row_of_reference = np.arange(len(row_ids)).repeat(passages.lengths)
     identities, firsts, indices = np.unique(store.texts.identities(references), return_index=True, return_inverse=True)

@@ -282,7 +282,8 @@ def _unreadable(row: Row, shape: Shape) -> BadRow:
     texts = [value for value in row.values() if isinstance(value, str) and not _ID.fullmatch(value)]
     if len(texts) < 2 and any(name == "qid" or _PASSAGE_IDS.fullmatch(plain_column_name(name)) for name in row):
         return _ids_without_texts(row)
-    if shape.pos is None and {"_id", "id"} & set(row) and set(row) <= {"_id", "id", "title", "text", "metadata"}:
+    has_id = "_id" in row or "id" in row
+    if shape.pos is None and has_id and set(row) <= {"_id", "id", "title", "text", "metadata"}:
         return BadRow(
             "it has an id and a text, as a corpus or a file of queries has, and no file of judgements was read beside "
             "it. Add one. For TREC's, set 'data.source.files.qrels={format: csv, delimiter: space, column_names: "
