@@ -18,7 +18,8 @@ from ldata.sources.reading import Reading
 from ldata.sources.storage import File, Storage
 from ldata.sources.streams import COMPRESSED_SUFFIXES, TextFile, check_expansion
 
-_ENDING = re.compile(rf"(\.zip|\.tgz|\.tar({'|'.join(map(re.escape, COMPRESSED_SUFFIXES))})?)$", re.IGNORECASE)
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".tgz", *(f".tar{suffix}" for suffix in COMPRESSED_SUFFIXES))
+_ENDING = re.compile(rf"({'|'.join(map(re.escape, ARCHIVE_SUFFIXES))})$", re.IGNORECASE)
 _CHUNK_BYTES = 1 << 20
 _FILE_BYTES = 4096  # that even an empty file counts for, so that the limit on expansion bounds their number too
 # The last two are how `zipfile` says that a file is encrypted, or compressed in a way that it lacks.

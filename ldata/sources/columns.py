@@ -31,13 +31,12 @@ def plain_column_name(name: object) -> str:
 class _MappedRow(dict[str, Any]):
     """A row that remembers which column each of its mapped fields came from."""
 
-    mapped: dict[str, str]
     all_mapped: dict[str, list[str]]
 
 
 def mapped_fields(row: Row) -> Mapping[str, str]:
     """Returns the fields of a row that the user's column map has filled, each with its column, or its first."""
-    return getattr(row, "mapped", {})
+    return {field: columns[0] for field, columns in getattr(row, "all_mapped", {}).items()}
 
 
 def mapped_columns(row: Row, field: str) -> Sequence[str]:
@@ -79,7 +78,6 @@ class ColumnMap:
             return row
 
         result = _MappedRow(row | {field: row[column] for field, column in aliases.items()})
-        result.mapped = {}
         result.all_mapped = {}
         for field, column in self.mapped.items():
             if column is None:
@@ -89,7 +87,6 @@ class ColumnMap:
             if values:
                 is_one = isinstance(column, str)
                 result[field] = values[str(column)] if is_one else list(chain(*map(as_list, values.values())))
-                result.mapped[field] = next(iter(values))
                 result.all_mapped[field] = list(values)
                 self.seen.update(values)
             # A row without the mapped column keeps the field's own, so that files of both forms can share a folder,

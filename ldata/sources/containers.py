@@ -82,9 +82,9 @@ class Opener:
 
         An archive in a folder is a stray if there is other data, which has most likely been unpacked from it.
         """
-        inputs, strays = self._open_unpacked(self._unpacked(files, named_only=True))
+        inputs, strays = self.open_unpacked(self._unpacked(files, named_only=True))
         if not inputs and any(archives.is_archive(file) and not file.is_named for file in files):
-            return self._open_unpacked(self._unpacked(files, named_only=False))
+            return self.open_unpacked(self._unpacked(files, named_only=False))
         return inputs, strays
 
     def _unpacked(self, files: Sequence[File], *, named_only: bool) -> list[File]:
@@ -104,7 +104,8 @@ class Opener:
     def _format_of(self, file: File) -> str | None:
         return self.file_options.of(file.name).get("format", self.stated)
 
-    def _open_unpacked(self, files: Sequence[File]) -> tuple[list[Input], list[str]]:
+    def open_unpacked(self, files: Sequence[File]) -> tuple[list[Input], list[str]]:
+        """Does the work of `open`, and unpacks no archive."""
         # A file that is given a format of its own is meant, whatever its ending.
         files = [replace(file, is_named=True) if self._format_of(file) != self.stated else file for file in files]
         if self.reads_text == "if_no_records":
@@ -152,14 +153,14 @@ class Opener:
     def _open_records_or_else_text(self, files: Sequence[File]) -> tuple[list[Input], list[str]]:
         as_text = replace(self, reads_text=True)
         if any(self._format_of(file) == "text" for file in files):
-            return Opener._open_unpacked(as_text, files)
+            return as_text.open_unpacked(files)
         for file in files:
             if file.is_named and not self._format_of(file) and SUFFIXES.get(_suffix(file)) == "text":
                 self.storage.fetch([file])
                 if not _JSON_START_OR_BLANK.match(self._head(file)):
-                    return Opener._open_unpacked(as_text, files)
-        inputs, strays = Opener._open_unpacked(replace(self, reads_text=False), files)
-        return (inputs, strays) if inputs else Opener._open_unpacked(as_text, files)
+                    return as_text.open_unpacked(files)
+        inputs, strays = replace(self, reads_text=False).open_unpacked(files)
+        return (inputs, strays) if inputs else as_text.open_unpacked(files)
 
     def _group_by_name(self, files: Sequence[File], saved: Mapping[PurePosixPath, File]) -> tuple[_Groups, set[str]]:
         """Returns the groups of files to open, and the origins of the strays, as far as names tell."""

@@ -13,6 +13,7 @@ from ldata.common.files import cache_folder
 from ldata.common.hooks import hook, hooks_of
 from ldata.common.split_names import SPLITS
 from ldata.sources import hf_datasets
+from ldata.sources.archives import ARCHIVE_SUFFIXES
 from ldata.sources.columns import ColumnMap, Mapped, columns_in, plain_column_name
 from ldata.sources.containers import FORMATS, SUFFIXES, Opener, ReadsText
 from ldata.sources.derived import SplitOfInput
@@ -294,7 +295,7 @@ def _locations(path: Any) -> Iterator[str]:
 def _is_hub_id(location: str) -> bool:
     """Returns whether a path that does not exist is worth a request, rather than plainly a mistyped local one."""
     path = Path(location)
-    endings = (*SUFFIXES, *COMPRESSED_SUFFIXES, ".zip", ".tar", ".tgz")
+    endings = (*SUFFIXES, *COMPRESSED_SUFFIXES, *ARCHIVE_SUFFIXES)
     looks_local = path.parent.exists() or path.suffix.lower() in endings
     return bool(_HUB_ID.fullmatch(location)) and not looks_local
 

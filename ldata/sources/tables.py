@@ -105,9 +105,11 @@ class TableInput(Input):
         if self.reading.quoting is False or f"{delimiter} " not in head:
             return False
         first_version = replace(self, reading=replace(self.reading, reading_version=1))
-        now = self._records(io.StringIO(head, newline=""), delimiter, is_quoted=True)
-        before = TableInput._records(first_version, io.StringIO(head, newline=""), delimiter, is_quoted=True)
-        return repr(list(now)) != repr(list(before))
+        return repr(self.first_records()) != repr(first_version.first_records())
+
+    def first_records(self) -> list[_Record]:
+        """Returns the records at the start of the file, the header among them, with quotes taken as quotes."""
+        return list(self._records(io.StringIO(self._head(), newline=""), self._layout.delimiter, is_quoted=True))
 
     def _head(self) -> str:
         return self.text_file.head(min(_HEAD_BYTES, self.reading.max_record_bytes)).decode(errors="surrogateescape")

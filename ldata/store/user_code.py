@@ -141,6 +141,8 @@ class _Walk:
             return self._describe_function(value)
         if isinstance(value, type):
             return self._describe_class(value)
+        if self._is_thorough and isinstance(value, Tokenizer) and (digest := self._describe_content(value)):
+            return self._describe([type(value), _state(value), digest])
         return self._describe([type(value), _state(value) | (_slots(value) if self._is_thorough else {})])
 
     def _describe_content(self, value: Any) -> Any:
@@ -254,9 +256,13 @@ def _package(cls: type) -> str:
 def _state(value: object) -> dict[str, Any]:
     """Returns an object's attributes, less those that only say what it has computed so far."""
     attributes = getattr(value, "__dict__", {}).items()
-    return {
+    state = {
         name: item for name, item in attributes if not isinstance(getattr(type(value), name, None), cached_property)
     }
+    if isinstance(value, Tokenizer):  # a user's subclass. The rest of its base's state shows in its `digest`.
+        of_base = vars(Tokenizer("")).keys() - {"name", "markers", "cache_dir"}
+        return {name: item for name, item in state.items() if name not in of_base and "_Tokenizer__" not in name}
+    return state
 
 
 def _slots(value: object) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
+from tokenizers.models import Unigram
 from tokenizers.normalizers import Normalizer
 
 from ldata.common.ragged import Array
@@ -37,6 +38,8 @@ _VISIBLE = [*_ALPHANUMERIC, *string.punctuation.encode(), _PRINTABLE, _HAN]
 _SPACES = [ord(" "), _SPACE_BEFORE_LETTER]
 _BREAKS = list(b"\t\n\r")
 _PUNCTUATION = list(string.punctuation.replace("'", "").encode())  # some patterns keep "it's" in one piece
+
+_SCORE_UNIT = 2.0**-26  # SentencePiece's scores are float32, and so multiples of this, whose sums are exact in float64
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _WHITE_SPACE = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -163,6 +166,7 @@ def _boundaries_of_family(backend: Tokenizer) -> Array | None:
         between[np.ix_(_ALPHANUMERIC, _PUNCTUATION)] = True
         return between
     if _splits_at_white_space(backend, normalizers, splitters):
+        between[np.ix_(_ALPHANUMERIC, _PUNCTUATION)] = _unigram_parts_at_punctuation(backend, normalizers)
         return between
     return None
 
@@ -211,6 +215,31 @@ def _splits_at_white_space(backend: Tokenizer, normalizers: list[Step], splitter
             return False
     # A precompiled table is the model's own, and could delete white space.
     return not normalizers or len(backend.normalizer.normalize_str("a b\tc\nd\re\r\nf").split()) == 6
+
+
+def _unigram_parts_at_punctuation(backend: Tokenizer, normalizers: list[Step]) -> Array:
+    """Returns [_ALPHANUMERIC, _PUNCTUATION], true where every path through a Unigram model's lattice has a node.
+
+    The best path is then the best before that node and the best after it, provided that scores add up without rounding.
+    Otherwise the score so far would decide ties, such as "00" "0" against "0" "00".
+    """
+    parts = np.zeros((len(_ALPHANUMERIC), len(_PUNCTUATION)), bool)
+    if not isinstance(backend.model, Unigram):
+        return parts
+    scores = dict(json.loads(backend.model.__getstate__())["vocab"])
+    if np.any(np.fromiter(scores.values(), float) % _SCORE_UNIT):
+        return parts
+    in_no_piece = np.ones((_KINDS, _KINDS), bool)
+    _join_within(in_no_piece, scores)
+    replaced = "".join(step["pattern"]["String"] for step in normalizers if step["type"] == "Replace")
+    changeable = {*replaced, *"<=>"}  # a combining stroke makes another character of these three
+    for row, column in np.ndindex(parts.shape):
+        written = chr(_ALPHANUMERIC[row]) + chr(_PUNCTUATION[column])
+        pair = backend.normalizer.normalize_str(written) if normalizers else written
+        if pair in (written, written.lower()) and changeable.isdisjoint(written + pair):
+            # Two unknown characters would become one token.
+            parts[row, column] = pair[0] in scores and in_no_piece[ord(pair[0]), ord(pair[1])]
+    return parts
 
 
 def _is_whole_text_bpe(backend: Tokenizer, normalizers: list[Step], splitters: list[Step]) -> bool:

@@ -150,6 +150,9 @@ class Tokenizer:
         loaded: Any = copy.deepcopy(self.name) if callable(self.name) else self._load()
         if not isinstance(getattr(loaded, "backend_tokenizer", None), tokenizers.Tokenizer):
             raise UserError(f"data.tokenizer.name: {self} is not a fast tokenizer. Use one with a tokenizer.json.")
+        # A copy or a pickle has gone through JSON, whose reader in `tokenizers` changes the last bit of some scores.
+        model = (self.name if callable(self.name) else loaded).backend_tokenizer.model
+        self.__exact_unigram = model.__getstate__() if isinstance(model, tokenizers.models.Unigram) else None
         loaded.backend_tokenizer.no_truncation()
         loaded.backend_tokenizer.no_padding()
         if self.lower_case:
@@ -373,8 +376,9 @@ class Tokenizer:
     def _plain(self) -> _PlainBackend:
         spec = self._spec()
         if spec["model"]["type"] == "Unigram":
-            self._respell_special_pieces(spec)
-        backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
+            backend = self._plain_unigram(spec)
+        else:
+            backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
         backend.encode_special_tokens = True  # which reads their usual spelling as plain characters
 
         marked_tokens = [
@@ -387,14 +391,20 @@ class Tokenizer:
         true_ids[marked_ids] = list(self._specials)
         return _PlainBackend(backend, true_ids.astype(self.dtype))
 
-    def _respell_special_pieces(self, spec: dict[str, Any]) -> None:
-        """Keeps a Unigram model's special tokens, which are ordinary pieces too, from matching in plain text."""
-        for index, piece in enumerate(spec["model"]["vocab"]):
+    def _plain_unigram(self, spec: dict[str, Any]) -> tokenizers.Tokenizer:
+        """Returns a copy of a Unigram tokenizer whose special tokens, which are pieces too, match no plain text."""
+        model = spec["model"] = json.loads(self.__exact_unigram) if self.__exact_unigram else spec["model"]
+        for index, piece in enumerate(model["vocab"]):
             if index in self._specials:
                 piece[0] += _MEANT
         for token in spec["added_tokens"]:
             if token["special"]:
                 token["content"] += _MEANT
+        backend = tokenizers.Tokenizer.from_str(json.dumps(spec))
+        # Given as numbers, the scores keep their last bit, which decides between "00" "0" and "0" "00".
+        pieces = list(map(tuple, model["vocab"]))
+        backend.model = tokenizers.models.Unigram(pieces, model["unk_id"], model["byte_fallback"])
+        return backend
 
     def _spec(self) -> dict[str, Any]:
         """Returns the content of the tokenizer's tokenizer.json, without truncation and padding."""

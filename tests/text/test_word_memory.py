@@ -78,6 +78,28 @@ def test_added_tokens_may_span_words_and_take_white_space(kind, options, added):
     assert differing(tokenizer, awkward_texts(1000, *added)) == []
 
 
+# "00" "0" and "0" "00" have the same score, so the last bit of a sum decides between them.
+TIES = [f"{word}{mark * count}" for word in ("a", "Wow", "x7", "so,") for mark in ".!-0a*_" for count in range(2, 30)]
+
+
+@pytest.mark.parametrize("kind", ["t5", "xlm_roberta", "albert"])
+def test_ties_between_unigram_paths_end_as_in_the_tokenizer_itself(kind):
+    expected = KINDS[kind]()(TIES, add_special_tokens=False)["input_ids"]
+    tokenizer = tokenizer_of(kind)
+    assert [ids.tolist() for ids in by_words(tokenizer, TIES).ids] == expected
+    assert [ids.tolist() for ids in tokenizer.encode_with_offsets(TIES)[0]] == expected
+
+
+def test_so_they_do_in_another_process_and_where_the_scores_are_not_exact():
+    sent = pickle.loads(pickle.dumps(tokenizer_of("t5")))
+    assert [ids.tolist() for ids in by_words(sent, TIES).ids] == [
+        ids.tolist() for ids in by_words(tokenizer_of("t5"), TIES).ids
+    ]
+    inexact = changed(SENTENCEPIECE)  # a copy, which has gone through JSON
+    expected = inexact(TIES, add_special_tokens=False)["input_ids"]
+    assert [ids.tolist() for ids in by_words(ldata.Tokenizer(inexact), TIES).ids] == expected
+
+
 def with_added(name, token):
     loaded = changed(name)
     loaded.add_tokens([token])
@@ -128,6 +150,8 @@ def test_a_word_reaches_the_tokenizer_once_in_all_calls(name):
     assert lines_tokenised(tokenizer, REPETITIVE) == []
     [line] = lines_tokenised(tokenizer, [*REPETITIVE, "red otter green"])
     assert line.split()[1:] == ["otter"]
+    [line] = lines_tokenised(tokenizer, [*REPETITIVE, "red otter; green"])
+    assert line[1:] == ";"
     assert "_word_memory" not in vars(pickle.loads(pickle.dumps(tokenizer)))
 
 
