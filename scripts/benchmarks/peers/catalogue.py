@@ -98,7 +98,7 @@ def _preparation() -> list[Comparison]:
     ]
     tokenizers = {"wordpiece-preparation": BERT_TOKENIZER, "bpe-preparation": "FacebookAI/roberta-base"}
     return [
-        Comparison(name, "preparation", tokenizer, inputs.web_pages, (6000, 900), 32, 512, sides, 4)
+        Comparison(name, "preparation", tokenizer, inputs.dictionary_entries, (12000, 900), 32, 512, sides, 4)
         for name, tokenizer in tokenizers.items()
     ]
 

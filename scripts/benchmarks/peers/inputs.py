@@ -12,6 +12,7 @@ from typing import Any
 Row = dict[str, Any]
 
 QED, C4, DOLLY = "embed/qed/qed-dev.jsonlines", "text/c4_demo.jsonl", "instruct/dolly/dev.jsonl"
+_DICTIONARY = Path("/usr/share/dictd/gcide.dict.dz")
 _PROMPT = "Given a question, retrieve Wikipedia passages that answer the question."
 _NEGATIVES = 15
 _MOST_PARAGRAPHS_OF_A_RARE_WORD = 100
@@ -57,6 +58,13 @@ def web_pages(data: Path, count: int) -> list[Row]:
     pages = read(data / C4)
     taken = islice(cycle(_take(pages, min(count, len(pages)))), count)
     return [{"text": f"{index} {row['text']}"} for index, row in enumerate(taken)]
+
+
+def dictionary_entries(data: Path, count: int) -> list[Row]:
+    """The first documents of Debian's dict-gcide. None repeats, which would flatter ldata's memory of words."""
+    from corpus_prepare import read_documents  # it imports ldata, which the peers' environments lack
+
+    return [{"text": text} for text in read_documents(_DICTIONARY, "text")[:count]]
 
 
 def long_pages(data: Path, count: int) -> list[Row]:
