@@ -19,6 +19,7 @@ from .objectives.by_token import BatchSpec as BatchSpec
 from .objectives.by_token import TokenObjective as TokenObjective
 from .objectives.optimizers import SGD as SGD
 from .objectives.optimizers import AdamW as AdamW
+from .objectives.optimizers import NamedOptimizer as NamedOptimizer
 from .objectives.sizing import MemorySpec as MemorySpec
 from .pipeline.prepared import Prepared as Prepared
 from .pipeline.recipe import EvaluationSpec as EvaluationSpec
@@ -78,6 +79,7 @@ from .sampling.splits import HashSplit as HashSplit
 from .sampling.splits import NoSplit as NoSplit
 from .sampling.splits import Split as Split
 from .sampling.tasks import Task as Task
+from .sharding.strategy import ShardedStrategy as ShardedStrategy
 from .sources.source import HubSource as HubSource
 from .sources.source import Source as Source
 from .store.input_format import InputFormat as InputFormat

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from omegaconf import DictConfig
 
-from ldata.common.errors import DataWarning, UserError, check_choice, check_int
+from ldata.common.errors import DataWarning, UserError, check_choice, check_flag, check_int
 from ldata.common.printable import UNPRINTABLE, printable
 from ldata.common.split_names import SPLITS
 from ldata.runner import cli
@@ -35,6 +35,7 @@ def main(config: DictConfig) -> None:
     check_choice("split", config.split, SPLITS)
     check_int("step", config.step, 0, optional=True)
     check_int("rows", config.rows, optional=True)
+    check_flag("memory", config.get("memory", True))
     data = build(config, "data")
     run = None if config.output_dir is None else Path(str(config.output_dir)).expanduser()
     if run and (checkpoints := kept_checkpoints(run)):
@@ -42,6 +43,8 @@ def main(config: DictConfig) -> None:
     # The preview holds the warnings itself.
     with warnings.catch_warnings(action="ignore", category=DataWarning), blaming_damage(data):
         preview = build_preview(data, split=config.split, step=config.step, rows=config.rows)
+        if config.get("memory", True):
+            _add_memory(preview, config)
     if run:
         check_data_of_run(run, data)
 
@@ -51,6 +54,15 @@ def main(config: DictConfig) -> None:
         _write_to_stdout(preview, output_format)
     else:
         _write_to_file(preview, output_format, output)
+
+
+def _add_memory(preview: dict[str, Any], config: DictConfig) -> None:
+    from ldata.runner.report.memory import estimate_memory
+
+    longest = max((figures["cut_at"] or figures["longest"] for figures in preview["lengths"].values()), default=1)
+    preview["memory"] = memory = estimate_memory(config, longest)
+    if memory and memory["advice"]:
+        preview["warnings"].append(f"The model will not fit a GPU. {memory['advice']}")
 
 
 def _write_to_stdout(preview: Mapping[str, Any], output_format: str) -> None:

@@ -41,8 +41,8 @@ def tiny_model(tmp_path_factory):
     """The folder of a model with random weights and a real tokenizer; with `head`, of a language model."""
 
     @cache
-    def make(architecture="bert", head=False):
-        folder = tiny_models.write(tmp_path_factory.mktemp(architecture), architecture, head)
+    def make(architecture="bert", head=False, layers=None):
+        folder = tiny_models.write(tmp_path_factory.mktemp(architecture), architecture, head, layers)
         _UNCHANGING.add(str(folder))
         return folder
 

@@ -14,10 +14,13 @@ from pathlib import Path
 import numpy as np
 import torch
 from pytorch_lightning import Trainer
+from safetensors.torch import load_file
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
 import ldata
+from ldata.modeling.deferred import computed
+from ldata.sharding.checkpoints import read_deferred
 
 WORDPIECE = "sentence-transformers/all-MiniLM-L6-v2"
 BYTE_BPE = "HuggingFaceTB/SmolLM2-135M"
@@ -333,8 +336,25 @@ def run_python(*arguments, status=0):
 
 
 def final_weights(output_dir):
-    return torch.load(Path(output_dir, "checkpoints", "last.ckpt"), weights_only=True)["state_dict"]
+    return last_checkpoint(output_dir)["state_dict"]
+
+
+def last_checkpoint(output_dir):
+    path = Path(output_dir, "checkpoints", "last.ckpt")
+    return computed(read_deferred(path)) if path.is_dir() else torch.load(path, weights_only=True)
 
 
 def metrics_of(output_dir):
     return json.loads(Path(output_dir, "metrics.json").read_text())
+
+
+def exported_weights(folder):
+    return {name: value for file in Path(folder).glob("*.safetensors") for name, value in load_file(file).items()}
+
+
+def assert_same_export(one, other, atol=1e-5):
+    torch.testing.assert_close(exported_weights(one), exported_weights(other), rtol=0, atol=atol)
+    files = [
+        {file.name for file in Path(folder).iterdir() if "safetensors" not in file.name} for folder in (one, other)
+    ]
+    assert files[0] == files[1]

@@ -46,10 +46,12 @@ ARCHITECTURES = {
 }
 
 
-def write(folder, architecture, head):
+def write(folder, architecture, head, layers=None):
     name, options = ARCHITECTURES[architecture]
     model_type = architecture.removeprefix("windowed_").replace("chat", "llama").replace("distilgpt2", "gpt2")
     config = transformers.AutoConfig.for_model(model_type, vocab_size=len(hf_tokenizer(name)), **options)
+    if layers:
+        config.num_hidden_layers = layers
     torch.manual_seed(0)
     is_masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
     kind = "Seq2SeqLM" if config.is_encoder_decoder else "MaskedLM" if is_masked else "CausalLM"

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import json
 import os
+import shutil
 import time
 import uuid
 from collections.abc import Iterator, Sequence
@@ -60,6 +61,44 @@ def atomic_write(
         with contextlib.suppress(OSError):
             draft.unlink()
         raise
+
+
+def replace_whole(draft: Path, path: Path, keep_as: Path | None = None) -> None:
+    """Renames a finished file or folder to `path`, whichever of the two is there so far.
+
+    Args:
+        keep_as: A new name for what is at `path`. Without it, that is removed.
+    """
+    if path.exists() and keep_as:
+        if path.is_dir() or keep_as.is_dir():
+            remove_whole(keep_as)
+        path.replace(keep_as)
+    elif path.is_dir() or draft.is_dir():  # only a file can take a file's place in one step
+        old = _set_aside(path)
+        draft.replace(path)
+        _remove(old)
+        return
+    draft.replace(path)
+
+
+def remove_whole(path: Path) -> None:
+    """Removes a file or a folder, if there is one. A kill leaves no part of it under its name."""
+    _remove(_set_aside(path))
+
+
+def _set_aside(path: Path) -> Path:
+    aside = path.with_name(f".{path.name}.old")
+    _remove(aside)
+    with contextlib.suppress(FileNotFoundError):
+        path.replace(aside)
+    return aside
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def is_full_disk(error: BaseException | None) -> bool:

@@ -1,4 +1,4 @@
-"""A replica is one copy of the model: the unit that gets a share of each batch. Under DDP, each rank is one."""
+"""A replica is the unit that gets a share of each batch. Under DDP and FSDP, each rank is one."""
 
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ldata.common import ranks
 from ldata.common.errors import UserError, check_int
 
 Item = TypeVar("Item")
@@ -73,6 +74,7 @@ class Replicas:
         if self.count == 1:
             return tensor
         total = tensor.detach().clone(memory_format=torch.contiguous_format)
+        ranks.meet()
         dist.all_reduce(total, group=self.group)
         return total
 
@@ -90,6 +92,7 @@ class Replicas:
         if self.count == 1:
             return items
         lists: list[Any] = [None] * self.count
+        ranks.meet()
         dist.all_gather_object(lists, items, self.group)
         return [item for replica_items in lists for item in replica_items]
 
@@ -101,6 +104,7 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, replicas: Replicas) -> Tensor:
         ctx.replicas = replicas
         parts = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for _ in range(replicas.count)]
+        ranks.meet()
         dist.all_gather(parts, tensor.contiguous(), replicas.group)
         return torch.cat(parts)
 

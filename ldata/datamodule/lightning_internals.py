@@ -4,7 +4,7 @@ from datetime import timedelta
 from typing import Any
 
 from pytorch_lightning import LightningModule, Trainer
-from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
 
 
 def trainer_of(module: LightningModule) -> Trainer | None:
@@ -69,6 +69,11 @@ def start_method(strategy: DDPStrategy) -> str:
 def process_group_settings(strategy: DDPStrategy) -> tuple[str, timedelta | None]:
     """Returns the backend and the time-out with which the strategy would start the process group."""
     return strategy._get_process_group_backend(), strategy._timeout
+
+
+def join_process_group(strategy: ModelParallelStrategy) -> None:
+    """Does the part of `setup_environment` that needs no module: it chooses the device, and starts the group."""
+    strategy._setup_distributed()
 
 
 def _do_nothing() -> None:

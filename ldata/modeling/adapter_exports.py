@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ldata.common.pretrained import Pretrained
+from ldata.modeling.deferred import computed
 
 _README = """\
 ---
@@ -119,7 +120,7 @@ def write_adapter(
         resize_to: The size of the vocabulary, if it needs more rows than the base has.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    on_host = {key: weight.detach().to("cpu", copy=True).contiguous() for key, weight in weights.items()}
+    on_host = {key: computed(weight).detach().to("cpu", copy=True).contiguous() for key, weight in weights.items()}
     save_file(on_host, folder / "adapter_model.safetensors", metadata={"format": "pt"})
     loader = _loader_of(model)
     config.base_model_name_or_path = str(Path(base.name).resolve()) if Path(base.name).is_dir() else base.name

@@ -39,11 +39,7 @@ class Adapter:
     def __init__(
         self, model: Any, lora: LoRA, base: Pretrained, tokens: WantedTokens, new_modules: Sequence[str] = ()
     ) -> None:
-        try:
-            from peft import get_peft_model
-        except ImportError as error:
-            raise UserError("model/lora needs peft. Install it: pip install peft, or ldata's extra 'lora'.") from error
-
+        get_peft_model = _peft().get_peft_model
         self._model = model
         self._base = base
         self.tokenizer = tokens.tokenizer
@@ -217,6 +213,19 @@ class Adapter:
             if without_wrappers(name) in wanted:
                 found.setdefault(id(weight), (KEY_PREFIX + name, weight))
         return dict(found.values())
+
+
+def inject_adapter(model: Any, lora: LoRA) -> None:
+    """Adds the low-rank layers alone, which reads no weight. It serves to count a model that is not loaded."""
+    _peft().get_peft_model(model, new_config(model, lora, ()))
+
+
+def _peft() -> Any:
+    try:
+        import peft
+    except ImportError as error:
+        raise UserError("model/lora needs peft. Install it: pip install peft, or ldata's extra 'lora'.") from error
+    return peft
 
 
 def _is_in_several_places(model: Any, layer: nn.Module) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ldata.common.errors import UserError, check_choice, check_int, check_number
 from ldata.common.resume import MAY_CHANGE
+from ldata.modeling.four_bits import FOUR_BITS
 from ldata.modeling.saved_adapters import is_named
 from ldata.modeling.token_rows import ids_of_tokens, untrained_ids
 from ldata.text.tokenizer import Tokenizer
@@ -20,7 +21,8 @@ class LoRA:
 
     Args:
         target_modules: The last parts of the layers' names, or "all-linear".
-        frozen_dtype: "bfloat16" halves the memory of the weights that are not trained.
+        frozen_dtype: "bfloat16" halves the memory of the weights that are not trained. "nf4" also keeps the linear
+            layers in 4 bits, which needs bitsandbytes.
         tokens: Whose rows in the embeddings and the head are trained. "auto" takes the tokens that are new, and those
             that the run needs and the base model has never trained. A list takes the new ones and those that it
             spells. "appended" takes only the input embeddings by which the matrix has grown, and "none" takes none.
@@ -40,7 +42,7 @@ class LoRA:
         check_int("model.lora.rank", self.rank)
         check_number("model.lora.alpha", self.alpha)
         check_number("model.lora.dropout", self.dropout, 0, 1)
-        check_choice("model.lora.frozen_dtype", self.frozen_dtype, ("float32", "bfloat16"))
+        check_choice("model.lora.frozen_dtype", self.frozen_dtype, ("float32", "bfloat16", FOUR_BITS))
         is_list = isinstance(self.tokens, list | tuple) and all(type(token) in (str, int) for token in self.tokens)
         if not is_list and self.tokens not in _TOKEN_CHOICES:
             raise UserError(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ldata.modeling.auxiliary_loss import find_auxiliary_loss
 from ldata.modeling.backbone import Backbone
+from ldata.modeling.graphs import weights_below
 from ldata.modeling.head import Head
 from ldata.modeling.micro_batches import lengths_to_last
 from ldata.modeling.models import evaluating
@@ -62,8 +63,7 @@ class MaskedLM(TokenModel):
 
 def _freeze_unused(model: Any, example: Mapping[str, Tensor]) -> None:
     """ALBERT, for one, has a weight that no logit depends on, and DDP would wait for its gradient."""
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
     with evaluating(model):
-        gradients = torch.autograd.grad(model(**example).logits.sum(), trained, allow_unused=True)
-    for weight, gradient in zip(trained, gradients, strict=True):
-        weight.requires_grad_(gradient is not None)
+        used = weights_below(model(**example).logits)
+    for weight in model.parameters():
+        weight.requires_grad_(weight in used)

@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ldata.common.errors import UserError, warn
+from ldata.modeling.deferred import Deferred
+from ldata.modeling.deferred_loading import layers_to_shard, matrices_of
+from ldata.modeling.four_bits import quantised_bytes
 
 _CUDA_RESERVE = 3 << 29  # for the driver's context, NCCL and cuBLAS, which torch's allocator does not see
 # Of what is left for activations. The rest is for the gradients of a layer's activations, and for fragmentation.
@@ -67,8 +70,8 @@ class MemoryEstimate:
 
     def describe(self, tokens: int) -> str:
         parts = self.fixed | {f"activations of {tokens:,} tokens": self.peak(tokens) - sum(self.fixed.values())}
-        listed = ", ".join(f"{name} {_gigabytes(size)}" for name, size in parts.items() if size)
-        return f"{_gigabytes(self.peak(tokens))} of {_gigabytes(self.capacity)} GB ({listed})"
+        listed = ", ".join(f"{name} {gigabytes(size)}" for name, size in parts.items() if size)
+        return f"{gigabytes(self.peak(tokens))} of {gigabytes(self.capacity)} GB ({listed})"
 
     def check(self, longest_row: int, micro_batch_tokens: int, ways_out: str) -> None:
         """Refuses a run in which not even a short row fits, and warns of one that depends on its rows being short."""
@@ -91,29 +94,64 @@ def capacity_of(device: torch.device, local_ranks: int) -> int:
     if device.type != "cuda":
         return _host_memory() // local_ranks
     total = torch.cuda.get_device_properties(device).total_memory
-    return min(total - _CUDA_RESERVE, int(total * torch.cuda.get_per_process_memory_fraction(device)))
+    return min(usable_gpu_bytes(total), int(total * torch.cuda.get_per_process_memory_fraction(device)))
 
 
-def fixed_bytes(model: nn.Module, optimizer_states: int, *, is_ddp: bool, loss_buffers: int) -> dict[str, int]:
+def usable_gpu_bytes(total: int) -> int:
+    return total - _CUDA_RESERVE
+
+
+def fixed_bytes(model: nn.Module, optimizer_states: float, *, is_ddp: bool, loss_buffers: int) -> dict[str, int]:
     """Returns the bytes that do not depend on the micro-batch, by name.
 
     Args:
         optimizer_states: How many tensors of a weight's size the optimiser keeps for it.
     """
     trained = [weight.nbytes for weight in model.parameters() if weight.requires_grad]
+    held = [tensor for tensor in (*model.parameters(), *model.buffers()) if not isinstance(tensor, Deferred)]
     return {
-        "weights": sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())),
+        "weights": sum(tensor.nbytes for tensor in held) + quantised_bytes(model),
         # A micro-batch's gradient of a weight exists beside the sum that it is added to.
         "gradients": sum(trained) + max(trained, default=0),
-        "optimiser": sum(trained) * optimizer_states,
+        "optimiser": int(sum(trained) * optimizer_states),
         "DDP's buckets": sum(trained) if is_ddp else 0,
+        "loss": loss_buffers,
+    }
+
+
+def sharded_bytes(
+    model: nn.Module, optimizer_states: float, *, shards: int, stages_checkpoints: bool, loss_buffers: int
+) -> dict[str, int]:
+    """Returns the same for a model whose matrices are spread over that many ranks.
+
+    Args:
+        stages_checkpoints: Whether the copy for a checkpoint lies in the same memory, as it does on a CPU.
+    """
+
+    def size(weights: Iterable[Tensor], *, only_trained: bool = False) -> int:
+        return sum(each.numel() * each.element_size() for each in weights if each.requires_grad or not only_trained)
+
+    layers = [matrices_of(layer) for layer in layers_to_shard(model)]
+    matrices = set(matrices_of(model))
+    outside = matrices.difference(*layers)
+    small = set(model.parameters()) - matrices
+    trained = size(matrices, only_trained=True) // shards + size(small, only_trained=True)
+    largest_layer = max(layers, key=size, default=[])
+    return {
+        "weights": size(matrices) // shards + size(small) + size(model.buffers()),
+        "gradients": trained,
+        "optimiser": int(trained * optimizer_states),
+        # Each is there twice, since collective calls work on flat copies. The next layer comes while one runs.
+        "gathered weights": size(outside) + 3 * size(largest_layer),
+        "their gradients": 2 * (size(outside, only_trained=True) + size(largest_layer, only_trained=True)),
+        "a checkpoint's copy": int(trained * (1 + optimizer_states)) if stages_checkpoints else 0,
         "loss": loss_buffers,
     }
 
 
 def measure_activations(model: nn.Module, forward: Callable[[int], int]) -> Activations:
     """Measures the real model on one row and on two. `forward(rows)` runs it, and returns its tokens."""
-    held = [*model.parameters(), *model.buffers()]
+    held = list(model.buffers())
     small, small_read, few = _saved_bytes(forward, 1, held)
     large, large_read, many = _saved_bytes(forward, 2, held)
     per_token = max((large - small) / (many - few), 1)
@@ -124,19 +162,22 @@ def measure_activations(model: nn.Module, forward: Callable[[int], int]) -> Acti
 def tokens_worth_a_cpu_pass(model: nn.Module, activations: Activations) -> int:
     """Returns the size beyond which a CPU's micro-batches get no faster."""
     # A trained weight comes with its gradient and two moments.
-    weights = sum(weight.nbytes * (4 if weight.requires_grad else 1) for weight in model.parameters())
+    weights = sum(
+        weight.numel() * weight.element_size() * (4 if weight.requires_grad else 1) for weight in model.parameters()
+    )
     return max(int(max(weights * _CPU_SHARE, _CPU_BYTES) / activations.read_per_token), 1)
 
 
 def _saved_bytes(forward: Callable[[int], int], rows: int, held: Iterable[Tensor]) -> tuple[int, int, int]:
-    """Returns the bytes that a pass keeps beyond `held`, the bytes that its backward pass reads, and its tokens."""
+    """Returns the bytes that a pass keeps beyond weights and `held`, those that its backward pass reads, and tokens."""
     # A weak reference frees the memory, but keeps a later tensor from being taken for the same.
     kept = {StorageWeakRef(tensor.untyped_storage()): 0 for tensor in held}
     read = []
 
     def count(tensor: Tensor) -> None:
-        storage = tensor.untyped_storage()
-        kept.setdefault(StorageWeakRef(storage), storage.nbytes())
+        if not any(isinstance(each, nn.Parameter) for each in (tensor, tensor._base)):  # noqa: SLF001
+            storage = tensor.untyped_storage()
+            kept.setdefault(StorageWeakRef(storage), storage.nbytes())
         read.append(tensor.nbytes)
 
     # The hook counts each tensor in place of keeping it, so the measurement itself takes no memory to speak of.
@@ -152,5 +193,5 @@ def _host_memory() -> int:
     return total
 
 
-def _gigabytes(size: int) -> str:
+def gigabytes(size: int) -> str:
     return f"{size / 1e9:,.1f}" if size >= 1e9 else f"{size / 1e9:.2g}"

@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from ldata.common.errors import UserError, check_number, first_line, warn
 from ldata.common.pretrained import ADAPTER_CONFIG, Pretrained
+from ldata.modeling.deferred_loading import deferring_matrices, load_all_but_layers
+from ldata.modeling.four_bits import FOUR_BITS, quantise
 from ldata.modeling.model_configs import (
     has_code_for,
     language_model_loader,
@@ -41,17 +44,30 @@ class _Request:
 
 
 _device: ContextVar[torch.device | None] = ContextVar("device", default=None)
+_defers_layers: ContextVar[bool] = ContextVar("defers_layers", default=False)
 _request: ContextVar[_Request | None] = ContextVar("request", default=None)
 
 
 @contextmanager
-def loading_onto(device: torch.device) -> Iterator[None]:
-    """Makes the functions here read weights straight to that device, so that the host holds no copy for each rank."""
+def loading_onto(device: torch.device, *, defers_layers: bool = False) -> Iterator[None]:
+    """Makes the functions here read weights straight to that device, so that the host holds no copy for each rank.
+
+    Args:
+        defers_layers: Leaves the matrices of the layers in their files, and reads each whenever it is used. That is for
+            a model which is sharded next. It also holds within any inner call.
+    """
     token = _device.set(device if device.type == "cuda" else None)
+    deferring_token = _defers_layers.set(defers_layers or _defers_layers.get())
     try:
         yield
     finally:
+        _defers_layers.reset(deferring_token)
         _device.reset(token)
+
+
+def _device_to_read_to() -> torch.device | None:
+    """A deferred model goes to its device only afterwards, since transformers would reserve memory for all of it."""
+    return None if _defers_layers.get() else _device.get()
 
 
 def load_model(name: Name, dropout: float | None = None, dtype: str = "float32") -> Any:
@@ -60,7 +76,7 @@ def load_model(name: Name, dropout: float | None = None, dtype: str = "float32")
     Args:
         name: A Hub id, a folder, or a `Pretrained`, which also has a revision and further arguments.
         dropout: Replaces every dropout rate in the model's config. None keeps them.
-        dtype: The type of the weights.
+        dtype: The type of the weights, or "nf4" as for `LoRA.frozen_dtype`.
     """
     from transformers import AutoModel, AutoModelForTextEncoding
     from transformers.models.auto.modeling_auto import MODEL_FOR_TEXT_ENCODING_MAPPING
@@ -149,6 +165,8 @@ def load_with(load: Callable[[Any], Any], name: Name, dropout: float | None, dty
 
     The function may call `from_pretrained` itself, unless `name` has options that would then be lost.
     """
+    if dtype == FOUR_BITS:
+        return _in_four_bits(partial(load_with, load, name, dropout))
     request = _Request(Pretrained.of(name), dtype)
     pretrained = request.pretrained
     config = _load_config(pretrained, dropout)
@@ -157,7 +175,7 @@ def load_with(load: Callable[[Any], Any], name: Name, dropout: float | None, dty
         lost.append("revision")
     token = _request.set(request)
     try:
-        with _loading(pretrained), _device.get() or nullcontext():
+        with _loading(pretrained), _device_to_read_to() or nullcontext():
             model = load(config)
     finally:
         _request.reset(token)
@@ -245,13 +263,15 @@ def _arguments_beyond(config: Any, pretrained: Pretrained) -> dict[str, Any]:
 
 
 def _load_weights(loader: Any, pretrained: Pretrained, config: Any, dtype: str) -> Any:
+    if dtype == FOUR_BITS:
+        return _in_four_bits(partial(_load_weights, loader, pretrained, config))
     arguments = _arguments_beyond(config, pretrained)
     with _loading(pretrained), _on_host():
         model, loading_info = loader.from_pretrained(
             pretrained.name,
             config=config,
             dtype=dtype,
-            device_map=_device.get(),
+            device_map=_device_to_read_to(),
             output_loading_info=True,
             **_arguments_for(loader, pretrained),
             **arguments,
@@ -263,6 +283,30 @@ def _load_weights(loader: Any, pretrained: Pretrained, config: Any, dtype: str) 
         warn(f"{pretrained} lacks {len(missing)} of the model's weights, such as {missing[0]}. They start at random.")
     vars(model)[_MISSING_WEIGHTS] = missing
     return _for_training(model)
+
+
+def _in_four_bits(load_in: Callable[[str], Any]) -> Any:
+    with loading_onto(_device.get() or torch.device("cpu"), defers_layers=True):
+        model = load_in("bfloat16")
+    quantise(model)
+    return model
+
+
+def build_without_weights(pretrained: Pretrained, dtype: str, *, with_head: bool) -> Any:
+    """Returns a model that is made from its config alone. It is meant for fake tensors, which have no values."""
+    from transformers import AutoModel, AutoModelForMaskedLM
+    from transformers.initialization import no_init_weights
+
+    config = _load_config(pretrained, None)
+    loader = AutoModel
+    if with_head:
+        loader = AutoModelForMaskedLM if is_masked_lm(config) else language_model_loader(config) or AutoModel
+    with _loading(pretrained), no_init_weights():
+        model = loader.from_config(
+            config, dtype="bfloat16" if dtype == FOUR_BITS else dtype, trust_remote_code=pretrained.trust_remote_code
+        )
+    model.tie_weights()
+    return model.train()
 
 
 def missing_weights(model: Any) -> list[str]:
@@ -300,6 +344,8 @@ def _unknown_argument(pretrained: Pretrained, key: str) -> UserError:
 
 
 def _for_training(model: Any) -> Any:
+    if _defers_layers.get():
+        load_all_but_layers(model.to(_device.get()))
     keep_angles_exact(model)
     return model.train()
 
@@ -330,7 +376,8 @@ def _loading(pretrained: Pretrained) -> Iterator[None]:
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()  # or it prints a table of the heads that are rightly left out
     try:
-        with _without_hub_kernels(), pretrained.guarding_remote_code():
+        deferring = deferring_matrices() if _defers_layers.get() else nullcontext()
+        with _without_hub_kernels(), pretrained.guarding_remote_code(), deferring:
             yield
     except UserError:
         raise

@@ -60,11 +60,11 @@ def label_log_probabilities(features: Tensor, projection: nn.Linear | None, labe
     return torch.cat([logprobs.gather(1, labels[rows, None])[:, 0] for rows, logprobs in chunks])
 
 
-def buffer_bytes(projection: nn.Linear) -> int:
+def buffer_bytes(projection: nn.Linear, device: torch.device | None = None) -> int:
     """Returns the most that `summed_loss` holds at once, beside what it keeps for the backward pass."""
     weight = projection.weight
     # A chunk's logits in half precision, their copy in float32, its log-probabilities, and the last one's gradient.
-    chunk = _chunk_rows(weight.device) * len(weight) * (2 + 4 + 4 + 2)
+    chunk = _chunk_rows(device or weight.device) * len(weight) * (2 + 4 + 4 + 2)
     return chunk + 2 * weight.numel()  # and the weight as autocast would cast it
 
 

@@ -27,16 +27,18 @@ from ldata.datamodule.lightning_internals import logs_this_step, trainer_of
 from ldata.modeling.adapters import Adapter
 from ldata.modeling.backbone import Backbone
 from ldata.modeling.devices import HostBatch, to_device
-from ldata.modeling.lora import LoRA, WantedTokens
+from ldata.modeling.four_bits import FOUR_BITS
+from ldata.modeling.lora import LoRA, WantedTokens, weights_dtype
 from ldata.modeling.memory import MemoryEstimate
 from ldata.modeling.token_model import Batch
 from ldata.modeling.token_rows import center_new_head_rows
 from ldata.objectives import saved_rows
 from ldata.objectives.export_trial import try_export
-from ldata.objectives.optimizers import AdamW, Optimizer
+from ldata.objectives.optimizers import AdamW, NamedOptimizer, Optimizer
 from ldata.objectives.sizing import MemorySpec, size_micro_batches
-from ldata.objectives.strategies import allow_unused_weights, check_strategy
+from ldata.objectives.strategies import allow_unused_weights, check_strategy, pass_over_deferred_weights
 from ldata.objectives.tallies import MetricTotals, RowsSeen
+from ldata.sharding.strategy import ShardedStrategy
 
 log = logging.getLogger(__name__)
 
@@ -230,6 +232,8 @@ class Objective(LightningModule, ABC):
     def check_trainer(self, trainer: Trainer) -> None:
         """Refuses settings of the trainer that would change the result."""
         check_strategy(trainer.strategy)
+        if isinstance(trainer.strategy, ShardedStrategy):
+            self.__check_can_be_sharded()
         if (factor := trainer.accumulate_grad_batches) != 1:
             raise UserError(
                 f"trainer.accumulate_grad_batches={factor} is not used, because one batch is one optimiser step. "
@@ -334,6 +338,7 @@ class Objective(LightningModule, ABC):
                 "are too small to change them. Use bf16-mixed, and for LoRA model.lora.frozen_dtype=bfloat16."
             )
         allow_unused_weights(self.trainer.strategy, self, self.__trial_loss)
+        pass_over_deferred_weights(self.trainer.strategy, self)
 
     def configure_optimizers(self) -> Any:
         optimizer, scheduler = self.optimizer.build(self, self.lr, self.trainer.estimated_stepping_batches)
@@ -369,6 +374,14 @@ class Objective(LightningModule, ABC):
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: torch.optim.Optimizer) -> None:
         """Does nothing. Lightning calls it after `training_step`, and would wipe earlier micro-batches' gradients."""
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        if not isinstance(self.trainer.strategy, ShardedStrategy):
+            super().configure_gradient_clipping(optimizer, gradient_clip_val, gradient_clip_algorithm)
+        elif gradient_clip_val:
+            self.trainer.strategy.clip_gradients(gradient_clip_val, gradient_clip_algorithm or "norm")
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Logs each source's share of all rows so far."""
@@ -426,9 +439,9 @@ class Objective(LightningModule, ABC):
             saved_rows.IDS_KEY: saved_rows.ids_by_weight(self),
         }
         # Only the model's own: a subclass may change frozen weights of its own, such as a moving average.
-        of_model = {weight.data_ptr() for weight in hooks_of(self).backbone().model.parameters()}
-        for name, weight in frozen_weights(self).items():
-            if weight.data_ptr() in of_model:
+        of_model = set(hooks_of(self).backbone().model.parameters())
+        for name in frozen_weights(self):
+            if self.get_parameter(name) in of_model:
                 del checkpoint["state_dict"][name]
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -453,6 +466,17 @@ class Objective(LightningModule, ABC):
             log.info("LoRA also trains the rows of these tokens (model.lora.tokens): %s", printable(some(names, 20)))
         if frozen := {*new_tokens, *tokenizer.added_ids}.difference(ids):
             warn(f"Under model.lora.tokens={lora.tokens}, the rows of {len(frozen)} new tokens stay untrained.")
+
+    def __check_can_be_sharded(self) -> None:
+        if weights_dtype(self.lora) == FOUR_BITS:
+            raise UserError(
+                "trainer=fsdp does not shard 4-bit weights. Set model.lora.frozen_dtype=bfloat16, which on 4 ranks "
+                "takes as little memory, or use trainer=ddp."
+            )
+        if isinstance(self.optimizer, NamedOptimizer) and self.optimizer.name.startswith("bitsandbytes."):
+            raise UserError(
+                "The optimisers of bitsandbytes take no sharded weights. Use optimizer=adamw, or trainer=ddp."
+            )
 
     def __loading_settings(self) -> dict[str, Any]:
         named = self.__pretrained.adapter or self.__pretrained
@@ -479,9 +503,12 @@ class Objective(LightningModule, ABC):
         if self.__memory is not None:
             return
         self.__memory, self.micro_batch_tokens = size_micro_batches(self)
-        if self.device.type != "cpu":
+        if self.device.type != "cpu" or isinstance(self.trainer.strategy, ShardedStrategy):
             log.info("Memory: a step holds up to %s", self.__memory.describe(self.micro_batch_tokens))
-        if self.__compiles:  # only now, after all that has probed the model
+        # Only now, after all that has probed the model.
+        if self.__compiles and isinstance(self.trainer.strategy, ShardedStrategy):
+            self.trainer.strategy.compile_layers()
+        elif self.__compiles:
             for layer in hooks_of(self).backbone().layers:
                 layer.compile(dynamic=True)
 

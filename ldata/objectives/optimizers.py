@@ -1,14 +1,17 @@
 """Describes optimisers, each with a warm-up and a schedule for its learning rate."""
 
 import math
+import pkgutil
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from lightning_utilities import apply_to_collection
 from torch.optim.lr_scheduler import LambdaLR
 
-from ldata.common.errors import UserError, check_choice, check_int, check_number
+from ldata.common.errors import UserError, check_choice, check_int, check_number, first_line
 from ldata.common.hooks import hook, hooks_of
 
 # The name of each schedule in transformers. "plateau" is `_Plateau` instead.
@@ -117,7 +120,7 @@ class Optimizer(ABC):
             scheduler.lr_lambdas[0].observe(validation_loss, self.patience)
 
     @hook
-    def states_per_weight(self) -> int:
+    def states_per_weight(self) -> float:
         """Returns how many tensors of a weight's size the optimiser keeps for it."""
         return 2
 
@@ -167,3 +170,59 @@ class SGD(Optimizer):
     @hook
     def make_optimizer(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer:
         return torch.optim.SGD(groups, lr=lr, momentum=self.momentum)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NamedOptimizer(Optimizer):
+    """Trains with any subclass of `torch.optim.Optimizer`, under the warm-up and the schedules of the others.
+
+    Args:
+        name: The full name of the class, such as "bitsandbytes.optim.AdamW8bit".
+        options: Its arguments beside the weights, `lr` and `weight_decay`.
+    """
+
+    name: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for option, place in {"lr": "model.lr", "weight_decay": "optimizer.weight_decay"}.items():
+            if option in self.options:
+                raise UserError(f"optimizer.options.{option} would be overruled. Set {place} instead.")
+        optimizer = self.__make([torch.nn.Parameter(torch.zeros(2, 2))], 1e-3)  # so that a mistake shows at once
+        if self.weight_decay and "weight_decay" not in optimizer.defaults:
+            raise UserError(f"optimizer.weight_decay: {self.name} has none. Set it to 0.")
+
+    @hook
+    def states_per_weight(self) -> float:
+        """Measures it in a step on a small matrix. If that needs a GPU, it returns AdamW's."""
+        weight = torch.nn.Parameter(torch.ones(256, 256))
+        weight.grad = torch.ones_like(weight)
+        optimizer = self.__make([weight], 1e-3)
+        try:
+            with torch.random.fork_rng([]):
+                optimizer.step()
+        except (AssertionError, RuntimeError, TypeError, ValueError):
+            return super().states_per_weight()
+        sizes: list[int] = []
+        apply_to_collection(optimizer.state[weight], torch.Tensor, lambda tensor: sizes.append(tensor.nbytes))
+        return sum(sizes) / weight.nbytes
+
+    @hook
+    def make_optimizer(self, groups: list[dict[str, Any]], lr: float) -> torch.optim.Optimizer:
+        return self.__make(groups, lr)
+
+    def __make(self, weights: list[Any], lr: float) -> torch.optim.Optimizer:
+        try:
+            cls = pkgutil.resolve_name(self.name)
+        except (ImportError, AttributeError, TypeError, ValueError) as error:
+            raise UserError(
+                f"optimizer.name={self.name} cannot be imported ({first_line(error)}). Install its library, or give a "
+                "full name such as torch.optim.Adafactor."
+            ) from error
+        if not (isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)):
+            raise UserError(f"optimizer.name={self.name} is no subclass of torch.optim.Optimizer. Name one that is.")
+        try:
+            return cls(weights, lr=lr, **self.options)  # type: ignore[call-arg]
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{self.name} refuses: {first_line(error)}. Correct optimizer.options.") from error

@@ -6,9 +6,13 @@ import torch
 from pytorch_lightning.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy, Strategy
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel
 
 from ldata.common.errors import UserError
 from ldata.datamodule.lightning_internals import averages_models, ddp_comm_hook, ddp_options
+from ldata.modeling.deferred import Deferred
+from ldata.modeling.graphs import weights_below
+from ldata.sharding.strategy import ShardedStrategy
 
 # These average the same gradients, at most with more rounding.
 _EXACT_HOOKS = (None, default_hooks.allreduce_hook, default_hooks.bf16_compress_hook, default_hooks.fp16_compress_hook)
@@ -26,12 +30,13 @@ def check_strategy(strategy: Strategy) -> None:
 
     It looks at the object that Lightning has built, so it also covers a strategy that was given by name.
     """
-    if isinstance(strategy, SingleDeviceStrategy):
+    if isinstance(strategy, SingleDeviceStrategy | ShardedStrategy):
         return
     if not isinstance(strategy, DDPStrategy) or isinstance(strategy, DeepSpeedStrategy):
         raise UserError(
-            f"trainer.strategy: {type(strategy).__name__} does not work with ldata's objectives, whose ranks each hold "
-            "the whole model and may run different numbers of micro-batches. Use trainer=ddp."
+            f"trainer.strategy: {type(strategy).__name__} does not work with ldata's objectives, whose ranks may run "
+            "different numbers of micro-batches. Use trainer=ddp, or to shard the model trainer=fsdp, which is "
+            "ldata.ShardedStrategy."
         )
     for option, reason in _DDP_OPTIONS_THAT_CHANGE_THE_RESULT.items():
         if ddp_options(strategy).get(option):
@@ -55,6 +60,13 @@ def allow_unused_weights(strategy: Strategy, model: nn.Module, trial_loss: Calla
         ddp_options(strategy)["find_unused_parameters"] = True
 
 
+def pass_over_deferred_weights(strategy: Strategy, model: nn.Module) -> None:
+    """Keeps DDP from sending all ranks the unquantised weights of a 4-bit model, which only its export reads."""
+    names = [name for name, weight in model.named_parameters() if isinstance(weight, Deferred)]
+    if names and isinstance(strategy, DDPStrategy):
+        DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, names)  # noqa: SLF001
+
+
 def _skips_modules(model: nn.Module) -> bool:
     """Returns whether the modules that run differ between steps, as with LayerDrop or a module for each expert."""
     for name, module in model.named_modules():
@@ -69,15 +81,8 @@ def _leaves_weights_out(model: nn.Module, trial_loss: Callable[[], Tensor]) -> b
     # No backward pass follows, so the tensors that would be saved for one are dropped.
     try:
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda packed: packed):
-            to_visit = [trial_loss().grad_fn]
+            used_weights = weights_below(trial_loss())
     except Exception:
         # A user's loss may need what later hooks set up. Looking is always safe, and a real fault shows in step 0.
         return True
-    visited = set()
-    while to_visit:
-        node = to_visit.pop()
-        if node is not None and node not in visited:
-            visited.add(node)
-            to_visit += [earlier for earlier, _ in node.next_functions]
-    used_weights = {node.variable for node in visited if hasattr(node, "variable")}
     return any(weight.requires_grad and weight not in used_weights for weight in model.parameters())

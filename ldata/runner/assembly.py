@@ -52,8 +52,8 @@ _ROOT_KEYS = {
     "callbacks",
 }
 _WEIGHTS_DO_NOT_FIT = (
-    "The weights alone do not fit. Train an adapter on half-precision ones, with model/lora=default "
-    "model.lora.frozen_dtype=bfloat16, or choose a smaller model."
+    "The weights alone do not fit. Spread them over several GPUs with trainer=fsdp, train an adapter on smaller ones "
+    "with model/lora=default and model.lora.frozen_dtype=bfloat16 or nf4, or choose a smaller model."
 )
 
 
@@ -83,14 +83,20 @@ def assemble(config: DictConfig) -> tuple[Path, DataModule, outputs.Metrics, Tra
     return output_dir, data, metrics, trainer
 
 
-def build_objective(config: DictConfig, data: DataModule, device: torch.device | None = None) -> Objective:
-    """Returns the objective that `config.model` describes. Its weights are on `device` if that is a CUDA device."""
+def build_objective(
+    config: DictConfig, data: DataModule, device: torch.device | None = None, *, defers_layers: bool = False
+) -> Objective:
+    """Returns the objective that `config.model` describes. Its weights are on `device` if that is a CUDA device.
+
+    Args:
+        defers_layers: Leaves the layers' matrices in their files, for a model that no process is to hold whole.
+    """
     pipeline_of(data).check_inputs()  # a wrong path or tokenizer need not wait for the model
     torch.manual_seed(derive_key(config.seed, "new weights"))
     device = device or torch.device("cpu")
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)  # or every rank would open a context on the first GPU
-    with loading_onto(device), hardware.memory_errors(_WEIGHTS_DO_NOT_FIT):
+    with loading_onto(device, defers_layers=defers_layers), hardware.memory_errors(_WEIGHTS_DO_NOT_FIT):
         objective = build(config, "model", data=data)
     if not isinstance(objective, Objective):
         raise UserError(
@@ -161,7 +167,7 @@ def _check_trainer_settings(settings: DictConfig) -> None:
     # such a strategy needs.
     strategy = settings.get("strategy")
     if isinstance(strategy, str) and not strategy.startswith(("auto", "ddp")):
-        raise UserError(f"trainer.strategy={strategy} does not work with the runner. Use trainer=ddp.")
+        raise UserError(f"trainer.strategy={strategy} does not work with the runner. Use trainer=ddp or trainer=fsdp.")
     check_int("trainer.max_epochs", settings.max_epochs, -1, optional=True)
     check_int("trainer.max_steps", settings.max_steps, -1, optional=True)
 

@@ -13,6 +13,7 @@ from ldata.common.files import write_json
 from ldata.objectives.base import Objective
 from ldata.runner.checkpoints import last_checkpoint
 from ldata.runner.saving import save_whole
+from ldata.sharding.checkpoints import Saving
 
 
 class BestCheckpoint(Checkpoint):
@@ -49,7 +50,7 @@ class BestCheckpoint(Checkpoint):
         return dict(self._state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if not self._record.exists():
+        if not (self._record.exists() and self.path.exists()):
             if state_dict["step"] >= 0:
                 warn(f"There is no {self.path}, so the search for the best weights starts afresh.")
             return
@@ -82,7 +83,7 @@ class BestCheckpoint(Checkpoint):
 
     def _keep_as_best(self, trainer: Trainer, score: float) -> None:
         self._state |= {"score": score, "step": trainer.global_step, "misses": 0}
-        save_whole(trainer, self.path, weights_only=True)
+        save_whole(trainer, self.path, Saving(), weights_only=True)
         if trainer.is_global_zero:
             write_json(self._record, {"score": score, "step": trainer.global_step})
 

@@ -2,7 +2,9 @@
 
 import logging
 import pickle
+import re
 import zipfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +13,20 @@ from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint
 
 from ldata.common import ranks, resume
-from ldata.common.errors import UserError, check_int, first_line, warn
+from ldata.common.errors import UserError, check_flag, check_int, first_line, warn
+from ldata.common.files import remove_whole, replace_whole
 from ldata.common.hooks import hook, hooks_of
 from ldata.datamodule.base import DataModule, pipeline_of
 from ldata.datamodule.lightning_internals import can_stop_early, is_accumulating, is_validation_due
+from ldata.modeling.deferred import has_deferred_weights
 from ldata.objectives.base import Objective, check_same_objective, weights_of
-from ldata.runner.saving import is_whole, save_whole
+from ldata.runner.saving import copy_whole, is_whole, save_whole
+from ldata.sharding.checkpoints import Saving, is_sharded_checkpoint, read_deferred
 
 log = logging.getLogger(__name__)
 
 _PREVIOUS = "previous.ckpt"
+_OF_STEP = re.compile(r"step-(\d+)\.ckpt")
 
 
 def last_checkpoint(output_dir: str | Path) -> Path:
@@ -40,10 +46,30 @@ class LastCheckpoint(Checkpoint):
     `ModelCheckpoint` takes only one of these triggers, files a run stopped mid-epoch as an epoch's end, and saves
     before a validation that is due, which a resumed run then skips. The checkpoint that a save replaces is kept
     as `previous.ckpt`.
+
+    Args:
+        keep_every: Each step that is a multiple of this is saved, and kept for good as `step-N.ckpt`.
+        keep_last: The newest so many checkpoints are kept under such names too.
+        in_background: Whether training goes on while a sharded checkpoint is written. For that time, each rank holds a
+            copy of its shards in the host's memory.
     """
 
-    def __init__(self, output_dir: str, every_n_steps: int | None = None) -> None:
+    def __init__(
+        self,
+        output_dir: str,
+        every_n_steps: int | None = None,
+        *,
+        keep_every: int | None = None,
+        keep_last: int | None = None,
+        in_background: bool = True,
+    ) -> None:
         check_int("callbacks.checkpoint.every_n_steps", every_n_steps, optional=True)
+        check_int("callbacks.checkpoint.keep_every", keep_every, optional=True)
+        check_int("callbacks.checkpoint.keep_last", keep_last, optional=True)
+        check_flag("callbacks.checkpoint.in_background", in_background)
+        self.__keep_every = keep_every
+        self.__keep_last = keep_last
+        self.__in_background = in_background
         self._path = last_checkpoint(output_dir)
         self._every_n_steps = every_n_steps
         self._saved_step: int | None = None
@@ -77,20 +103,40 @@ class LastCheckpoint(Checkpoint):
     def _is_due(self, trainer: Trainer) -> bool:
         step = trainer.global_step
         is_stopping = step == trainer.max_steps or (trainer.should_stop and can_stop_early(trainer))
-        is_at_interval = self._every_n_steps is not None and step % self._every_n_steps == 0
+        is_at_interval = _is_multiple(step, self._every_n_steps) or _is_multiple(step, self.__keep_every)
         return (is_stopping or is_at_interval) and not is_accumulating(trainer)
 
     @hook
     def save_now(self, trainer: Trainer) -> None:
         """Saves the current step, unless that is done. Every rank must call it."""
         if self._saved_step != trainer.global_step:
-            save_whole(trainer, self._path, weights_only=False, keep_as=self._path.with_name(_PREVIOUS))
+            keep = partial(self.__keep, trainer.global_step)
+            saving = Saving(self._path.with_name(_PREVIOUS), self.__in_background, when_whole=keep)
+            save_whole(trainer, self._path, saving, weights_only=False)
             self._saved_step = trainer.global_step
 
     @hook
     def checkpoint_path(self) -> Path:
         """Returns the file that it keeps current."""
         return self._path
+
+    def __keep(self, step: int) -> None:
+        """Gives the checkpoint of that step its own name, and removes those that are no longer among the newest."""
+        folder = self._path.parent
+        is_for_good = _is_multiple(step, self.__keep_every)
+        if is_for_good or self.__keep_last:
+            copy_whole(self._path, folder / f"step-{step}.ckpt")
+        if not self.__keep_last:
+            return
+        # Later steps are those of a run that has been taken back, and stay for the user to remove.
+        named = {int(match[1]): path for path in folder.iterdir() if (match := _OF_STEP.fullmatch(path.name))}
+        for old_step in sorted(each for each in named if each <= step)[: -self.__keep_last]:
+            if not _is_multiple(old_step, self.__keep_every):
+                remove_whole(named[old_step])
+
+
+def _is_multiple(step: int, interval: int | None) -> bool:
+    return interval is not None and step % interval == 0
 
 
 def is_between_steps(trainer: Trainer) -> bool:
@@ -114,7 +160,8 @@ def find_resume(setting: Any, output_dir: Path, *, is_verified: bool = False) ->
         return None
     if setting != "auto":
         path = Path(str(setting)).expanduser()
-        if not is_verified and path.is_file() and zipfile.is_zipfile(path) and not is_whole(path):
+        is_checkpoint = is_sharded_checkpoint(path) or (path.is_file() and zipfile.is_zipfile(path))
+        if not is_verified and is_checkpoint and not is_whole(path):
             raise UserError(f"resume: {path} is damaged. Choose another checkpoint.")
         return path
     checkpoints = kept_checkpoints(output_dir)
@@ -133,7 +180,8 @@ def _newest_whole(checkpoints: list[Path]) -> Path:
         names = " and ".join(map(str, checkpoints))
         raise UserError(f"resume=auto finds only damaged checkpoints: {names}. To start at step 0, remove them.")
     for damaged in checkpoints[: checkpoints.index(whole)]:  # or the next save would keep it in place of the whole one
-        aside = damaged.replace(f"{damaged}.damaged")
+        aside = Path(f"{damaged}.damaged")
+        replace_whole(damaged, aside)
         warn(f"resume=auto passes over {damaged}, which is damaged. It is now {aside.name}.")
     return whole
 
@@ -190,7 +238,8 @@ def check_data_of_run(output_dir: Path, data: DataModule) -> None:
 def load_weights(path: Path, objective: Objective) -> None:
     """Loads a checkpoint's weights into the objective. Frozen weights that it lacks stay as they are."""
     try:
-        objective.load_state_dict(weights_of(_read("init_from", path), objective))
+        checkpoint = _read("init_from", path, deferred=has_deferred_weights(objective))
+        objective.load_state_dict(weights_of(checkpoint, objective))
     except RuntimeError as error:
         mismatch = str(error).splitlines()[-1].strip()[:200]
         fix = "Use the model.name and template of that run, or set model.name to its export folder."
@@ -199,11 +248,14 @@ def load_weights(path: Path, objective: Objective) -> None:
         raise UserError(f"init_from: the weights in {path} do not fit the model ({mismatch}). {fix}") from error
 
 
-def _read(option: str, path: Path) -> dict[str, Any]:
+def _read(option: str, path: Path, *, deferred: bool = False) -> dict[str, Any]:
     """Returns a checkpoint's content. `option` is the setting that a message blames."""
     fix = "Give the path of a run's checkpoints/last.ckpt."
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        if deferred or is_sharded_checkpoint(path):
+            checkpoint = read_deferred(path)
+        else:
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except (OSError, RuntimeError, pickle.UnpicklingError) as error:
         raise UserError(f"{option}: {path} does not open as a checkpoint ({first_line(error)}). {fix}") from error
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:

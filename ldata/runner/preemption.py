@@ -15,6 +15,7 @@ from ldata.common.hooks import hooks_of
 from ldata.datamodule.lightning_internals import is_accumulating, turn_off_signal_handling
 from ldata.datamodule.workers import STOP_SIGNALS
 from ldata.runner.checkpoints import LastCheckpoint, is_between_steps
+from ldata.runner.saving import wait_until_saved
 
 log = logging.getLogger(__name__)
 
@@ -105,6 +106,7 @@ class Preemption(Callback):
         if trainer.state.fn == "fit":
             for saver in savers:
                 saver.save_now(trainer)
+        wait_until_saved(trainer)
         if trainer.is_global_zero:
             if savers:
                 outcome = f"It is saved in {savers[0].checkpoint_path()}."

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -14,6 +14,7 @@ from ldata.common.errors import UserError, first_line
 from ldata.common.files import full_disk_errors
 from ldata.datamodule.base import DataModule, blaming_damage, pipeline_of, use_only_for_evaluation
 from ldata.modeling.devices import tf32
+from ldata.modeling.saving import saving_in_pieces
 from ldata.objectives.base import Objective
 from ldata.objectives.sizing import ways_to_save_memory
 from ldata.runner import cluster, hardware, outputs
@@ -34,6 +35,7 @@ from ldata.runner.report.summary import log_origins, print_summary
 from ldata.runner.saving import check_finite
 from ldata.runner.throughput import Throughput
 from ldata.runner.watchdog import ending_together
+from ldata.sharding.strategy import ShardedStrategy, whole_model
 
 log = logging.getLogger(__name__)
 
@@ -68,9 +70,11 @@ def export(config: DictConfig) -> None:
         if (output_dir / "export").exists():
             raise UserError(f"output_dir: this would overwrite {output_dir / 'export'}. Choose another folder.")
         follow_weights(config.init_from, data)
-        objective = build_objective(config, data)
+        is_sharded = Path(str(config.init_from)).expanduser().is_dir()
+        objective = build_objective(config, data, defers_layers=is_sharded)
         start_from(config, objective)
-        outputs.write_export(output_dir, objective)
+        with saving_in_pieces(objective) if is_sharded else nullcontext():
+            outputs.write_export(output_dir, objective)
     log.info("The model is in %s", output_dir / "export")
 
 
@@ -96,7 +100,7 @@ def _train(config: DictConfig, output_dir: Path, data: DataModule, metrics: outp
     if checkpoint:
         follow_checkpoint(checkpoint, data)
     # The model comes before the data, as preparing can take hours, and be for a length that the model refuses.
-    objective = build_objective(config, data, trainer.strategy.root_device)
+    objective = _objective_for(trainer, config, data)
     _set_up(data, "fit")
     check_intervals(trainer, data)
     objective.check_trainer(trainer)
@@ -115,6 +119,11 @@ def _train(config: DictConfig, output_dir: Path, data: DataModule, metrics: outp
     with ctrl_c_ending_the_process():
         _fit(trainer, objective, data, checkpoint)
         _export_and_measure(trainer, objective, data, metrics, output_dir)
+
+
+def _objective_for(trainer: Trainer, config: DictConfig, data: DataModule) -> Objective:
+    strategy = trainer.strategy
+    return build_objective(config, data, strategy.root_device, defers_layers=isinstance(strategy, ShardedStrategy))
 
 
 def _fit(trainer: Trainer, objective: Objective, data: DataModule, checkpoint: Path | None) -> None:
@@ -146,7 +155,7 @@ def _evaluate(
     outputs.check_nothing_is_overwritten(output_dir, None)
     use_only_for_evaluation(data)
     follow_weights(config.init_from, data)
-    objective = build_objective(config, data, trainer.strategy.root_device)
+    objective = _objective_for(trainer, config, data)
     _set_up(data, "test")
     start_from(config, objective)
     check_template(config, data)
@@ -187,8 +196,9 @@ def _export_and_measure(
 ) -> None:
     check_finite(trainer)
     step = _restore_best(trainer, objective, data, metrics)
-    if trainer.is_global_zero:
-        outputs.write_export(output_dir, objective)
+    with whole_model(trainer.strategy):
+        if trainer.is_global_zero:
+            outputs.write_export(output_dir, objective)
     _measure(trainer, objective, data, metrics, output_dir)
     which_model = "The model" if step == trainer.global_step else f"The best model, that of step {step},"
     [throughput] = [callback for callback in getattr(trainer, "callbacks", ()) if isinstance(callback, Throughput)]
@@ -210,7 +220,8 @@ def _restore_best(trainer: Trainer, objective: Objective, data: DataModule, metr
         trainer.validate(objective, datamodule=data, verbose=False)
     if best.step not in (trainer.global_step, -1):
         trainer.strategy.barrier()
-        load_weights(best.path, objective)
+        with whole_model(trainer.strategy, keeps_changes=True):
+            load_weights(best.path, objective)
         metrics.validated_at = None
     metrics.latest["best_step"] = best.step
     return best.step

@@ -2,12 +2,13 @@
 
 import json
 import math
+from functools import partial
 
 import pytest
 import torch
 
 from tests.ranks import run_on_two_ranks
-from tests.support import final_weights, metrics_of, run_python
+from tests.support import assert_same_export, final_weights, metrics_of, run_python
 
 TWO_RANKS = ["trainer=ddp", "trainer.devices=2"]
 
@@ -16,7 +17,7 @@ TWO_RANKS = ["trainer=ddp", "trainer.devices=2"]
 def settings(trained_recipe, tmp_path, tiny_model):
     """Odd batches, tails of one row, and fewer test rows than ranks."""
     return [
-        *trained_recipe.overrides(tmp_path / "data", tiny_model),
+        *trained_recipe.overrides(tmp_path / "data", partial(tiny_model, layers=2)),
         *["data/split=count", "data.split.validation=11", "data.split.test=1", "data.sampler.batch_size=5"],
         *["model.dropout=0", "model.lr=0.03", "optimizer=sgd", "optimizer.schedule=constant", "optimizer.warmup=0"],
         *["trainer.max_epochs=2", "trainer.gradient_clip_val=null"],  # clipping would hide a scale
@@ -37,7 +38,7 @@ def assert_same_run(one, other):
     assert predictions[0] == predictions[1]
 
 
-def test_two_ranks_equal_one_also_in_micro_batches(command, trained_recipe, settings, tmp_path):
+def test_two_ranks_equal_one_also_in_micro_batches_and_sharded(command, trained_recipe, settings, tmp_path):
     assert command(*settings, f"output_dir={tmp_path}/one")[0] == 0
     only_first_weights = ["model.lr=0", "trainer.max_steps=1", "trainer.limit_val_batches=0"]
     only_first_weights += ["trainer.limit_test_batches=0"]
@@ -49,6 +50,9 @@ def test_two_ranks_equal_one_also_in_micro_batches(command, trained_recipe, sett
     in_parts = [*trained_recipe.in_parts, "data.num_workers=1"]
     run_on_two_ranks("train", *settings, *in_parts, f"output_dir={tmp_path}/parts")
     assert_same_run(tmp_path / "one", tmp_path / "parts")
+    run_on_two_ranks("train", *settings, *trained_recipe.in_parts, "trainer=fsdp", f"output_dir={tmp_path}/sharded")
+    assert_same_run(tmp_path / "one", tmp_path / "sharded")
+    assert_same_export(tmp_path / "one/export", tmp_path / "sharded/export")
 
 
 @pytest.fixture

@@ -62,6 +62,14 @@ def tables(preview: Mapping[str, Any]) -> Iterator[Table]:
     if preview["examples"]:
         yield _examples_table(preview)
     yield _duplicates_table(preview)
+    if preview.get("memory"):
+        yield _memory_table(preview["memory"])
+
+
+def _memory_table(memory: Mapping[str, Any]) -> Table:
+    parts = {**memory["parts"], "in all": memory["bytes"], "available": memory["capacity"]}
+    lines = [[name, f"{size / 1e9:,.2f}"] for name, size in parts.items() if size]
+    return Table(f"Memory of a rank, estimated: {memory['set_up']}", ["for", "GB"], lines, 0)
 
 
 def cell(value: Any) -> str:
