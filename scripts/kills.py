@@ -2,7 +2,8 @@
 
 usage: python scripts/kills.py [--kills 12] [--seed 0] [RECIPE ...]
 
-Each start has one to three ranks and up to two workers. The data are the bundled samples, and the models tiny ones.
+Each start is in one process, under DDP on two ranks, or under FSDP on two or three, and has up to two workers. The data
+are the bundled samples, and the models tiny ones.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import random
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # for the harness, which the tests share
@@ -28,17 +30,26 @@ RECIPES = {
 STEPS_FOR_A_KILL = 8
 
 
+def changing_layouts(rng: random.Random) -> Iterator[tuple[str, int]]:
+    layout = None
+    while True:
+        layout = rng.choice(
+            [each for each in (kills.ONE, kills.DDP, kills.FSDP, kills.FSDP_ON_THREE) if each != layout]
+        )
+        yield layout
+
+
 def try_recipe(name: str, count: int, rng: random.Random, folder: Path) -> int:
     architecture, has_head, own = RECIPES[name]
     steps = count * STEPS_FOR_A_KILL
-    settings = [f"+data={name}", f"model.name={tiny_models.write(folder / 'model', architecture, has_head)}", *own]
+    settings = [f"+data={name}", f"model.name={tiny_models.write(folder / 'model', architecture, has_head, 2)}", *own]
     settings += [*kills.EXACT, "model.lr=0.01", "data.sampler.batch_size=7", f"trainer.max_steps={steps}"]
     settings += ["callbacks.checkpoint.every_n_steps=2", "trainer.val_check_interval=5"]
     settings += ["trainer.check_val_every_n_epoch=null"]
     whole = [f"output_dir={folder}/whole", f"data.cache_dir={folder}/own", kills.noted_in(folder / "whole.jsonl")]
     with Job("train", [[*settings, *whole]], folder / "whole.log") as job:
         assert job.statuses() == [0], (folder / "whole.log").read_text()
-    diaries, done = kills.disturb(settings, folder, steps, rng, count, most_ranks=3)
+    diaries, done = kills.disturb(settings, folder, steps, rng, count, changing_layouts(rng))
     kills.assert_same_batches(diaries, folder / "whole.jsonl")
     difference = kills.largest_difference(folder / "whole", folder / "run")
     signals = ", ".join(f"{count} {name}" for name, count in sorted(Counter(kill[0] for kill in done).items()))

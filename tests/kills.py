@@ -6,13 +6,13 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-import torch
 from pytorch_lightning import Callback
 
 from ldata.common.files import digest_of
 from tests.ranks import Job
-from tests.support import contents, final_weights
+from tests.support import contents, final_weights, last_checkpoint
 
+ONE, DDP, FSDP, FSDP_ON_THREE = ("default", 1), ("ddp", 2), ("fsdp", 2), ("fsdp", 3)
 EXACT = [
     "model.dropout=0",
     "optimizer=sgd",
@@ -59,15 +59,20 @@ def wait_for_step(job, diary, step):
         time.sleep(0.005)
 
 
-def disturb(settings, folder, steps, rng, kills, most_ranks=2):
-    """Runs to the end. Returns the diaries of all starts, and for each kill its signal, ranks and last step."""
+def disturb(settings, folder, steps, rng, kills, layouts):
+    """Runs to the end. Returns the diaries of all starts, and for each kill its signal, layout and last step.
+
+    Args:
+        layouts: The (trainer, ranks) of each start in turn.
+    """
     settings = [*settings, f"output_dir={folder}/run", f"data.cache_dir={folder}/cache", "resume=auto"]
-    targets, diaries, done, size = sorted(rng.sample(range(steps - 4), kills)), [], [], 2
-    for target in [*targets, None]:
+    targets, diaries, done = sorted(rng.sample(range(steps - 4), kills)), [], []
+    for target, (trainer, size) in zip([*targets, None], layouts, strict=False):
         diaries.append(diary := folder / f"{len(diaries)}.jsonl")
-        size = rng.choice([other for other in range(1, most_ranks + 1) if other != size])
         workers, log = rng.randint(0, 2), diary.with_suffix(".log")
-        with Job("train", [[*settings, f"data.num_workers={workers}", noted_in(diary)]] * size, log) as job:
+        with Job(
+            "train", [[*settings, f"trainer={trainer}", f"data.num_workers={workers}", noted_in(diary)]] * size, log
+        ) as job:
             if target is None:
                 assert job.statuses() == [0] * size, log.read_text()
                 break
@@ -86,9 +91,9 @@ def disturb(settings, folder, steps, rng, kills, most_ranks=2):
             break
         assert all(statuses), (statuses, log.read_text())
         if number != signal.SIGKILL and last < steps - 1:
-            saved = torch.load(folder / "run/checkpoints/last.ckpt", weights_only=True)["global_step"]
+            saved = last_checkpoint(folder / "run")["global_step"]
             assert (statuses, saved) == ([128 + number] * size, last + 1), log.read_text()
-        done.append((signal.Signals(number).name, size, last))
+        done.append((signal.Signals(number).name, (trainer, size), last))
     return diaries, done
 
 

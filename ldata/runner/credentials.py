@@ -15,6 +15,7 @@ _HARMLESS_OPTIONS = {"endpoint_url", "anon", "region_name", "account_name", "pro
 _WAYS_TO_SIGN_IN = ("anon", "google_default", "cache", "cloud", "browser")  # which gcsfs takes as its `token`
 # A flag, null, a short number or an interpolation.
 _NO_SECRET = re.compile(r"true|false|null|[\d.]{1,6}|\$\{.*\}", re.IGNORECASE)
+_AMOUNT = re.compile(r".*(size|timeout|bytes|limit)")  # the name of an option that must stay a number
 # A quoted URL runs to its quote. A bare one runs to the closing brackets, or to a comma that starts the next entry.
 _URL_IN_A_LIST = re.compile(r"""(?<=["'])\w+://[^"']+|\w+://(?:(?![\]}]*$|[\]}]*,\s*(?:\w+:|["']))[^"'])+""")
 
@@ -59,7 +60,7 @@ def without_credentials(node: Any, names: tuple[str, ...] = ()) -> Any:
 
 def _may_be_secret(value: Any, names: list[str]) -> bool:
     """Returns whether a value under those keys is a storage option that is not known to be harmless."""
-    if _STORAGE_OPTIONS not in names or names[-1] in _HARMLESS_OPTIONS:
+    if _STORAGE_OPTIONS not in names or names[-1] in _HARMLESS_OPTIONS or _AMOUNT.fullmatch(str(names[-1])):
         return False
     return not (names[-1] == "token" and value in _WAYS_TO_SIGN_IN)
 

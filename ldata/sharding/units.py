@@ -4,7 +4,8 @@ FSDP is not applied to the layer itself, but to a module around it that is no pa
 classes and its hooks, and a rank can do its part in gathering and summing without computing anything.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -74,13 +75,14 @@ class Unit(nn.Module):
         places = places_of(module, matrices)
         for matrix in matrices:
             matrix.data = matrix.data.contiguous()
-        fully_shard(
-            self,
-            mesh=mesh,
-            reshard_after_forward=inner_units is None,
-            mp_policy=MixedPrecisionPolicy(dtype, torch.float32 if dtype else None, cast_forward_inputs=False),
-            ignored_params=set(module.parameters()) - set(matrices),
-        )
+        with _without_new_hooks_after_loading(module):
+            fully_shard(
+                self,
+                mesh=mesh,
+                reshard_after_forward=inner_units is None,
+                mp_policy=MixedPrecisionPolicy(dtype, torch.float32 if dtype else None, cast_forward_inputs=False),
+                ignored_params=set(module.parameters()) - set(matrices),
+            )
         self.weights = [Weight(*place) for place in places]
 
     def run(self, compute: Callable[[], Any], *, with_graph: bool) -> tuple[Any, Tensor]:
@@ -110,6 +112,17 @@ class Unit(nn.Module):
     def _fill_gradients(self, gradient: Tensor) -> None:
         for weight in self.weights:
             weight.fill_gradient()
+
+
+@contextmanager
+def _without_new_hooks_after_loading(root: nn.Module) -> Iterator[None]:
+    """FSDP's would take any weight that is loaded for a new shard, and ldata loads into stand-ins for whole weights."""
+    hooks = [module._load_state_dict_post_hooks for module in root.modules()]  # noqa: SLF001
+    before = [set(of_module) for of_module in hooks]
+    yield
+    for of_module, earlier in zip(hooks, before, strict=True):
+        for key in set(of_module) - earlier:
+            del of_module[key]
 
 
 def own_part(sharded: DTensor, whole: Tensor) -> Tensor:

@@ -13,11 +13,12 @@ import string
 import sys
 import sysconfig
 import textwrap
+from collections import defaultdict
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
-from functools import cached_property, partial
+from functools import cached_property, partial, partialmethod
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -104,6 +105,25 @@ class _Walk:
         return description
 
     def _describe(self, value: Any) -> Any:
+        description = self._describe_value(value)
+        further = self._further_parts(value) if self._is_thorough else []
+        return [description, self._describe(further)] if further else description
+
+    def _further_parts(self, value: Any) -> list[Any]:
+        """Returns the code that comes with a value and that its plain description leaves out."""
+        if isinstance(value, str | int | float | Mapping | set | list | tuple) and self._is_users(value):
+            return [type(value)]  # such as a NamedTuple or an Enum with methods
+        if isinstance(value, defaultdict) and isinstance(value.default_factory, FunctionType):
+            return [value.default_factory]
+        if isinstance(value, partialmethod):
+            return [value.func, value.args, value.keywords]
+        if isinstance(value, np.vectorize):
+            return [value.pyfunc]
+        if isinstance(value, FunctionType) and hasattr(value, "registry") and hasattr(value, "dispatch"):
+            return list(value.registry.values())  # of `singledispatch`
+        return []
+
+    def _describe_value(self, value: Any) -> Any:
         if value is None or isinstance(value, str | bytes | int | float | os.PathLike):
             return repr(value)
         if isinstance(value, re.Pattern):
@@ -163,7 +183,8 @@ class _Walk:
             return self._describe((value if value.ndim == 2 else value.to_frame()).to_dict("split"))
         for method in ("tolist", "to_pylist", "to_dicts"):  # of tensors, and of Arrow's and Polars' tables
             if hasattr(type(value), method):
-                return self._describe(getattr(value, method)())
+                with contextlib.suppress(RuntimeError):  # a sparse tensor has no list
+                    return self._describe(getattr(value, method)())
         if package not in _WITHOUT_EFFECT and not hasattr(type(value), "__get__"):  # that would be a field of a class
             self.unreadable.setdefault(self._names_followed[-1], f"a {type(value).__name__} of {package}")
         return None
@@ -174,6 +195,7 @@ class _Walk:
         members = [[name, self._describe(member)] for name, member in vars(cls).items() if not _is_housekeeping(name)]
         if self._is_thorough:
             members += [self._describe(base) for base in cls.__bases__ if self._is_users(base)]
+            members += [self._describe(member) for member in _special_methods(cls)]
         return members
 
     def _describe_function(self, function: FunctionType) -> Any:
@@ -186,7 +208,10 @@ class _Walk:
         # The code does not say whose attribute a name is, so each is looked up wherever it could be.
         namespaces = self._namespaces(function, names)
         if self._is_thorough:
-            self._add_further_modules(namespaces, [*self._imported_by(function), *(item for _, item in reached)], names)
+            of_classes = [vars(cls).get(name) for cls in self._classes for name in names]
+            self._add_further_modules(
+                namespaces, [*self._imported_by(function), *of_classes, *(item for _, item in reached)], names
+            )
         for name in names:
             reached += [(name, namespace[name]) for namespace in namespaces if name in namespace]
         values = [self._describe_named(name, value) for name, value in reached]
@@ -282,6 +307,12 @@ def _import_statements(function: FunctionType) -> Iterator[tuple[str, Any, int]]
 
 def _is_housekeeping(name: str) -> bool:
     return name.startswith(("__", "_abc")) and name not in ("__init__", "__post_init__", "__call__")
+
+
+def _special_methods(cls: type) -> list[FunctionType]:
+    """Returns those such as `__getitem__` that are written in the class, and not made by a dataclass or the like."""
+    functions = [item for name, item in vars(cls).items() if _is_housekeeping(name) and isinstance(item, FunctionType)]
+    return [function for function in functions if function.__code__.co_qualname.startswith(f"{cls.__qualname__}.")]
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

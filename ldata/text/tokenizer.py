@@ -77,6 +77,7 @@ class Tokenizer:
         self.default_arguments: Mapping[str, Any] = {}
         options = {"revision": revision, "trust_remote_code": trust_remote_code, "from_pretrained": from_pretrained}
         self.__options = Pretrained.of({"name": "", **options}, "data.tokenizer")
+        self.__exact_unigram = _unigram_of(name)
 
     def __getstate__(self) -> dict[str, Any]:
         # Pickling loses the settings of the first, and the others are large.
@@ -150,9 +151,8 @@ class Tokenizer:
         loaded: Any = copy.deepcopy(self.name) if callable(self.name) else self._load()
         if not isinstance(getattr(loaded, "backend_tokenizer", None), tokenizers.Tokenizer):
             raise UserError(f"data.tokenizer.name: {self} is not a fast tokenizer. Use one with a tokenizer.json.")
-        # A copy or a pickle has gone through JSON, whose reader in `tokenizers` changes the last bit of some scores.
-        model = (self.name if callable(self.name) else loaded).backend_tokenizer.model
-        self.__exact_unigram = model.__getstate__() if isinstance(model, tokenizers.models.Unigram) else None
+        if not callable(self.name):
+            self.__exact_unigram = _unigram_of(loaded)
         loaded.backend_tokenizer.no_truncation()
         loaded.backend_tokenizer.no_padding()
         if self.lower_case:
@@ -241,7 +241,7 @@ class Tokenizer:
 
     @cached_property
     def digest(self) -> str:
-        """A hash that is equal for tokenizers that give the same ids, wherever they were loaded from."""
+        """A hash of all that decides the ids, and not of where the tokenizer was loaded from."""
         spec = self._spec()
         rules = [spec[part] for part in ("normalizer", "pre_tokenizer", "model")]
         parts = [*rules, spec["added_tokens"], [ids.tolist() for ids in self.frame]]
@@ -414,6 +414,15 @@ class Tokenizer:
         if not self.name:
             raise UserError("model.name is not set. Set it to a Hub id or a folder.")
         return load_tokenizer(self.origin)
+
+
+def _unigram_of(tokenizer: Any) -> bytes | None:
+    """Returns a loaded tokenizer's model as JSON, if it is a Unigram model.
+
+    A copy or a pickle of it would not do, since `tokenizers` reads the last bit of some scores wrongly.
+    """
+    model = getattr(getattr(tokenizer, "backend_tokenizer", None), "model", None)
+    return model.__getstate__() if isinstance(model, tokenizers.models.Unigram) else None
 
 
 def _lower_case_first(backend: tokenizers.Tokenizer) -> None:

@@ -209,3 +209,9 @@ def test_credentials_reach_the_server_and_nothing_else(command, web, s3, tiny_mo
         for file in tmp_path.rglob("*")
         if "SECRET" in str(file) or (file.is_file() and b"SECRET" in file.read_bytes())
     ]
+
+
+@pytest.mark.parametrize("override", ["={default_block_size:52428800}", ".default_block_size=52428800"])
+def test_a_size_among_the_storage_options_stays_a_number(override):
+    override = f"data.source.storage_options{override}"
+    assert hide_credentials(override) == override

@@ -5,11 +5,13 @@ import multiprocessing
 import sys
 import warnings
 from argparse import Namespace
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
+from functools import singledispatch
 from operator import itemgetter
 from string import Template
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -19,14 +21,13 @@ import ldata
 from ldata.pipeline import pipeline
 from ldata.store import processes
 from tests.letter_models import letter_tokenizer
-from tests.support import WORDPIECE, ToyDataModule, contents, shared_tokenizer, toy_module, toy_rows, write_rows
+from tests.support import ToyDataModule, contents, toy_module, toy_rows, write_rows
 
 CODE = "code of parse, split_key and encode"
 
 
 @pytest.fixture
 def path(tmp_path):
-    shared_tokenizer(WORDPIECE).encode([])  # its class is the tests' own, so a key covers whether it is loaded yet
     return write_rows(tmp_path / "a.jsonl", toy_rows(4))
 
 
@@ -115,9 +116,27 @@ def inheriting(word):
     return type("Cleaner", (Base,), {})()
 
 
+def with_method(base, name="clean"):
+    def make(word):
+        namespace = {"base": base, "__name__": __name__}
+        exec(f"class Own(base):\n    def {name}(self, text):\n        return '{word}'", namespace)
+        return namespace["Own"]()
+
+    return make
+
+
+def dispatching(word):
+    clean = singledispatch(lambda text: text)
+    clean.register(str, lambda text: word)
+    return clean
+
+
 @pytest.mark.parametrize(
     "make",
     [
+        *[with_method(dict), with_method(tuple), with_method(str), with_method(object, "__getitem__"), dispatching],
+        lambda word: defaultdict(lambda: word),
+        lambda word: np.vectorize(lambda text: word),
         lambda word: pd.DataFrame({"word": ["a", word], "tags": [["x"], []]}),
         lambda word: pd.DataFrame({word: [1]}),
         lambda word: pd.Series([1], index=[word]),

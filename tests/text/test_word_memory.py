@@ -95,6 +95,8 @@ def test_so_they_do_in_another_process_and_where_the_scores_are_not_exact():
     assert [ids.tolist() for ids in by_words(sent, TIES).ids] == [
         ids.tolist() for ids in by_words(tokenizer_of("t5"), TIES).ids
     ]
+    unused = pickle.loads(pickle.dumps(ldata.Tokenizer(hf_tokenizer(SENTENCEPIECE))))
+    assert by_words(unused, TIES).ids.values.tolist() == by_words(sent, TIES).ids.values.tolist()
     inexact = changed(SENTENCEPIECE)  # a copy, which has gone through JSON
     expected = inexact(TIES, add_special_tokens=False)["input_ids"]
     assert [ids.tolist() for ids in by_words(ldata.Tokenizer(inexact), TIES).ids] == expected

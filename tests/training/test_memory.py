@@ -53,7 +53,8 @@ def test_a_model_that_does_not_fit_is_refused_before_the_first_step(train, monke
     monkeypatch.setattr(memory, "_host_memory", lambda: 3_000_000)
     output = train(status=2)
     assert "The model does not fit cpu: a step needs" in output
-    assert "model.gradient_checkpointing=true, model/lora=default" in output
+    ways = ["model.gradient_checkpointing=true", "trainer=fsdp", "adamw_8bit", "model/lora=default", "dtype=nf4"]
+    assert all(way in output for way in ways)
     assert not list(tmp_path.glob("out/checkpoints/*"))
 
 

@@ -1,3 +1,7 @@
+import copy
+import pkgutil
+
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,3 +22,39 @@ def test_the_plateau_schedule_is_torchs_and_survives_a_checkpoint(losses, patien
         settings.observe(scheduler, loss)
         optimizer.step(), scheduler.step(), reference.step(loss)
         assert abs(optimizer.param_groups[0]["lr"] - reference.get_last_lr()[0]) < 1e-12
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "states"),
+    [
+        ("torch.optim.Adam", {"amsgrad": True}, 3),
+        ("torch.optim.Adafactor", {}, 0),
+        ("bitsandbytes.optim.AdamW8bit", {"betas": [0.8, 0.9]}, 0.5),
+    ],
+)
+def test_a_named_optimiser_steps_as_its_class_does_and_knows_its_memory(name, options, states):
+    named = ldata.NamedOptimizer(name=name, options=options, warmup=0, schedule="constant", weight_decay=0.1)
+    assert named.states_per_weight() == pytest.approx(states, abs=0.03)
+    layer = torch.nn.Linear(80, 80, bias=False)
+    reference = copy.deepcopy(layer)
+    own = pkgutil.resolve_name(name)(reference.parameters(), lr=0.01, weight_decay=0.1, **options)
+    for module, optimizer in ((layer, named.build(layer, 0.01, 5)[0]), (reference, own)):
+        for _ in range(2):
+            module(torch.ones(80)).square().sum().backward()
+            optimizer.step()
+    assert torch.equal(layer.weight, reference.weight)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"name": "torch.optim.AdamV"}, "cannot be imported"),
+        ({"name": "torch.nn.Linear"}, "no subclass"),
+        ({"name": "torch.optim.Adam", "options": {"momentum": 1}}, "momentum.*optimizer.options"),
+        ({"name": "torch.optim.Adam", "options": {"lr": 1}}, "model.lr"),
+        ({"name": "torch.optim.Rprop", "weight_decay": 0.1}, "has none"),
+    ],
+)
+def test_mistakes_in_naming_an_optimiser(arguments, message):
+    with pytest.raises(ldata.UserError, match=message):
+        ldata.NamedOptimizer(**arguments)

@@ -153,6 +153,8 @@ def test_mistakes(run, tiny_model, tmp_path):
     for several in ("trainer=ddp", "trainer.devices=2"):
         assert "torchrun --nproc-per-node gpu -m ldata.mine" in run(several, status=2)
     assert "data.cache_dir is a writable folder" in run("data.cache_dir=pairs.csv/cache", status=2)
+    (tmp_path / "scratch").symlink_to(tmp_path / "not mounted")
+    assert "nothing can be written in" in run("mine.output=scratch/mined.jsonl", status=2)
     (tmp_path / "mined.jsonl").touch()
     assert "mined.jsonl exists" in run(status=2)
 

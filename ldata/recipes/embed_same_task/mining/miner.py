@@ -53,7 +53,9 @@ class _Mined:
                 for block in self.blocks():
                     file.write(block["lines"].data)
         except OSError as error:
-            raise UserError(f"mine.output: {path} cannot be written ({error}). A rerun keeps the work.") from error
+            raise UserError(
+                f"mine.output: {path} cannot be written ({error}). A rerun keeps the work, if it has the same output."
+            ) from error
 
     def is_content_of(self, path: Path) -> bool:
         with path.open("rb") as file:

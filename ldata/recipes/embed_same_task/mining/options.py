@@ -1,5 +1,7 @@
 """The options of `python -m ldata.mine`, and the files that they name."""
 
+import os
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -75,9 +77,15 @@ class Mining:
                 )
             targets = {output: list(inputs)}
         first_path = next(iter(targets))
-        nearest_existing = next(parent for parent in first_path.absolute().parents if parent.exists())
-        if not nearest_existing.is_dir():
+        nearest_existing = next(parent for parent in first_path.absolute().parents if os.path.lexists(parent))
+        if nearest_existing.is_file():
             raise UserError(f"mine.output: a file is in the way of {output}. Choose another place.")
+        try:
+            tempfile.TemporaryFile(dir=nearest_existing).close()
+        except OSError as error:
+            raise UserError(
+                f"mine.output: nothing can be written in {nearest_existing} ({error.strerror}). Choose another place."
+            ) from error
         return targets
 
 
