@@ -76,8 +76,9 @@ def public_bases(cls: type, public: dict[int, str]) -> list[type]:
 
 def describe_members(cls: type, public: dict[int, str]) -> list[str]:
     inherited = {name for base in public_bases(cls, public) for name in dir(base)}
-    if issubclass(cls, pytorch_lightning.LightningModule):
-        inherited |= set(dir(pytorch_lightning.LightningModule))
+    for framework_base in (pytorch_lightning.LightningModule, pytorch_lightning.strategies.ModelParallelStrategy):
+        if issubclass(cls, framework_base):
+            inherited |= set(dir(framework_base))
     members = {}
     for base in reversed(cls.__mro__):
         if base.__module__.startswith("ldata."):

@@ -34,9 +34,10 @@ def test_every_config_composes_and_names_real_arguments(choice):
 
 @pytest.mark.parametrize("choice", [choice for choice in CHOICES if re.match("data/(?!task)|optimizer", choice)])
 def test_yaml_and_python_have_the_same_options_and_defaults(choice):
-    node = OmegaConf.select(compose(["data=embed_same_task", choice]), choice.partition("=")[0].replace("/", "."))
+    overrides = ["data=embed_same_task", choice, *(["optimizer.name=torch.optim.Adam"] if "=named" in choice else [])]
+    node = OmegaConf.select(compose(overrides), choice.partition("=")[0].replace("/", "."))
     options = {key: value for key, value in OmegaConf.to_container(node, resolve=True).items() if key != "_target_"}
-    required = {key: options[key] for key in ("path", "format") if key in options}
+    required = {key: options[key] for key in ("path", "format", "name") if key in options}
     defaults = dataclasses.asdict(hydra.utils.get_object(node._target_)(**required))
     for name in set(options) & {"query_max_len", "passage_max_len", "example_query_max_len", "example_passage_max_len"}:
         assert options[name] is None  # which, like leaving it out in Python, lets a base model's length stand

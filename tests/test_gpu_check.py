@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-PARTS = ["attention", "embedder", "masked-lm", "instruct", "lora", "ranks", "retromae", "summarize"]
+PARTS = ["attention", "embedder", "masked-lm", "instruct", "lora", "ranks", "fsdp", "4-bit", "retromae", "summarize"]
 
 
 def gpu_check(tmp_path, *arguments):

@@ -1,7 +1,10 @@
 # @package _global_
 # bge-en-icl (arXiv:2409.15700). Batch sizes are global: the published 16 for each of 8 GPUs is 128. Its data is
 # cfli/bge-e5data on the Hub, whose splits are the tasks.
-#   python -m ldata.train +experiment=bge_en_icl trainer=ddp
+#   GPUs of 24 GB or more   python -m ldata.train +experiment=bge_en_icl trainer=ddp
+#   4 or more of 16 GB      python -m ldata.train +experiment=bge_en_icl trainer=fsdp
+#   1 to 3 of 16 GB         python -m ldata.train +experiment=bge_en_icl trainer=ddp model.lora.frozen_dtype=nf4
+# These follow the estimates in docs/large_models.md.
 defaults:
   - /data: embed_same_task
   - /model/lora: default

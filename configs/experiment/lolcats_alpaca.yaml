@@ -3,6 +3,8 @@
 # The export holds the last weights; those with the best validation loss are in checkpoints/best.ckpt.
 #   python -m ldata.train +experiment=lolcats_alpaca output_dir=run
 #   python -m ldata.evaluate +experiment=lolcats_alpaca init_from=run/checkpoints/best.ckpt
+# As it is, it suits one GPU of 40 GB. For 24 GB add model.gradient_checkpointing=true, and for 16 GB also
+# model.lora.frozen_dtype=nf4. These follow the estimates in docs/large_models.md.
 defaults:
   - /data: instruct
   - /model/lora: default

@@ -19,8 +19,8 @@ _DTYPE = "Weights are float32, or under LoRA of model.lora.frozen_dtype; trainer
 _REFUSED = {
     "dtype": _DTYPE,
     "torch_dtype": _DTYPE,
-    "device_map": "Each rank holds the whole model on its own device",
-    "quantization_config": "ldata trains no quantised model",
+    "device_map": "Each rank has a device of its own, and trainer=fsdp spreads a model over them",
+    "quantization_config": "For 4-bit weights, set model/lora=default model.lora.frozen_dtype=nf4",
     "config": "Give the config's entries themselves as arguments",
     "output_loading_info": "ldata itself warns of weights that are missing",
     "token": "It would be saved with the run's config, so set the environment variable HF_TOKEN instead",

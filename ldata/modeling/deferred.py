@@ -50,7 +50,7 @@ class Deferred(Tensor):
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if operation.is_view:
             return _view(operation, args, kwargs)
@@ -61,8 +61,8 @@ class Deferred(Tensor):
         later = _later(operation, args, kwargs)
         return operation(*computed(args), **computed(kwargs)) if later is None else later
 
-    @property  # type: ignore[misc]
-    def data(self) -> Tensor:  # type: ignore[override]
+    @property
+    def data(self) -> Tensor:
         return self.detach()
 
     @data.setter

@@ -119,14 +119,8 @@ def fixed_bytes(model: nn.Module, optimizer_states: float, *, is_ddp: bool, loss
     }
 
 
-def sharded_bytes(
-    model: nn.Module, optimizer_states: float, *, shards: int, stages_checkpoints: bool, loss_buffers: int
-) -> dict[str, int]:
-    """Returns the same for a model whose matrices are spread over that many ranks.
-
-    Args:
-        stages_checkpoints: Whether the copy for a checkpoint lies in the same memory, as it does on a CPU.
-    """
+def sharded_bytes(model: nn.Module, optimizer_states: float, *, shards: int, loss_buffers: int) -> dict[str, int]:
+    """Returns the same for a model whose matrices are spread over that many ranks."""
 
     def size(weights: Iterable[Tensor], *, only_trained: bool = False) -> int:
         return sum(each.numel() * each.element_size() for each in weights if each.requires_grad or not only_trained)
@@ -137,15 +131,15 @@ def sharded_bytes(
     small = set(model.parameters()) - matrices
     trained = size(matrices, only_trained=True) // shards + size(small, only_trained=True)
     largest_layer = max(layers, key=size, default=[])
+    in_loss = loss_buffers + max((size([matrix], only_trained=True) for matrix in outside), default=0)
     return {
         "weights": size(matrices) // shards + size(small) + size(model.buffers()),
         "gradients": trained,
         "optimiser": int(trained * optimizer_states),
-        # Each is there twice, since collective calls work on flat copies. The next layer comes while one runs.
+        # Collective calls work on flat copies, and the next layer comes while one runs.
         "gathered weights": size(outside) + 3 * size(largest_layer),
-        "their gradients": 2 * (size(outside, only_trained=True) + size(largest_layer, only_trained=True)),
-        "a checkpoint's copy": int(trained * (1 + optimizer_states)) if stages_checkpoints else 0,
-        "loss": loss_buffers,
+        "their gradients": size(outside, only_trained=True),
+        "loss or exchange": max(in_loss, 2 * size(largest_layer, only_trained=True), size(outside, only_trained=True)),
     }
 
 

@@ -293,12 +293,12 @@ def _in_four_bits(load_in: Callable[[str], Any]) -> Any:
 
 
 def build_without_weights(pretrained: Pretrained, dtype: str, *, with_head: bool) -> Any:
-    """Returns a model that is made from its config alone. It is meant for fake tensors, which have no values."""
+    """Returns a model that is made from its config alone. It is meant for the meta device."""
     from transformers import AutoModel, AutoModelForMaskedLM
     from transformers.initialization import no_init_weights
 
     config = _load_config(pretrained, None)
-    loader = AutoModel
+    loader: Any = AutoModel
     if with_head:
         loader = AutoModelForMaskedLM if is_masked_lm(config) else language_model_loader(config) or AutoModel
     with _loading(pretrained), no_init_weights():

@@ -6,7 +6,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,8 @@ from ldata.objectives.optimizers import AdamW, NamedOptimizer, Optimizer
 from ldata.objectives.sizing import MemorySpec, size_micro_batches
 from ldata.objectives.strategies import allow_unused_weights, check_strategy, pass_over_deferred_weights
 from ldata.objectives.tallies import MetricTotals, RowsSeen
+from ldata.sharding.optimizers import check_takes_shards
+from ldata.sharding.sharded_model import sharded_model_of
 from ldata.sharding.strategy import ShardedStrategy
 
 log = logging.getLogger(__name__)
@@ -341,6 +343,8 @@ class Objective(LightningModule, ABC):
         pass_over_deferred_weights(self.trainer.strategy, self)
 
     def configure_optimizers(self) -> Any:
+        if (sharded := sharded_model_of(self)) and isinstance(self.optimizer, NamedOptimizer):
+            check_takes_shards(partial(hooks_of(self.optimizer).make_optimizer, lr=self.lr), sharded.mesh)
         optimizer, scheduler = self.optimizer.build(self, self.lr, self.trainer.estimated_stepping_batches)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
@@ -378,10 +382,11 @@ class Objective(LightningModule, ABC):
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
-        if not isinstance(self.trainer.strategy, ShardedStrategy):
+        sharded = sharded_model_of(self)
+        if sharded is None:
             super().configure_gradient_clipping(optimizer, gradient_clip_val, gradient_clip_algorithm)
         elif gradient_clip_val:
-            self.trainer.strategy.clip_gradients(gradient_clip_val, gradient_clip_algorithm or "norm")
+            sharded.clip_gradients(gradient_clip_val, gradient_clip_algorithm or "norm")
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Logs each source's share of all rows so far."""
@@ -503,11 +508,11 @@ class Objective(LightningModule, ABC):
         if self.__memory is not None:
             return
         self.__memory, self.micro_batch_tokens = size_micro_batches(self)
-        if self.device.type != "cpu" or isinstance(self.trainer.strategy, ShardedStrategy):
+        if self.device.type != "cpu" or sharded_model_of(self):
             log.info("Memory: a step holds up to %s", self.__memory.describe(self.micro_batch_tokens))
         # Only now, after all that has probed the model.
-        if self.__compiles and isinstance(self.trainer.strategy, ShardedStrategy):
-            self.trainer.strategy.compile_layers()
+        if self.__compiles and (sharded := sharded_model_of(self)):
+            sharded.compile_layers()
         elif self.__compiles:
             for layer in hooks_of(self).backbone().layers:
                 layer.compile(dynamic=True)

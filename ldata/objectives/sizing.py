@@ -80,11 +80,8 @@ class SetUp:
         states = self.optimizer_states
         if not self.shards:
             return memory.fixed_bytes(model, states, is_ddp=self.ranks > 1, loss_buffers=loss_buffers)
-        on_cpu = device.type == "cpu"
-        parts = memory.sharded_bytes(
-            model, states, shards=self.shards, stages_checkpoints=on_cpu, loss_buffers=loss_buffers
-        )
-        return parts | {"Python and its libraries": _PROCESS_BYTES if on_cpu else 0}
+        parts = memory.sharded_bytes(model, states, shards=self.shards, loss_buffers=loss_buffers)
+        return parts | {"Python and its libraries": _PROCESS_BYTES if device.type == "cpu" else 0}
 
     def ways_to_save_memory(self) -> str:
         """Names the settings that would lower the memory, and that are not in use yet."""

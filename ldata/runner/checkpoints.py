@@ -50,8 +50,8 @@ class LastCheckpoint(Checkpoint):
     Args:
         keep_every: Each step that is a multiple of this is saved, and kept for good as `step-N.ckpt`.
         keep_last: The newest so many checkpoints are kept under such names too.
-        in_background: Whether training goes on while a sharded checkpoint is written. For that time, each rank holds a
-            copy of its shards in the host's memory.
+        in_background: Whether training goes on while a sharded checkpoint is written. For that time, the host
+            holds a copy of what its GPUs have of it.
     """
 
     def __init__(

@@ -1,5 +1,7 @@
 """Chooses the runner's defaults for the device that a run is on, and keeps the weights on that device."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +13,8 @@ from pytorch_lightning import Trainer
 from ldata.common.errors import UserError, first_line
 from ldata.common.hooks import hooks_of
 from ldata.objectives.base import Objective
+
+_M_MMAP_THRESHOLD = -3  # as in malloc.h
 
 
 def fill_in_defaults(config: DictConfig, device: torch.device) -> None:
@@ -40,6 +44,15 @@ def describe(trainer: Trainer, objective: Objective, workers: int) -> str:
     facts.append("1 loader worker" if workers == 1 else f"{workers} loader workers")
     with trainer.precision_plugin.forward_context():
         return f"Device: {', '.join(facts)}\nAttention: {hooks_of(objective).describe_attention()}"
+
+
+def return_freed_memory() -> None:
+    """Makes glibc give each large block back to the system when it is freed.
+
+    Gathered layers that come and go between the shards would otherwise leave holes of a third of a CPU rank's memory.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
 
 
 def keep_weights_on_device(trainer: Trainer) -> None:

@@ -123,7 +123,10 @@ def _train(config: DictConfig, output_dir: Path, data: DataModule, metrics: outp
 
 def _objective_for(trainer: Trainer, config: DictConfig, data: DataModule) -> Objective:
     strategy = trainer.strategy
-    return build_objective(config, data, strategy.root_device, defers_layers=isinstance(strategy, ShardedStrategy))
+    is_sharded = isinstance(strategy, ShardedStrategy)
+    if is_sharded and strategy.root_device.type == "cpu":
+        hardware.return_freed_memory()
+    return build_objective(config, data, strategy.root_device, defers_layers=is_sharded)
 
 
 def _fit(trainer: Trainer, objective: Objective, data: DataModule, checkpoint: Path | None) -> None:

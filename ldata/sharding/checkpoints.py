@@ -44,7 +44,7 @@ class Saving:
 
     Attributes:
         keep_as: A new name for the checkpoint that it replaces.
-        in_background: Whether training goes on as soon as the shards are copied to the host's memory.
+        in_background: Whether training goes on while a sharded one is written.
         when_whole: Is called on the first rank, once the checkpoint has its name.
     """
 
@@ -54,9 +54,15 @@ class Saving:
 
 
 class ShardWriter:
-    """Writes one checkpoint at a time, under a temporary name until all ranks' files are on the disk."""
+    """Writes one checkpoint at a time, under a temporary name until all ranks' files are on the disk.
 
-    def __init__(self) -> None:
+    Args:
+        is_on_host: Whether the shards are in the host's memory. A copy would take as much of it again, so they are
+            then written from where they are, during the next step's forward and backward passes.
+    """
+
+    def __init__(self, *, is_on_host: bool) -> None:
+        self._is_on_host = is_on_host
         self._group = dist.new_group(backend="gloo", timeout=ranks.PATIENCE)  # its own, since it is used beside others
         self._thread = ThreadPoolExecutor(1)
         self._unfinished: Future[None] | None = None
@@ -67,13 +73,20 @@ class ShardWriter:
         draft = path.with_name(f"{path.name}.tmp")
         ranks.from_rank(0, partial(remove_whole, draft))
         tensors, rest = _taken_apart(checkpoint)
-        save: Any = dcp.async_save if saving.in_background else dcp.save
+        options: dict[str, Any] = {"checkpoint_id": draft, "process_group": self._group}
         finish = partial(self._finish, rest, draft, path, saving)
-        if saving.in_background:
-            written = save(tensors, checkpoint_id=draft, process_group=self._group)
-            self._unfinished = self._thread.submit(finish, written.result)
+        if not saving.in_background:
+            finish(partial(dcp.save, tensors, **options))
+        elif self._is_on_host:
+            self._unfinished = self._thread.submit(finish, partial(dcp.save, tensors, **options))
         else:
-            finish(partial(save, tensors, checkpoint_id=draft, process_group=self._group))
+            written: Any = dcp.async_save(tensors, **options)  # which returns once they are copied to the host
+            self._unfinished = self._thread.submit(finish, written.result)
+
+    def release_shards(self) -> None:
+        """Returns when the weights and the optimiser's state may change. It raises the error of a failed write."""
+        if self._is_on_host or (self._unfinished and self._unfinished.done()):
+            self.wait()
 
     def wait(self) -> None:
         """Waits until the last checkpoint is whole, and raises what has gone wrong with it."""
@@ -224,4 +237,4 @@ class _IndexUnpickler(pickle.Unpickler):
 
 def _checksum(file: Path) -> str:
     with file.open("rb") as opened:
-        return hashlib.file_digest(opened, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(opened, xxhash.xxh3_128).hexdigest()

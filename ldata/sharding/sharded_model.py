@@ -7,9 +7,10 @@
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -26,6 +27,12 @@ from ldata.sharding.turns import Kind, Request, Turns
 from ldata.sharding.units import Unit, Weight, local, own_part, places_of
 
 _HANDLES = "ldata handles"  # a key in the metadata of autograd's nodes
+_BY_MODULE: "WeakValueDictionary[int, ShardedModel]" = WeakValueDictionary()
+
+
+def sharded_model_of(module: nn.Module) -> "ShardedModel | None":
+    """Returns what has sharded the module, or None if it is whole."""
+    return _BY_MODULE.get(id(module))
 
 
 class ShardedModel:
@@ -37,7 +44,8 @@ class ShardedModel:
     """
 
     def __init__(self, module: nn.Module, mesh: DeviceMesh, dtype: torch.dtype | None) -> None:
-        self._module = module
+        self.module = module
+        self.mesh = mesh
         self._turns = Turns(self._help_with)
         self._handles: list[Tensor] = []  # of this step's calls of layers that have a graph, alike on all ranks
         self._is_in_backward = False
@@ -67,6 +75,7 @@ class ShardedModel:
         self._forwards = [layer.forward for layer in self._layers]
         self._take_over_layers()
         self._defer_summing_of_root(True)
+        _BY_MODULE[id(module)] = self
 
     # The weights outside the layers
 
@@ -101,6 +110,7 @@ class ShardedModel:
             self._turns.wait_for(Request(Kind.MEETING))
 
     def compile_layers(self) -> None:
+        """Applies `torch.compile` to each layer, and not to what gathers it."""
         self._forwards = [torch.compile(forward, dynamic=True) for forward in self._forwards]
 
     def _take_over_layers(self) -> None:
@@ -108,7 +118,12 @@ class ShardedModel:
             layer.forward = partial(self._forward, index)
 
     def _forward(self, index: int, *args: Any, **kwargs: Any) -> Any:
-        compute = partial(self._forwards[index], *args, **kwargs)
+        def compute() -> Any:
+            with (
+                nullcontext() if torch.is_autocast_enabled(self.mesh.device_type) else self._units[index].in_own_types()
+            ):
+                return self._forwards[index](*args, **kwargs)
+
         if self._is_in_backward:  # activation checkpointing runs it again, while it is gathered anyway
             return compute()
         request = Request(Kind.FORWARD, 2 * index + torch.is_grad_enabled())
@@ -194,13 +209,20 @@ class ShardedModel:
             if not is_used:  # or weight decay would shrink it, as it does not in one process
                 weight.kept.grad = None
 
-    def gradients(self) -> list[Tensor]:
-        """Returns this rank's parts of all gradients."""
-        return [local(weight.kept.grad) for weight in (*self._sharded, *self._small) if weight.kept.grad is not None]
+    def clip_gradients(self, limit: float, algorithm: str) -> None:
+        """Clips as one process does: by the whole gradient's "norm", or by each "value"."""
+        weights = [weight.kept for weight in (*self._sharded, *self._small)]
+        gradients = [local(weight.grad) for weight in weights if weight.grad is not None]
+        if algorithm == "value":
+            for gradient in gradients:
+                gradient.clamp_(-limit, limit)
+            return
+        factor = (limit / (self._gradient_norm() + 1e-6)).clamp(max=1)
+        for gradient in gradients:
+            gradient.mul_(factor)
 
-    def gradient_norm(self) -> Tensor:
-        """Returns the Euclidean norm of the whole gradient, which is the same on all ranks."""
-        mesh = self._sharded[0].kept.device_mesh  # type: ignore[attr-defined]
+    def _gradient_norm(self) -> Tensor:
+        mesh = self.mesh
 
         def squared_norm(weights: list[Weight]) -> Tensor:
             gradients = [local(weight.kept.grad) for weight in weights if weight.kept.grad is not None]
@@ -233,7 +255,7 @@ class ShardedModel:
         }
         places = [
             (module, name, weight)
-            for module in self._module.modules()
+            for module in self.module.modules()
             for name, weight in module.named_parameters(recurse=False, remove_duplicate=False)
             if weight in stand_ins
         ]
@@ -245,7 +267,7 @@ class ShardedModel:
             yield
             for kept, new in stand_ins.items() if keeps_changes else ():
                 if not isinstance(new, Deferred) or new.storage_of_values.compute is not unchanged[kept]:
-                    local(kept).copy_(own_part(kept, computed(new.detach())))  # type: ignore[arg-type]
+                    local(kept).copy_(own_part(kept, computed(new.detach())))
         finally:
             for module, name, weight in places:
                 setattr(module, name, weight)
@@ -256,7 +278,7 @@ class ShardedModel:
         return self._gather(number).clone()  # with one rank, it is the shard itself
 
     def _gather(self, number: int) -> Tensor:
-        return self._sharded[number].kept.detach().full_tensor()  # type: ignore[attr-defined]
+        return self._sharded[number].kept.detach().full_tensor()
 
 
 def _nothing() -> None:

@@ -22,7 +22,7 @@ from ldata.modeling.deferred import computed
 from ldata.modeling.models import loading_onto
 from ldata.modeling.saving import saving_in_pieces
 from ldata.sharding.checkpoints import Saving, ShardWriter, read_deferred, sharded_like
-from ldata.sharding.sharded_model import ShardedModel
+from ldata.sharding.sharded_model import ShardedModel, sharded_model_of
 
 
 class ShardedStrategy(ModelParallelStrategy):
@@ -48,7 +48,6 @@ class ShardedStrategy(ModelParallelStrategy):
         super().__init__(tensor_parallel_size=1, process_group_backend=process_group_backend, timeout=timeout)
         self.__shards = shards
         self.__model: ShardedModel | None = None
-        self.__sharded_module: Any = None
         self.__writer: ShardWriter | None = None
         self.__is_within_step = False
 
@@ -69,7 +68,8 @@ class ShardedStrategy(ModelParallelStrategy):
         if self.__model is None:
             yield
             return
-        with self.__model.as_ordinary_module(keeps_changes=keeps_changes), saving_in_pieces(self.__sharded_module):
+        self.wait_for_checkpoint()
+        with self.__model.as_ordinary_module(keeps_changes=keeps_changes), saving_in_pieces(self.__model.module):
             yield
         self.__model.gather_root()
 
@@ -82,14 +82,17 @@ class ShardedStrategy(ModelParallelStrategy):
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        """Each rank gets a share of the batch. That is known before the ranks have joined."""
         return {"num_replicas": self.num_nodes * self.num_processes, "rank": self.global_rank}
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:
+        """A checkpoint's weights are put in place before they are sharded."""
         return False
 
     @property
     def lightning_restore_optimizer(self) -> bool:
+        """The optimiser's state comes through `load_optimizer_state_dict`."""
         return True
 
     def setup_environment(self) -> None:
@@ -102,25 +105,25 @@ class ShardedStrategy(ModelParallelStrategy):
             self._device_mesh = init_device_mesh(
                 self.root_device.type, tuple(shape.values()), mesh_dim_names=tuple(shape)
             )
-            self.__writer = ShardWriter()
+            self.__writer = ShardWriter(is_on_host=self.root_device.type == "cpu")
 
     @contextmanager
-    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:  # type: ignore[override]
+    def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         with loading_onto(self.root_device, defers_layers=True):
             yield
 
     def setup(self, trainer: Trainer) -> None:
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
+        module: Any = self.lightning_module
+        self.__model = sharded_model_of(module)
         if self.__model is None:
-            self.__sharded_module = self.precision_plugin.convert_module(self.lightning_module).to(self.root_device)  # type: ignore[arg-type]
+            self.precision_plugin.convert_module(module).to(self.root_device)
             # Autocast would keep a cast copy of every layer for the backward pass. Gathering in its type halves the
             # traffic too.
             dtype = torch.bfloat16 if trainer.precision == "bf16-mixed" else None
-            self.__model = ShardedModel(self.__sharded_module, self.device_mesh, dtype)
-            ranks.precede_collectives_with(self.__model.meet)
-        elif self.lightning_module is not self.__sharded_module:
-            raise UserError("This trainer has sharded another objective already. Make a new Trainer for this one.")
+            self.__model = ShardedModel(module, self.device_mesh, dtype)
+        ranks.precede_collectives_with(self.__model.meet)
         if trainer.state.fn == "fit":
             self.__sharded.shard_root()
             self.setup_optimizers(trainer)
@@ -163,6 +166,8 @@ class ShardedStrategy(ModelParallelStrategy):
         )
         if not self.__is_within_step:  # so it is the last term, which `training_step` has returned
             self.__sharded.finish_gradients()
+            if self.__writer:
+                self.__writer.release_shards()
         return precision.post_backward(closure_loss, module)
 
     def optimizer_step(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -170,21 +175,6 @@ class ShardedStrategy(ModelParallelStrategy):
         optimizer.zero_grad()  # now, which leaves their memory to a validation or a checkpoint
         self.__sharded.gather_root()
         return result
-
-    def clip_gradients(self, limit: float, algorithm: str) -> None:
-        """Clips as one process does: by the whole gradient's "norm", or by each "value"."""
-        gradients = self.__sharded.gradients()
-        if algorithm == "value":
-            for gradient in gradients:
-                gradient.clamp_(-limit, limit)
-            return
-        factor = (limit / (self.__sharded.gradient_norm() + 1e-6)).clamp(max=1)
-        for gradient in gradients:
-            gradient.mul_(factor)
-
-    def compile_layers(self) -> None:
-        """Applies `torch.compile` to each layer, and not to what gathers it."""
-        self.__sharded.compile_layers()
 
     # Collective calls, before which a rank helps those that are still running the model
 
@@ -209,7 +199,7 @@ class ShardedStrategy(ModelParallelStrategy):
     def lightning_module_state_dict(self) -> dict[str, Any]:
         self.__sharded.meet()
         self.__sharded.shard_root()
-        return self.__sharded_module.state_dict()
+        return self.__sharded.module.state_dict()
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         return optimizer.state_dict()
@@ -258,10 +248,6 @@ def count_shards(setting: int | str, ranks_per_node: int, nodes: int) -> int:
 
 def _state_for(weight: Tensor, saved: Any) -> Any:
     """Returns a part of an optimiser's state, sharded as its weight is if it has that weight's shape."""
-    if not (isinstance(weight, DTensor) and isinstance(saved, Tensor) and saved.ndim):
-        return computed(saved)
-    if saved.shape == weight.shape:
+    if isinstance(weight, DTensor) and isinstance(saved, Tensor) and saved.shape == weight.shape:
         return sharded_like(weight, saved)
-    return DTensor.from_local(
-        computed(saved).to(weight.device), weight.device_mesh
-    )  # such as Adafactor's means of rows
+    return computed(saved)

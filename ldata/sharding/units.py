@@ -24,15 +24,15 @@ class Weight:
     """
 
     def __init__(self, module: nn.Module, name: str) -> None:
-        self._module = module
-        self._name = name
-        self.kept = self.current
+        self.module = module
+        self.name = name
+        self.kept: Any = self.current
         self.is_used = False
 
     @property
     def current(self) -> nn.Parameter:
         """What the module computes with now."""
-        return getattr(self._module, self._name)
+        return getattr(self.module, self.name)
 
     def fill_gradient(self) -> None:
         """Gives it a gradient of zeros if it has none, since all ranks must add up the same tensors."""
@@ -45,7 +45,7 @@ class Weight:
 
 def places_of(root: nn.Module, weights: Iterable[Tensor]) -> list[tuple[nn.Module, str]]:
     """Returns a module that has each of the weights, and its name there."""
-    found = {
+    found: dict[Tensor, tuple[nn.Module, str]] = {
         weight: (module, name) for module in root.modules() for name, weight in module.named_parameters(recurse=False)
     }
     return [found[weight] for weight in weights]
@@ -101,6 +101,18 @@ class Unit(nn.Module):
         with torch.inference_mode(False), torch.set_grad_enabled(with_graph):  # FSDP changes its tensors in place
             handle = self(torch.zeros((), device=self._device, requires_grad=with_graph), in_own_mode)
         return results[0], handle
+
+    @contextmanager
+    def in_own_types(self) -> Iterator[None]:
+        """Casts matrices that were gathered in half precision back, for a call without autocast, as in a callback."""
+        lowered = [weight for weight in self.weights if weight.current.dtype != weight.kept.dtype]
+        for weight in lowered:
+            vars(weight.module)[weight.name] = weight.current.to(weight.kept.dtype)  # which hides the parameter
+        try:
+            yield
+        finally:
+            for weight in lowered:
+                del vars(weight.module)[weight.name]
 
     def forward(self, start: Tensor, compute: Callable[[], None]) -> Tensor:
         before = start.clone()

@@ -87,7 +87,8 @@ def test_fewer_rows_than_ranks_with_clipping_and_the_best_weights(compare, comma
     settings += ["data.sampler.batch_size=2", "trainer.gradient_clip_val=0.5", "optimizer.momentum=0.5"]
     # Accuracy stays at 0, so the first validation is the best.
     settings += ["monitor=val/accuracy", "trainer.val_check_interval=1", "callbacks.checkpoint.keep_every=2"]
-    compare(*settings, ranks=3, also=[f"+callbacks.count._target_={__name__}.CountsWholeLayers"])
+    also = [f"+callbacks.{name}._target_={__name__}.{name}" for name in ("CountsWholeLayers", "StagesAsOnAGpu")]
+    compare(*settings, ranks=3, also=also)
     assert metrics_of("sharded")["best_step"] == 1
 
     # Its checkpoints serve one process.
@@ -132,11 +133,17 @@ def test_an_encoder_decoder_trains_and_generates(compare, settings_of, tiny_mode
 
 
 def test_bfloat16_and_adamw_are_near_one_process(command, sharded, settings_of):
+    assert "does not compute" not in sharded(*settings_of("instruct"), "trainer.precision=bf16-mixed")  # generation
     settings = [*settings_of("retromae"), "trainer.precision=bf16-mixed", "optimizer=adamw", "model.lr=0.01"]
     settings += ["model.from_scratch=true", "model.gradient_checkpointing=true"]
     assert command(*settings, "output_dir=one")[0] == 0
     sharded(*settings, "output_dir=sharded")
     assert metrics_of("sharded")["val/loss"] == pytest.approx(metrics_of("one")["val/loss"], rel=1e-3)
+
+
+class StagesAsOnAGpu(Callback):
+    def on_fit_start(self, trainer, objective):
+        trainer.strategy._ShardedStrategy__writer._is_on_host = False
 
 
 class Classifier(ldata.RowObjective):
@@ -187,6 +194,11 @@ def test_an_objective_of_a_users(objective, compare, settings_of):
     own = [f"model._target_={__name__}.{objective}", "optimizer.weight_decay=0.1", "data.sampler.batch_size=3"]
     compare(*settings_of("bert_corpus"), *own)
     torch.testing.assert_close(torch.load("sharded/export/rare.pt"), torch.load("one/export/rare.pt"))
+
+
+def test_an_optimiser_that_cannot_take_shards_is_refused(sharded, settings_of):
+    named = [*settings_of("bert_corpus"), "optimizer=named", "optimizer.name=torch.optim.Adafactor"]
+    assert "Adafactor cannot update sharded weights" in sharded(*named, status=2)
 
 
 def test_a_gradient_through_the_layers_that_is_taken_by_hand_is_refused(sharded, settings_of):

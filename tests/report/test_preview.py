@@ -2,6 +2,7 @@ import base64
 import csv
 import json
 import re
+import shutil
 import struct
 import zlib
 from html.parser import HTMLParser
@@ -46,7 +47,7 @@ def spelled(text, *marks):
 @pytest.mark.parametrize("name", ["embed_same_task", "bert_corpus", "retromae", "instruct", "summarize"])
 def test_each_recipe_shows_its_report_and_a_batch_in_three_forms_without_weights(show, tiny_model, name, monkeypatch):
     model = tiny_model("chat" if name in ("instruct", "summarize") else "bert", head=True)
-    monkeypatch.setattr(transformers.PreTrainedModel, "__init__", None)
+    monkeypatch.setattr(transformers.PreTrainedModel, "from_pretrained", None)
     settings = [f"+data={name}", f"model.name={model}"]
     shown, report = show(*settings, "format=json"), ldata.from_config(name, settings[1:]).report()
     assert {key: shown[key] for key in report} == report
@@ -220,3 +221,28 @@ def test_a_users_tags_are_not_read_as_tokens_and_nothing_is_said_of_cuts():
     shown = build_preview(support.toy_module(support.toy_rows(4), Tagging))
     assert {piece["label"] for piece in texts_of(shown["batches"][0], "input")[0]["tokens"]} == {"3"}
     assert shown["lengths"]["input"]["cut_share"] is None
+
+
+def test_memory_is_estimated_without_weights_as_a_run_estimates_it(show, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model("chat", head=True, layers=2), tmp_path / "model")
+    data = ldata.from_config("instruct", [f"model.name={model}", "data.max_length=256"])
+    objective = ldata.InstructObjective(model, data, lora=ldata.LoRA(tokens="none"))
+    support.quiet_trainer(max_steps=1, limit_val_batches=0).fit(objective, data)
+    of_run = objective.memory_estimate()
+
+    (model / "model.safetensors").unlink()
+    settings = ["+data=instruct", f"model.name={model}", "model/lora=default", "trainer.accelerator=cpu", "format=json"]
+    settings.append("data.max_length=256")
+    *fixed, (name, activations) = show(*settings)["memory"]["parts"].items()
+    assert dict(fixed) == {name: size for name, size in of_run.fixed.items() if size}
+    assert activations == pytest.approx(of_run.peak(int(name.split()[2])) - sum(of_run.fixed.values()), rel=0.3)
+    assert "memory" not in show(*settings, "memory=false")
+
+
+def test_a_model_of_8_billion_weights_fits_eight_gpus_only_if_it_is_sharded(show, tmp_path):
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    transformers.LlamaConfig(num_hidden_layers=32, **sizes).save_pretrained(tmp_path / "model")
+    settings = ["+experiment=full_8b", "model.name=model", f"data.tokenizer.name={support.CHAT}", "gpu_gb=80"]
+    sharded = show(*settings, "format=json")["memory"]
+    assert (sharded["parts"]["optimiser"], sharded["advice"]) == (pytest.approx(8.03e9, rel=0.01), None)
+    assert "will not fit a GPU. To save memory, use trainer=fsdp" in show(*settings, "trainer=ddp")

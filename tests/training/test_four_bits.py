@@ -5,7 +5,6 @@ import torch
 import transformers
 from peft import PeftModel
 
-import ldata
 from ldata.modeling import load_language_model
 from ldata.modeling.deferred import Deferred
 from tests.promises.conftest import RECIPES
@@ -63,11 +62,12 @@ def test_it_resumes_also_under_ddp_and_is_merged_into_the_unquantised_base(comma
     assert "quantization_config" not in (tmp_path / "whole/export/config.json").read_text()
 
 
-def test_the_embedder_trains_on_them(command, tiny_model, tmp_path):
-    settings = [*RECIPES["embed_same_task"].overrides(tmp_path / "data", tiny_model), *FOUR_BITS[:2]]
-    status, output = command(*settings, "trainer.max_steps=2", "output_dir=run")
+@pytest.mark.parametrize("recipe", ["embed_same_task", "retromae", "summarize"])
+def test_other_recipes_train_on_them_also_without_autocast(recipe, command, tiny_model, tmp_path):
+    settings = [*RECIPES[recipe].overrides(tmp_path / "data", tiny_model), *FOUR_BITS[:2], "optimizer.warmup=0"]
+    status, output = command(*settings, "trainer.max_steps=1", "output_dir=run")
     assert status == 0, output
-    assert ldata.Embedder.load(tmp_path / "run/export").embed_passages(["a river"]).isfinite().all()
+    assert all(weight.any() for name, weight in final_weights("run").items() if "lora_B" in name)
 
 
 def test_what_cannot_be_sharded_is_refused(command, settings):

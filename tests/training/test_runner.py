@@ -256,3 +256,10 @@ def test_speed_is_logged_for_each_stretch_of_steps(train, tmp_path, monkeypatch)
     assert logged(tmp_path, "train/tokens_per_second") == pytest.approx([real / 5000], rel=0.01)
     assert logged(tmp_path, "train/data_wait_share") == pytest.approx([1], rel=0.01)
     assert "of the time waiting for data" in output
+
+
+def test_every_nth_checkpoint_is_kept_and_the_last_few(train, tmp_path):
+    keeping = ["callbacks.checkpoint.keep_every=3", "callbacks.checkpoint.keep_last=2"]
+    train("trainer.max_steps=8", "callbacks.checkpoint.every_n_steps=2", *keeping)
+    kept = {path.name: torch.load(path)["global_step"] for path in tmp_path.glob("out/checkpoints/step-*")}
+    assert kept == {"step-3.ckpt": 3, "step-6.ckpt": 6, "step-8.ckpt": 8}

@@ -86,6 +86,8 @@ class EnhancedDecoder(nn.Module):
         token_embeddings = encoder.embeddings(input_ids=ids[None], **embedding_inputs)[0]
         content_stream = sentence_of_token.where(positions[:, None] == 0, token_embeddings)
         query_stream = encoder.embeddings(inputs_embeds=sentence_of_token[None], **embedding_inputs)[0]
+        # The encoder may be frozen in half precision, and the decoder is trained.
+        content_stream, query_stream = (stream.to(self.query.weight.dtype) for stream in (content_stream, query_stream))
 
         query = self._split_heads(self.query(query_stream))
         key = self._split_heads(self.key(content_stream))

@@ -37,7 +37,7 @@ class RetroMAEModel(MaskedLM):
         inputs = to_device(_decoder_inputs(batch, micro_batch, hidden.device), hidden.device)
         decoded = self.decoder(self.model.base_model, sentence_vectors, **inputs)
         encoder_places, _ = places
-        return torch.cat([hidden.index_select(0, encoder_places), decoded])
+        return torch.cat([hidden.index_select(0, encoder_places), decoded.to(hidden.dtype)])
 
     def made_up_batch(self, ids: Tensor) -> dict[str, Tensor]:
         rows, length = ids.shape

@@ -13,6 +13,7 @@ from ldata.common.pretrained import Pretrained
 from ldata.modeling import memory
 from ldata.modeling.adapters import inject_adapter
 from ldata.modeling.backbone import Backbone
+from ldata.modeling.deferred import replace_weights
 from ldata.modeling.deferred_loading import layers_to_shard, matrices_of
 from ldata.modeling.four_bits import BYTES_PER_WEIGHT, FOUR_BITS, linear_layers
 from ldata.modeling.lora import LoRA, weights_dtype
@@ -36,7 +37,7 @@ def estimate_memory(config: DictConfig, longest_row: int) -> dict[str, Any] | No
         check_number("gpu_gb", config.gpu_gb, 1)
     device = torch.device("cpu" if config.trainer.get("accelerator") == "cpu" else "cuda")
     set_up = _set_up_of(config, device)
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    with torch.device("meta"):
         model = _model_of(config, set_up.lora)
         if model is None:
             return None
@@ -49,6 +50,7 @@ def estimate_memory(config: DictConfig, longest_row: int) -> dict[str, Any] | No
         fixed = set_up.fixed_bytes(model, device, loss_buffers)
         if weights_dtype(set_up.lora) == FOUR_BITS:
             fixed["weights"] -= int((2 - BYTES_PER_WEIGHT) * quantised)
+    with FakeTensorMode(allow_non_fake_inputs=True):
         activations = _activations_of(model, set_up)
 
     capacity = _capacity(config, device)
@@ -104,10 +106,15 @@ def _activations_of(model: Any, set_up: SetUp) -> memory.Activations | None:
     if set_up.recomputes:
         backbone.recompute_activations()
     is_mixed = set_up.precision == "bf16-mixed"
-    if is_mixed and set_up.shards:  # they are gathered in that type, so that autocast keeps no copies
-        for layer in layers_to_shard(model):
-            for matrix in matrices_of(layer):
-                matrix.data = matrix.data.bfloat16()
+    # Sharded layers are gathered in that type, so that autocast keeps no copies.
+    cast = {matrix for layer in layers_to_shard(model) for matrix in matrices_of(layer) if is_mixed and set_up.shards}
+    # Autocast and the attention kernels act on fake tensors as on real ones, and not on the meta device.
+    replace_weights(
+        model, lambda weight: torch.empty(weight.shape, dtype=torch.bfloat16 if weight in cast else weight.dtype)
+    )
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
 
     def probe(rows: int) -> int:
         ids = torch.ones(rows, _PROBE_LENGTH, dtype=torch.int64)

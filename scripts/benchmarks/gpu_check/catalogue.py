@@ -11,6 +11,8 @@ PARTS = {
     "instruct": "+data=instruct with a Llama of 1B weights, beside TRL and transformers",
     "lora": "the same with a Llama of 8B weights under LoRA",
     "ranks": "every recipe on several ranks against one, and how soon a failure ends them all",
+    "fsdp": "trainer=fsdp against one rank, its checkpoints, and its memory with a Llama of 1B weights",
+    "4-bit": "LoRA on 4-bit weights with 8-bit AdamW: resuming, and memory and loss with a Llama of 1B weights",
     "retromae": "+data=retromae with BERT-base",
     "summarize": "+data=summarize with a Llama of 1B weights",
 }

@@ -8,7 +8,16 @@ import torch
 from lightning_fabric.utilities.throughput import get_available_flops
 from peers.tables import hardware
 
-_PACKAGES = ("torch", "transformers", "pytorch-lightning", "peft", "sentence-transformers", "trl", "liger-kernel")
+_PACKAGES = (
+    "torch",
+    "transformers",
+    "pytorch-lightning",
+    "peft",
+    "bitsandbytes",
+    "sentence-transformers",
+    "trl",
+    "liger-kernel",
+)
 
 
 def describe(device: str) -> dict[str, Any]:

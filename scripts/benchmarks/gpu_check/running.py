@@ -34,6 +34,10 @@ _ENVIRONMENT = {
 }
 
 
+def _with(workload: Workload, *overrides: str) -> Workload:
+    return replace(workload, overrides=(*workload.overrides, *overrides))
+
+
 class Runner:
     def __init__(self, work: Path, device: str, quick: bool) -> None:
         self._work, self._device, self._quick = work, device, quick
@@ -62,6 +66,10 @@ class Runner:
             steps = self._attention_steps()
         elif part == "ranks":
             steps = self._rank_steps()
+        elif part == "fsdp":
+            steps = self._sharding_steps()
+        elif part == "4-bit":
+            steps = self._four_bit_steps()
         else:
             steps = self._recipe_steps(WORKLOADS[part])
         for name, library, step in steps:
@@ -100,6 +108,29 @@ class Runner:
         if self._machine["bf16"]:
             yield "embedder in bfloat16", "ldata", partial(check, "commands.several_ranks", embedder)
         yield "a failing rank", "ldata", partial(check, "commands.failing_rank", embedder)
+
+    def _sharding_steps(self) -> Iterator[tuple[str, str, Callable[[], Result]]]:
+        check = partial(self._check, gpus=self._machine["gpus"])
+        embedder, instruct = (_with(WORKLOADS[part], "trainer=fsdp") for part in ("embedder", "instruct"))
+        if self._device == "cuda":  # on a CPU, the tests have these
+            yield "instruct in float32", "ldata", partial(check, "commands.several_ranks", instruct.tiny(), bf16=False)
+            yield "embedder", "ldata", partial(check, "commands.several_ranks", embedder.tiny())
+        yield "resume", "ldata", partial(check, "commands.resume", instruct.tiny())
+        yield "memory", "ldata", partial(check, "commands.memory", self._one_batch(instruct))
+
+    def _four_bit_steps(self) -> Iterator[tuple[str, str, Callable[[], Result]]]:
+        if missing := [name for name in ("peft", "bitsandbytes") if name not in self._machine["versions"]]:
+            yield "all", "ldata", lambda: {"skipped": f"{missing[0]} is not installed"}
+            return
+        workload = _with(WORKLOADS["instruct"], "model/lora=default", "model.lora.frozen_dtype=nf4")
+        if self._device == "cuda":
+            yield "resume", "ldata", partial(self._check, "commands.resume", workload.tiny())
+        workload = _with(self._one_batch(workload), "optimizer=adamw_8bit")
+        yield "memory", "ldata", partial(self._check, "commands.memory", workload)
+
+    def _one_batch(self, workload: Workload) -> Workload:
+        """Its rows are random, so a loss falls only where they come again."""
+        return replace(workload.tiny() if self._quick else workload, steps=1)
 
     def _recipe_steps(self, workload: Workload) -> Iterator[tuple[str, str, Callable[[], Result]]]:
         if workload.lora_rank and "peft" not in self._machine["versions"]:
