@@ -76,7 +76,8 @@ def public_bases(cls: type, public: dict[int, str]) -> list[type]:
 
 def describe_members(cls: type, public: dict[int, str]) -> list[str]:
     inherited = {name for base in public_bases(cls, public) for name in dir(base)}
-    for framework_base in (pytorch_lightning.LightningModule, pytorch_lightning.strategies.ModelParallelStrategy):
+    strategy, plugin = pytorch_lightning.strategies.ModelParallelStrategy, pytorch_lightning.plugins.CheckpointIO
+    for framework_base in (pytorch_lightning.LightningModule, strategy, plugin):
         if issubclass(cls, framework_base):
             inherited |= set(dir(framework_base))
     members = {}

@@ -29,7 +29,10 @@ def free_port():
 
 
 class Job:
-    """Each list of overrides starts a rank, in a process group of its own. `log` gets all that they print."""
+    """Each list of overrides starts a rank, in a process group of its own. `log` gets all that they print.
+
+    `command` names one of ldata's, or is a function that takes the overrides.
+    """
 
     def __init__(self, command, overrides_by_rank, log=None):
         size = str(len(overrides_by_rank))
@@ -84,4 +87,7 @@ def _rank(rank, command, arguments, environment, folder, log):
     multiprocessing.set_start_method("fork", force=True)  # as in a process that a shell starts
     rank_zero_only.rank = rank  # Lightning reads it when it is imported
     sys.argv = ["ldata", *arguments]
-    cli.run(importlib.import_module(f"ldata.{command}").main)
+    if callable(command):
+        command(arguments)
+    else:
+        cli.run(importlib.import_module(f"ldata.{command}").main)

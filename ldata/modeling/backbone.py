@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ldata.common.errors import UserError
@@ -78,6 +79,10 @@ class Backbone:
             idle_tokens: Ids that the model's inputs are not meant to have. If training has not touched their rows, an
                 adapter leaves those out, and then opens on a base that has not been resized for them.
         """
+        if any(isinstance(weight, DTensor) for weight in self.model.parameters()):
+            raise UserError(
+                "The model is sharded. Export it within `with trainer.strategy.whole_model():` on all ranks."
+            )
         folders = [folder]
         if self.adapter:
             self.adapter.export(folder, idle_tokens)

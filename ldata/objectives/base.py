@@ -5,6 +5,7 @@ import os
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -27,8 +28,7 @@ from ldata.datamodule.lightning_internals import logs_this_step, trainer_of
 from ldata.modeling.adapters import Adapter
 from ldata.modeling.backbone import Backbone
 from ldata.modeling.devices import HostBatch, to_device
-from ldata.modeling.four_bits import FOUR_BITS
-from ldata.modeling.lora import LoRA, WantedTokens, weights_dtype
+from ldata.modeling.lora import LoRA, WantedTokens
 from ldata.modeling.memory import MemoryEstimate
 from ldata.modeling.token_model import Batch
 from ldata.modeling.token_rows import center_new_head_rows
@@ -36,8 +36,14 @@ from ldata.objectives import saved_rows
 from ldata.objectives.export_trial import try_export
 from ldata.objectives.optimizers import AdamW, NamedOptimizer, Optimizer
 from ldata.objectives.sizing import MemorySpec, size_micro_batches
-from ldata.objectives.strategies import allow_unused_weights, check_strategy, pass_over_deferred_weights
+from ldata.objectives.strategies import (
+    allow_unused_weights,
+    check_can_be_sharded,
+    check_strategy,
+    pass_over_deferred_weights,
+)
 from ldata.objectives.tallies import MetricTotals, RowsSeen
+from ldata.sharding.gradients import clip_gradients
 from ldata.sharding.optimizers import check_takes_shards
 from ldata.sharding.sharded_model import sharded_model_of
 from ldata.sharding.strategy import ShardedStrategy
@@ -235,7 +241,7 @@ class Objective(LightningModule, ABC):
         """Refuses settings of the trainer that would change the result."""
         check_strategy(trainer.strategy)
         if isinstance(trainer.strategy, ShardedStrategy):
-            self.__check_can_be_sharded()
+            check_can_be_sharded(self.lora, self.optimizer)
         if (factor := trainer.accumulate_grad_batches) != 1:
             raise UserError(
                 f"trainer.accumulate_grad_batches={factor} is not used, because one batch is one optimiser step. "
@@ -386,7 +392,7 @@ class Objective(LightningModule, ABC):
         if sharded is None:
             super().configure_gradient_clipping(optimizer, gradient_clip_val, gradient_clip_algorithm)
         elif gradient_clip_val:
-            sharded.clip_gradients(gradient_clip_val, gradient_clip_algorithm or "norm")
+            clip_gradients(self, sharded.mesh, gradient_clip_val, gradient_clip_algorithm or "norm")
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Logs each source's share of all rows so far."""
@@ -454,7 +460,9 @@ class Objective(LightningModule, ABC):
         if trainer is not None and trainer.state.fn == "fit" and resume.OBJECTIVE_KEY in checkpoint:
             check_same_objective(checkpoint, self)
             self.__rows_seen = RowsSeen(checkpoint[resume.OBJECTIVE_KEY].get("rows_seen"))
-        checkpoint["state_dict"] = weights_of(checkpoint, self)
+        sharded = sharded_model_of(self)
+        with sharded.as_ordinary_module(keeps_changes=False) if sharded else nullcontext():
+            checkpoint["state_dict"] = weights_of(checkpoint, self)
 
     def __add_adapter(
         self, backbone: Backbone, lora: LoRA, new_tokens: Sequence[int], new_modules: Sequence[str]
@@ -471,17 +479,6 @@ class Objective(LightningModule, ABC):
             log.info("LoRA also trains the rows of these tokens (model.lora.tokens): %s", printable(some(names, 20)))
         if frozen := {*new_tokens, *tokenizer.added_ids}.difference(ids):
             warn(f"Under model.lora.tokens={lora.tokens}, the rows of {len(frozen)} new tokens stay untrained.")
-
-    def __check_can_be_sharded(self) -> None:
-        if weights_dtype(self.lora) == FOUR_BITS:
-            raise UserError(
-                "trainer=fsdp does not shard 4-bit weights. Set model.lora.frozen_dtype=bfloat16, which on 4 ranks "
-                "takes as little memory, or use trainer=ddp."
-            )
-        if isinstance(self.optimizer, NamedOptimizer) and self.optimizer.name.startswith("bitsandbytes."):
-            raise UserError(
-                "The optimisers of bitsandbytes take no sharded weights. Use optimizer=adamw, or trainer=ddp."
-            )
 
     def __loading_settings(self) -> dict[str, Any]:
         named = self.__pretrained.adapter or self.__pretrained

@@ -189,7 +189,8 @@ class NamedOptimizer(Optimizer):
         for option, place in {"lr": "model.lr", "weight_decay": "optimizer.weight_decay"}.items():
             if option in self.options:
                 raise UserError(f"optimizer.options.{option} would be overruled. Set {place} instead.")
-        optimizer = self.__make([torch.nn.Parameter(torch.zeros(2, 2))], 1e-3)  # so that a mistake shows at once
+        groups = [{"params": [torch.nn.Parameter(torch.zeros(shape))]} for shape in ((2, 2), (2,))]
+        optimizer = self.__make(groups, 1e-3)  # so that a mistake shows at once
         if self.weight_decay and "weight_decay" not in optimizer.defaults:
             raise UserError(f"optimizer.weight_decay: {self.name} has none. Set it to 0.")
 
@@ -225,4 +226,7 @@ class NamedOptimizer(Optimizer):
         try:
             return cls(weights, lr=lr, **self.options)  # type: ignore[call-arg]
         except (TypeError, ValueError) as error:
-            raise UserError(f"{self.name} refuses: {first_line(error)}. Correct optimizer.options.") from error
+            raise UserError(
+                f"{self.name} refuses: {first_line(error)}. Check optimizer.options. It is given two groups of "
+                "weights, matrices and vectors; for others, subclass ldata.AdamW and override make_optimizer."
+            ) from error

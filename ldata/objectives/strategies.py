@@ -11,7 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 from ldata.common.errors import UserError
 from ldata.datamodule.lightning_internals import averages_models, ddp_comm_hook, ddp_options
 from ldata.modeling.deferred import Deferred
+from ldata.modeling.four_bits import FOUR_BITS
 from ldata.modeling.graphs import weights_below
+from ldata.modeling.lora import LoRA, weights_dtype
+from ldata.objectives.optimizers import NamedOptimizer, Optimizer
 from ldata.sharding.strategy import ShardedStrategy
 
 # These average the same gradients, at most with more rounding.
@@ -46,6 +49,17 @@ def check_strategy(strategy: Strategy) -> None:
             "trainer.strategy: with this ddp_comm_hook or model_averaging_period, ranks would not train on the "
             "gradient of the whole batch. Remove it."
         )
+
+
+def check_can_be_sharded(lora: LoRA | None, optimizer: Optimizer) -> None:
+    """Refuses the settings that FSDP does not go with."""
+    if weights_dtype(lora) == FOUR_BITS:
+        raise UserError(
+            "trainer=fsdp does not shard 4-bit weights. Set model.lora.frozen_dtype=bfloat16, which on 4 ranks "
+            "takes as little memory, or use trainer=ddp."
+        )
+    if isinstance(optimizer, NamedOptimizer) and optimizer.name.startswith("bitsandbytes."):
+        raise UserError("The optimisers of bitsandbytes take no sharded weights. Use optimizer=adamw, or trainer=ddp.")
 
 
 def allow_unused_weights(strategy: Strategy, model: nn.Module, trial_loss: Callable[[], Tensor]) -> None:

@@ -22,14 +22,17 @@ from ldata.sharding.units import local
 
 
 class DirectCheckpointIO(TorchCheckpointIO):
-    """Writes a checkpoint straight to its folder, and reads it from there.
+    """Writes a checkpoint straight to its folder, and reads it from there, also if it is sharded.
 
     Lightning's own plugin holds a copy of the checkpoint in memory, and another in the folder for temporary files.
+
+    Args:
+        device: That of the run. For a GPU, a file is mapped rather than read.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device | str = "cpu") -> None:
         super().__init__()
-        self._device = device
+        self._device = torch.device(device)
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: bool | None = None) -> dict[str, Any]:
         if Path(path).is_dir():

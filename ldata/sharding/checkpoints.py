@@ -57,8 +57,8 @@ class ShardWriter:
     """Writes one checkpoint at a time, under a temporary name until all ranks' files are on the disk.
 
     Args:
-        is_on_host: Whether the shards are in the host's memory. A copy would take as much of it again, so they are
-            then written from where they are, during the next step's forward and backward passes.
+        is_on_host: Whether the shards are in the host's memory. A copy would take as much of it again, so the
+            optimiser's state is then written from where it is, during the next step's forward and backward passes.
     """
 
     def __init__(self, *, is_on_host: bool) -> None:
@@ -71,9 +71,11 @@ class ShardWriter:
         """Every rank must call it."""
         self.wait()
         draft = path.with_name(f"{path.name}.tmp")
-        ranks.from_rank(0, partial(remove_whole, draft))
-        tensors, rest = _taken_apart(checkpoint)
-        options: dict[str, Any] = {"checkpoint_id": draft, "process_group": self._group}
+        ranks.from_rank(0, partial(_make_way, path, draft))
+        tensors, rest = _taken_apart(checkpoint, copies_weights=saving.in_background and self._is_on_host)
+        # Copying ahead would use the GPU of the writing thread, which is the first on every rank.
+        writer = dcp.FileSystemWriter(draft, per_thread_copy_ahead=0)
+        options: dict[str, Any] = {"storage_writer": writer, "process_group": self._group}
         finish = partial(self._finish, rest, draft, path, saving)
         if not saving.in_background:
             finish(partial(dcp.save, tensors, **options))
@@ -84,7 +86,7 @@ class ShardWriter:
             self._unfinished = self._thread.submit(finish, written.result)
 
     def release_shards(self) -> None:
-        """Returns when the weights and the optimiser's state may change. It raises the error of a failed write."""
+        """Returns when the optimiser's state may change. It raises the error of a failed write."""
         if self._is_on_host or (self._unfinished and self._unfinished.done()):
             self.wait()
 
@@ -113,18 +115,24 @@ class ShardWriter:
                 replace_whole(draft, path, saving.keep_as)
                 if saving.when_whole:
                     saving.when_whole()
-            dist.barrier(self._group)
+            dist.all_reduce(torch.zeros(1), group=self._group)  # a barrier that is sure to stay on the host
         except (OSError, dcp.CheckpointException) as error:
             cause = next(iter(error.failures.values()))[0] if isinstance(error, dcp.CheckpointException) else error
             if dist.get_rank() == 0:
                 remove_whole(draft)
             raise UserError(
-                f"output_dir: cannot write a checkpoint to {draft.parent} ({first_line(cause)}). Make room there, and "
-                "go on from the last one with resume=auto."
+                f"output_dir: cannot write a checkpoint to {draft.parent} ({first_line(cause.__context__ or cause)}). "
+                "Make room there, and go on from the last one with resume=auto."
             ) from error
 
 
-def _taken_apart(checkpoint: dict[str, Any]) -> tuple[dict[str, DTensor], bytes]:
+def _make_way(path: Path, draft: Path) -> None:
+    if path.is_dir() and any(path.iterdir()) and not is_sharded_checkpoint(path):
+        raise UserError(f"A checkpoint would replace the folder {path}, which is none. Choose another name.")
+    remove_whole(draft)
+
+
+def _taken_apart(checkpoint: dict[str, Any], *, copies_weights: bool) -> tuple[dict[str, DTensor], bytes]:
     """Returns the sharded tensors by key, and all else as it is now."""
     tensors: dict[str, DTensor] = {}
     keys: dict[int, str] = {}
@@ -138,6 +146,9 @@ def _taken_apart(checkpoint: dict[str, Any]) -> tuple[dict[str, DTensor], bytes]
 
     rest = io.BytesIO()
     torch.save(apply_to_collection(checkpoint, DTensor, key_of), rest)
+    if copies_weights:
+        for key in {key_of(weight) for weight in checkpoint["state_dict"].values() if isinstance(weight, DTensor)}:
+            tensors[key] = tensors[key].clone()  # type: ignore[assignment]
     return tensors, rest.getvalue()
 
 

@@ -9,6 +9,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import pairwise
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -23,8 +24,10 @@ from ldata.common.errors import UserError
 from ldata.modeling.deferred import Deferred, computed, defer, replace_weights
 from ldata.modeling.deferred_loading import layers_to_shard, matrices_of
 from ldata.modeling.graphs import nodes_below
+from ldata.sharding.gradients import average
+from ldata.sharding.stand_ins import standing_in
 from ldata.sharding.turns import Kind, Request, Turns
-from ldata.sharding.units import Unit, Weight, local, own_part, places_of
+from ldata.sharding.units import Unit, Weight, places_of, without_new_state_dict_hooks
 
 _HANDLES = "ldata handles"  # a key in the metadata of autograd's nodes
 _BY_MODULE: "WeakValueDictionary[int, ShardedModel]" = WeakValueDictionary()
@@ -49,6 +52,7 @@ class ShardedModel:
         self._turns = Turns(self._help_with)
         self._handles: list[Tensor] = []  # of this step's calls of layers that have a graph, alike on all ranks
         self._is_in_backward = False
+        self._is_ordinary = False
 
         self._layers = [layer for layer in layers_to_shard(module) if matrices_of(layer)]
         self._units: list[Any] = []
@@ -58,9 +62,11 @@ class ShardedModel:
         replace_weights(module, _if_deferred)
         others = [weight for weight in matrices_of(module) if not isinstance(weight, DTensor)]
         self._root: Any = Unit(module, others, mesh, inner_units=self._units)
-        for unit, next_unit in zip(self._units, self._units[1:], strict=False):
-            unit.set_modules_to_forward_prefetch([next_unit])
-
+        self._prefetching = _followed_by_next(module, self._layers)
+        self._prefetched: set[int] = set()  # the layers that are being gathered, and have not run since
+        for index in self._prefetching:
+            self._units[index].set_modules_to_forward_prefetch([self._units[index + 1]])
+        self._keep_shards_in_state_dicts()
         for part in module.modules():
             # For a model with this mark, transformers' `generate` expects every rank to make the same calls.
             vars(part).pop("_is_fsdp_managed_module", None)
@@ -75,6 +81,8 @@ class ShardedModel:
         self._forwards = [layer.forward for layer in self._layers]
         self._take_over_layers()
         self._defer_summing_of_root(True)
+        with without_new_state_dict_hooks(module):  # FSDP sets itself up in the first call
+            self.gather_root()
         _BY_MODULE[id(module)] = self
 
     # The weights outside the layers
@@ -82,10 +90,15 @@ class ShardedModel:
     def gather_root(self) -> None:
         """Makes them whole. Every rank must call it."""
         self.meet()
+        self._drop_prefetched()
+        for weight in self._sharded:
+            weight.check_keeps_its_storage()
         is_sharded = not self._root.weights or isinstance(self._root.weights[0].current, DTensor)
-        if self._turns.on_any_rank([is_sharded])[0]:  # `state_dict` shards them, maybe on one rank alone
+        if self._turns.on_any_rank([is_sharded])[0]:  # `load_state_dict` shards them, maybe on one rank alone
             self.shard_root()
             self._root.run(_nothing, with_graph=False)
+            for weight in self._root.weights:
+                weight.check_keeps_its_storage()
 
     def shard_root(self) -> None:
         """Makes `parameters()` give what the optimiser changes."""
@@ -93,10 +106,23 @@ class ShardedModel:
         self._root.reshard()
 
     def _keep_changes_of_root(self) -> None:
-        """A user's code may have changed a gathered weight in place, as a moving average does."""
         for weight in self._root.weights:
-            if weight.current is not weight.kept:
-                local(weight.kept).copy_(own_part(weight.kept, weight.current.detach()))
+            weight.keep_changes()
+
+    def _keep_shards_in_state_dicts(self) -> None:
+        """A gathered weight must not get into one, since its memory is freed in each step."""
+
+        def with_shards(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+            gathered = {weight.current: weight for weight in self._root.weights}
+            for name, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
+                if tensor in gathered and not self._is_ordinary:
+                    gathered[tensor].keep_changes()
+                    state[prefix + name] = gathered[tensor].kept.detach()
+
+        kept = {weight.kept for weight in self._root.weights}
+        for module in self.module.modules():
+            if not kept.isdisjoint(module.parameters(recurse=False)):
+                module.register_state_dict_post_hook(with_shards)  # a function, which a copy of the module shares
 
     def _defer_summing_of_root(self, defers: bool) -> None:
         self._root.set_requires_gradient_sync(not defers, recurse=False)
@@ -119,9 +145,8 @@ class ShardedModel:
 
     def _forward(self, index: int, *args: Any, **kwargs: Any) -> Any:
         def compute() -> Any:
-            with (
-                nullcontext() if torch.is_autocast_enabled(self.mesh.device_type) else self._units[index].in_own_types()
-            ):
+            has_autocast = torch.is_autocast_enabled(self.mesh.device_type)
+            with nullcontext() if has_autocast else self._units[index].in_own_types():
                 return self._forwards[index](*args, **kwargs)
 
         if self._is_in_backward:  # activation checkpointing runs it again, while it is gathered anyway
@@ -136,9 +161,19 @@ class ShardedModel:
     def _run_layer(self, request: Request, compute: Callable[[], Any]) -> Any:
         index, with_graph = divmod(request.number, 2)
         output, handle = self._units[index].run(compute, with_graph=bool(with_graph))
+        self._prefetched.discard(index)
+        if index in self._prefetching:
+            self._prefetched.add(index + 1)
         if with_graph:
             self._handles.append(handle)
         return output
+
+    def _drop_prefetched(self) -> None:
+        """A layer that was gathered ahead and then skipped would otherwise run later, with the weights of that time."""
+        for index in sorted(self._prefetched):
+            self._units[index].unshard()
+            self._units[index].reshard()
+        self._prefetched.clear()
 
     def _mark(self, handle: Tensor, output: Tensor) -> None:
         if output.grad_fn is not None:
@@ -187,6 +222,7 @@ class ShardedModel:
                 yield
         finally:
             self._is_in_backward = False
+            self._prefetched.clear()  # FSDP drops them at the end of a backward pass
 
     def finish_gradients(self) -> None:
         """Leaves on each weight the mean of all ranks' gradients, or None if no rank has used it."""
@@ -201,36 +237,12 @@ class ShardedModel:
 
         for weight in self._small:
             weight.fill_gradient()
-        if gradients := [weight.kept.grad for weight in self._small if weight.kept.grad is not None]:
-            _average(gradients)
+        average([weight.kept.grad for weight in self._small if weight.kept.grad is not None])
         weights = [*self._sharded, *self._small]
         for weight, is_used in zip(weights, self._turns.on_any_rank([each.is_used for each in weights]), strict=True):
             weight.is_used = False
             if not is_used:  # or weight decay would shrink it, as it does not in one process
                 weight.kept.grad = None
-
-    def clip_gradients(self, limit: float, algorithm: str) -> None:
-        """Clips as one process does: by the whole gradient's "norm", or by each "value"."""
-        weights = [weight.kept for weight in (*self._sharded, *self._small)]
-        gradients = [local(weight.grad) for weight in weights if weight.grad is not None]
-        if algorithm == "value":
-            for gradient in gradients:
-                gradient.clamp_(-limit, limit)
-            return
-        factor = (limit / (self._gradient_norm() + 1e-6)).clamp(max=1)
-        for gradient in gradients:
-            gradient.mul_(factor)
-
-    def _gradient_norm(self) -> Tensor:
-        mesh = self.mesh
-
-        def squared_norm(weights: list[Weight]) -> Tensor:
-            gradients = [local(weight.kept.grad) for weight in weights if weight.kept.grad is not None]
-            return nn.utils.get_total_norm(gradients).to(mesh.device_type, torch.float32).square()
-
-        of_shards = squared_norm(self._sharded)
-        dist.all_reduce(of_shards, group=mesh.get_group(mesh.ndim - 1))
-        return (of_shards + squared_norm(self._small)).sqrt()
 
     # The whole model, a weight at a time
 
@@ -238,40 +250,26 @@ class ShardedModel:
     def as_ordinary_module(self, *, keeps_changes: bool) -> Iterator[None]:
         """Makes the module one without FSDP for a while, whose layers' matrices are gathered whenever they are read.
 
-        One rank may do this alone, while the others wait in a collective call of ldata's or of the strategy's. All
-        must call `gather_root` afterwards.
+        Every rank must enter, but one alone may read the weights.
 
         Args:
             keeps_changes: Whether what is written to the weights goes into the shards. Then all ranks must write it.
         """
         self.shard_root()
-        stand_ins = {}
+        wholes = {}
         for number, weight in enumerate(self._sharded):
             whole = defer(partial(self._ask_for, number), weight.kept, weight.kept.device)
-            is_of_root = number < len(self._root.weights)
-            stand_ins[weight.kept] = nn.Parameter(computed(whole) if is_of_root else whole, weight.kept.requires_grad)
-        unchanged = {
-            kept: new.storage_of_values.compute for kept, new in stand_ins.items() if isinstance(new, Deferred)
-        }
-        places = [
-            (module, name, weight)
-            for module in self.module.modules()
-            for name, weight in module.named_parameters(recurse=False, remove_duplicate=False)
-            if weight in stand_ins
-        ]
-        for module, name, weight in places:
-            setattr(module, name, stand_ins[weight])
+            wholes[weight.kept] = computed(whole) if weight in self._root.weights else whole
         for layer in self._layers:
             del layer.forward
+        self._is_ordinary = True
         try:
-            yield
-            for kept, new in stand_ins.items() if keeps_changes else ():
-                if not isinstance(new, Deferred) or new.storage_of_values.compute is not unchanged[kept]:
-                    local(kept).copy_(own_part(kept, computed(new.detach())))
+            with standing_in(self.module, wholes, keeps_changes=keeps_changes):
+                yield
         finally:
-            for module, name, weight in places:
-                setattr(module, name, weight)
             self._take_over_layers()
+            self._is_ordinary = False
+        self.gather_root()
 
     def _ask_for(self, number: int) -> Tensor:
         self._turns.wait_for(Request(Kind.WHOLE_WEIGHT, number))
@@ -285,6 +283,12 @@ def _nothing() -> None:
     pass
 
 
+def _followed_by_next(root: nn.Module, layers: list[nn.Module]) -> set[int]:
+    """Returns the indices of the layers whose successor in `layers` is also theirs in the model."""
+    neighbours = {pair for module in root.modules() if isinstance(module, nn.ModuleList) for pair in pairwise(module)}
+    return {index for index, pair in enumerate(pairwise(layers)) if pair in neighbours}
+
+
 def _if_deferred(weight: Tensor) -> Tensor | None:
     return computed(weight) if isinstance(weight, Deferred) else None
 
@@ -292,12 +296,3 @@ def _if_deferred(weight: Tensor) -> Tensor | None:
 def _handles_below(term: Tensor) -> set[Tensor]:
     """Returns the handles of the calls of layers on which a term depends."""
     return {handle for node in nodes_below(term) for handle in node.metadata.get(_HANDLES, ())}
-
-
-def _average(tensors: list[Tensor]) -> None:
-    """Replaces each tensor with its mean over all ranks, in one call."""
-    joined = torch.cat([tensor.flatten().float() for tensor in tensors])
-    dist.all_reduce(joined)
-    joined /= dist.get_world_size()
-    for tensor, mean in zip(tensors, joined.split([tensor.numel() for tensor in tensors]), strict=True):
-        tensor.copy_(mean.view_as(tensor))

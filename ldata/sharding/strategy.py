@@ -65,13 +65,13 @@ class ShardedStrategy(ModelParallelStrategy):
         Args:
             keeps_changes: Whether what is written to the weights lasts. Then every rank must write the same.
         """
-        if self.__model is None:
+        model = sharded_model_of(self.lightning_module) if self.lightning_module else None
+        if model is None:
             yield
             return
         self.wait_for_checkpoint()
-        with self.__model.as_ordinary_module(keeps_changes=keeps_changes), saving_in_pieces(self.__model.module):
+        with model.as_ordinary_module(keeps_changes=keeps_changes), saving_in_pieces(model.module):
             yield
-        self.__model.gather_root()
 
     def wait_for_checkpoint(self) -> None:
         """Waits until a checkpoint that is being written in the background is whole."""
@@ -206,6 +206,8 @@ class ShardedStrategy(ModelParallelStrategy):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         assert self.__writer is not None
+        if "://" in str(filepath):
+            raise UserError(f"A sharded checkpoint cannot go to a URL such as {filepath}. Give a shared folder.")
         self.__writer.write(checkpoint, Path(self.broadcast(filepath)), storage_options or Saving())
         self.__sharded.gather_root()
 

@@ -13,6 +13,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from ldata.common.errors import UserError
 
 
 class Weight:
@@ -28,11 +31,29 @@ class Weight:
         self.name = name
         self.kept: Any = self.current
         self.is_used = False
+        self._storages: dict[Tensor, StorageWeakRef] = {}  # of the shard, and of the whole
 
     @property
     def current(self) -> nn.Parameter:
         """What the module computes with now."""
         return getattr(self.module, self.name)
+
+    def check_keeps_its_storage(self) -> None:
+        """Refuses `weight.data = ...`, after which FSDP would go on with the values from before."""
+        weight = self.current
+        storage = StorageWeakRef(weight.untyped_storage())
+        if self._storages.setdefault(weight, storage) != storage:
+            raise UserError(
+                f"The `.data` of {type(self.module).__name__}.{self.name} has been assigned to, which trainer=fsdp "
+                "cannot follow. Change the weight in place, as with `weight.data.copy_(...)` or `lerp_`."
+            )
+
+    def keep_changes(self) -> None:
+        """Gives the shard what a user's code has done to the gathered weight, such as freezing or changing it."""
+        if self.current is not self.kept:
+            self.check_keeps_its_storage()
+            self.kept.requires_grad_(self.current.requires_grad)
+            local(self.kept).copy_(own_part(self.kept, self.current.detach()))
 
     def fill_gradient(self) -> None:
         """Gives it a gradient of zeros if it has none, since all ranks must add up the same tensors."""
@@ -75,7 +96,7 @@ class Unit(nn.Module):
         places = places_of(module, matrices)
         for matrix in matrices:
             matrix.data = matrix.data.contiguous()
-        with _without_new_hooks_after_loading(module):
+        with without_new_state_dict_hooks(module):
             fully_shard(
                 self,
                 mesh=mesh,
@@ -127,9 +148,15 @@ class Unit(nn.Module):
 
 
 @contextmanager
-def _without_new_hooks_after_loading(root: nn.Module) -> Iterator[None]:
-    """FSDP's would take any weight that is loaded for a new shard, and ldata loads into stand-ins for whole weights."""
-    hooks = [module._load_state_dict_post_hooks for module in root.modules()]  # noqa: SLF001
+def without_new_state_dict_hooks(root: nn.Module) -> Iterator[None]:
+    """Removes two hooks of FSDP's.
+
+    One shards the gathered weights whenever `state_dict` is called. The other takes any weight that is loaded for a new
+    shard, and ldata loads into stand-ins for whole weights.
+    """
+    hooks: list[Any] = []
+    for module in root.modules():
+        hooks += [module._state_dict_pre_hooks, module._load_state_dict_post_hooks]  # noqa: SLF001
     before = [set(of_module) for of_module in hooks]
     yield
     for of_module, earlier in zip(hooks, before, strict=True):

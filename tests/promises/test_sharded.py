@@ -1,11 +1,13 @@
 """`trainer=fsdp` on real ranks gives one process's result. test_ranks.py and test_kills.py have it for every recipe."""
 
+import copy
 from functools import partial
 
 import pytest
 import torch
 import transformers
 from pytorch_lightning import Callback
+from pytorch_lightning.callbacks import ModelCheckpoint
 from torch.distributed.tensor import DTensor
 
 import ldata
@@ -14,7 +16,7 @@ from ldata.modeling import load_weights
 from ldata.modeling.deferred import Deferred
 from tests.promises.conftest import RECIPES
 from tests.ranks import Job
-from tests.support import assert_same_export, exported_weights, final_weights, metrics_of
+from tests.support import assert_same_export, exported_weights, final_weights, metrics_of, quiet_trainer
 
 SMALL = [
     *["data/split=count", "data.split.validation=5", "data.split.test=3", "data.sampler.batch_size=5"],
@@ -176,6 +178,39 @@ class Classifier(ldata.RowObjective):
         torch.save(self.rare.state_dict(), folder / "rare.pt")
 
 
+class Distilling(Classifier):
+    """Its teacher is a moving average that validation skips, and it freezes and shrinks weights in mid-run."""
+
+    def __init__(self, name, data, **options):
+        super().__init__(name, data, **options)
+        self.teacher = copy.deepcopy(self.model).requires_grad_(False)
+
+    def measure(self, batch):
+        ours = self.model(batch["input_ids"], batch["attention_mask"]).logits
+        theirs = self.teacher(batch["input_ids"], batch["attention_mask"]).logits if self.training else 0
+        return {"loss": (ours - theirs - 1).square().mean(dim=1)}
+
+    def on_train_batch_start(self, batch, index):
+        self.model.get_input_embeddings().requires_grad_(self.global_step != 1)
+        self.move_teacher()
+
+    def on_train_batch_end(self, *arguments):
+        super().on_train_batch_end(*arguments)
+        self.move_teacher()
+        self.model.classifier.weight.data.mul_(0.5)
+        self.state_dict()
+
+    def move_teacher(self):
+        for own, of_student in zip(self.teacher.parameters(), self.model.parameters(), strict=True):
+            own.data.lerp_(of_student.data * 0.9, 0.5)
+
+
+class Assigning(Distilling):
+    def move_teacher(self):
+        matrix = self.teacher.bert.encoder.layer[0].output.dense.weight
+        matrix.data = matrix.data * 0.9
+
+
 class AllPassesFirst(Classifier):
     def loss_terms(self, batch):
         return list(super().loss_terms(batch))
@@ -189,9 +224,10 @@ class Adversarial(Classifier):
         return values
 
 
-@pytest.mark.parametrize("objective", ["Classifier", "AllPassesFirst"])
+@pytest.mark.parametrize("objective", ["Classifier", "Distilling", "AllPassesFirst"])
 def test_an_objective_of_a_users(objective, compare, settings_of):
     own = [f"model._target_={__name__}.{objective}", "optimizer.weight_decay=0.1", "data.sampler.batch_size=3"]
+    own += ["trainer.val_check_interval=1", "callbacks.checkpoint.every_n_steps=1"]
     compare(*settings_of("bert_corpus"), *own)
     torch.testing.assert_close(torch.load("sharded/export/rare.pt"), torch.load("one/export/rare.pt"))
 
@@ -201,6 +237,45 @@ def test_an_optimiser_that_cannot_take_shards_is_refused(sharded, settings_of):
     assert "Adafactor cannot update sharded weights" in sharded(*named, status=2)
 
 
-def test_a_gradient_through_the_layers_that_is_taken_by_hand_is_refused(sharded, settings_of):
-    output = sharded(*settings_of("bert_corpus"), f"model._target_={__name__}.Adversarial", status=2)
-    assert "only the terms of loss_terms" in output
+@pytest.mark.parametrize(("objective", "message"), [("Adversarial", "only the terms"), ("Assigning", "in place")])
+def test_what_sharding_cannot_follow_is_refused(objective, message, sharded, settings_of):
+    assert message in sharded(*settings_of("bert_corpus"), f"model._target_={__name__}.{objective}", status=2)
+
+
+def with_own_trainers(settings):
+    """Runs on each rank."""
+    data = ldata.from_config("instruct", settings)
+    name = data.tokenizer.name
+
+    def trainer(**options):
+        return quiet_trainer(strategy=ldata.ShardedStrategy(), devices=2, val_check_interval=1, **options)
+
+    best = ModelCheckpoint("own", "best", monitor="val/loss", mode="max")  # which is the first
+    first = trainer(max_steps=2, callbacks=[best])
+    with first.init_module():
+        objective = ldata.InstructObjective(
+            name, data, lora=ldata.LoRA(), lr=0.05, optimizer=ldata.AdamW(0, "constant")
+        )
+    first.fit(objective, data)
+    [last] = first.validate(objective, data, verbose=False)
+    [restored] = first.validate(objective, data, ckpt_path="best", verbose=False)
+    assert restored["val/loss"] == pytest.approx(float(best.best_model_score), abs=1e-5)
+    with pytest.raises(ldata.UserError, match="whole_model"):
+        objective.export("export")
+    with pytest.raises(ldata.UserError, match="would replace the folder"):
+        first.save_checkpoint("data")
+
+    second = trainer(max_steps=2)
+    second.fit(objective, data, ckpt_path="own/best.ckpt")
+    assert second.validate(objective, data, verbose=False) == [pytest.approx(last, rel=1e-5)]
+
+    replicated = quiet_trainer(strategy="ddp", devices=2, plugins=[ldata.DirectCheckpointIO()])
+    whole = ldata.InstructObjective(name, data, lora=ldata.LoRA())
+    assert replicated.validate(whole, data, "own/best.ckpt", verbose=False) == [pytest.approx(restored, rel=1e-5)]
+
+
+def test_trainers_of_a_users(settings_of, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = [setting for setting in settings_of("instruct") if setting.startswith(("data", "model.name"))]
+    with Job(with_own_trainers, [settings] * 2, tmp_path / "log") as job:
+        assert job.statuses() == [0, 0], (tmp_path / "log").read_text()

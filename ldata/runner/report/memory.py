@@ -22,6 +22,7 @@ from ldata.modeling.probes import MODEL_ERRORS
 from ldata.modeling.vocabulary_loss import buffer_bytes
 from ldata.objectives.by_token import TokenObjective
 from ldata.objectives.sizing import SetUp, measure_activations
+from ldata.objectives.strategies import check_can_be_sharded
 from ldata.runner.config import build
 from ldata.sharding.strategy import count_shards
 
@@ -75,12 +76,16 @@ def _set_up_of(config: DictConfig, device: torch.device) -> SetUp:
         devices = max(torch.cuda.device_count(), 1)
     nodes = trainer.get("num_nodes", 1)
     shards = OmegaConf.select(trainer, "strategy.shards") if OmegaConf.is_dict(trainer.get("strategy")) else None
+    lora = build(config, "model.lora") if OmegaConf.is_dict(config.model.get("lora")) else None
+    optimizer = build(config, "optimizer")
+    if shards is not None:
+        check_can_be_sharded(lora, optimizer)
     return SetUp(
         precision=trainer.get("precision") or ("32-true" if device.type == "cpu" else "bf16-mixed"),
         ranks=devices * nodes,
         shards=None if shards is None else count_shards(shards, devices, nodes),
-        lora=build(config, "model.lora") if OmegaConf.is_dict(config.model.get("lora")) else None,
-        optimizer_states=hooks_of(build(config, "optimizer")).states_per_weight(),
+        lora=lora,
+        optimizer_states=hooks_of(optimizer).states_per_weight(),
         recomputes=bool(config.model.get("gradient_checkpointing")),
         compiles=bool(config.model.get("compile")),
     )
