@@ -81,12 +81,8 @@ class SetUp:
         if not self.shards:
             return memory.fixed_bytes(model, states, is_ddp=self.ranks > 1, loss_buffers=loss_buffers)
         parts = memory.sharded_bytes(model, states, shards=self.shards, loss_buffers=loss_buffers)
-        if device.type == "cpu":
-            parts |= {
-                "a checkpoint's copy of the weights": parts["gradients"],
-                "Python and its libraries": _PROCESS_BYTES,
-            }
-        return parts
+        # On a CPU, a checkpoint's copy of the weights takes the place of the gradients, which are gone by then.
+        return parts | {"Python and its libraries": _PROCESS_BYTES if device.type == "cpu" else 0}
 
     def ways_to_save_memory(self) -> str:
         """Names the settings that would lower the memory, and that are not in use yet."""
