@@ -17,6 +17,7 @@ from ldata.modeling.deferred import Deferred
 from tests.promises.conftest import RECIPES
 from tests.ranks import Job
 from tests.support import assert_same_export, exported_weights, final_weights, metrics_of, quiet_trainer
+from tests.test_docs import FILES
 
 SMALL = [
     *["data/split=count", "data.split.validation=5", "data.split.test=3", "data.sampler.batch_size=5"],
@@ -279,3 +280,19 @@ def test_trainers_of_a_users(settings_of, tmp_path, monkeypatch):
     settings = [setting for setting in settings_of("instruct") if setting.startswith(("data", "model.name"))]
     with Job(with_own_trainers, [settings] * 2, tmp_path / "log") as job:
         assert job.statuses() == [0, 0], (tmp_path / "log").read_text()
+
+
+def run_the_docs_sample(settings):
+    names = {}
+    exec(FILES["train_sharded.py"], names)
+    data = ldata.from_config("instruct", settings)
+    names["train"](data.tokenizer.name, data)
+
+
+def test_the_docs_sample_exports_a_trained_model(settings_of, tmp_path, tiny_model, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = [setting for setting in settings_of("instruct") if setting.startswith(("data", "model.name"))]
+    with Job(run_the_docs_sample, [settings], tmp_path / "log") as job:
+        assert job.statuses() == [0], (tmp_path / "log").read_text()
+    trained, base = exported_weights("export"), exported_weights(tiny_model("chat", head=True, layers=2))
+    assert not any(torch.equal(trained[name], weight) for name, weight in base.items())
