@@ -14,6 +14,7 @@ resume: null  # auto (output_dir's last checkpoint, if there is one) or a checkp
 init_from: null  # a checkpoint whose weights start a new run
 monitor: null  # a validation metric, such as val/ndcg@10: the weights with its best value are kept and exported
 patience: null  # stop after this many validations without a better monitor
+push_to_hub: null  # a repository such as my-lab/my-model, which gets the export; a new one is private
 tf32: true  # lets a GPU run float32 matrix products on its tensor cores, with 10 bits of mantissa
 input_path: null  # for ldata.evaluate: a folder of sample files to score, in place of a model
 

@@ -62,6 +62,7 @@ from .recipes.summarize.sample_files import write_samples as write_samples
 from .runner.checkpoints import LastCheckpoint as LastCheckpoint
 from .runner.config import from_config as from_config
 from .runner.preemption import Preemption as Preemption
+from .runner.progress import ProgressBar as ProgressBar
 from .runner.saving import DirectCheckpointIO as DirectCheckpointIO
 from .sampling.packing import Packs as Packs
 from .sampling.packing import pack_as_stream as pack_as_stream

@@ -6,4 +6,4 @@ checkpoint:
   keep_last: null  # and so are the newest so many checkpoints
   in_background: true  # under trainer=fsdp, training goes on while a checkpoint is written
 progress:
-  _target_: pytorch_lightning.callbacks.TQDMProgressBar
+  _target_: ldata.ProgressBar

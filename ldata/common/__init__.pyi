@@ -13,6 +13,7 @@ from .files import digest_of as digest_of
 from .files import local_folder as local_folder
 from .files import open_whole as open_whole
 from .files import write_json as write_json
+from .progress import progress_bar as progress_bar
 from .ragged import Array as Array
 from .ragged import blocks as blocks
 from .ragged import spans as spans

@@ -33,6 +33,7 @@ from ldata.runner.hints import nearest
 from ldata.runner.preemption import Preemption
 from ldata.runner.saving import DirectCheckpointIO
 from ldata.runner.throughput import Throughput
+from ldata.runner.trackers import Tracking, build_loggers
 
 _ROOT_KEYS = {
     "seed",
@@ -42,6 +43,7 @@ _ROOT_KEYS = {
     "input_path",
     "monitor",
     "patience",
+    "push_to_hub",
     "tf32",
     "mine",
     "data",
@@ -181,10 +183,9 @@ def _fill_in_run_length(settings: DictConfig) -> None:
 
 def _build_trainer(config: DictConfig, metrics: Callback) -> Trainer:
     callbacks = _configured_callbacks(config)
-    loggers = _build_entries(config, "logger")
-    trainer = _checked_trainer(
-        config, callbacks=[*callbacks, metrics, Throughput(), Preemption()], logger=loggers or False
-    )
+    loggers = build_loggers(config)
+    callbacks += [metrics, Throughput(), Tracking(config, loggers), Preemption()]
+    trainer = _checked_trainer(config, callbacks=callbacks, logger=list(loggers.values()) or False)
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = DirectCheckpointIO(trainer.strategy.root_device)
     hardware.keep_weights_on_device(trainer)
@@ -193,7 +194,7 @@ def _build_trainer(config: DictConfig, metrics: Callback) -> Trainer:
 
 def _configured_callbacks(config: DictConfig) -> list[Callback]:
     """Returns the callbacks that the config asks for, without those of a kind that the trainer has switched off."""
-    callbacks = _build_entries(config, "callbacks")
+    callbacks = [build(config, f"callbacks.{name}") for name, entry in config.callbacks.items() if entry]
     if config.monitor is not None:  # first, so that the last checkpoint holds what it has found
         callbacks.insert(0, BestCheckpoint(Path(config.output_dir), config.monitor, config.patience))
     elif config.patience is not None:
@@ -202,10 +203,6 @@ def _configured_callbacks(config: DictConfig) -> list[Callback]:
         if not config.trainer.get(switch, True):
             callbacks = [callback for callback in callbacks if not isinstance(callback, kind)]
     return callbacks
-
-
-def _build_entries(config: DictConfig, group: str) -> list[Any]:
-    return [build(config, f"{group}.{name}") for name, entry in config[group].items() if entry]
 
 
 def _checked_trainer(config: DictConfig, **arguments: Any) -> Trainer:

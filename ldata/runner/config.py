@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 # The keys that a user may set whether or not the config has them already.
 _OPEN_KEY = re.compile(
-    r"\+{0,2}((?:trainer|optimizer\.options|data\.source\.(?:columns|storage_options|files)|data\.(?:tasks|eval))\.[^=]+"
+    r"\+{0,2}((?:trainer|logger\.(?:wandb|mlflow)|optimizer\.options|data\.source\.(?:columns|storage_options|files)|data\.(?:tasks|eval))\.[^=]+"
     r"|model\.(?:dropout|micro_batch_tokens|gradient_checkpointing|compile|unpadded)"
     r"|model\.lora\.(?:tokens|base)"  # the configs that earlier runs have saved lack them
     r"|(?:model|data\.tokenizer)\.(?:revision|trust_remote_code|from_pretrained(?:\.[^=]+)?)"

@@ -21,6 +21,7 @@ from ldata.common.hooks import hooks_of
 from ldata.objectives.base import Objective
 from ldata.runner.checkpoints import kept_checkpoints, last_checkpoint
 from ldata.runner.credentials import without_credentials
+from ldata.runner.publishing import write_card
 
 # Matches val/loss and test/rouge/rouge1, but not the metric of a single task, whose name has a further part.
 _HEADLINE = re.compile(r"\w+/(rouge/|with_examples/)?[^/]+")
@@ -102,21 +103,22 @@ def check_export(output_dir: Path, objective: Objective, trainer: Trainer) -> No
         warn(f"The export takes about {needed / 1e9:.1f} GB, and {output_dir} has {free / 1e9:.1f} GB free. Make room.")
 
 
-def write_export(output_dir: Path, objective: Objective) -> None:
-    """Exports the model to the folder `export`, which is whole or absent at every moment."""
+def write_export(output_dir: Path, objective: Objective, config: DictConfig) -> None:
+    """Exports the model with its card to the folder `export`, which is whole or absent at every moment."""
     folder = output_dir / "export"
     draft = output_dir / _DRAFT
     old = output_dir / ".export.old"
     for left_over in (draft, old):
         shutil.rmtree(left_over, ignore_errors=True)
     with atomic_write(folder, draft, keep_as=old, discard_on=()):
-        _export_to_draft(objective, draft, folder)
+        _export_to_draft(objective, config, draft, folder)
     shutil.rmtree(old, ignore_errors=True)
 
 
-def _export_to_draft(objective: Objective, draft: Path, folder: Path) -> None:
+def _export_to_draft(objective: Objective, config: DictConfig, draft: Path, folder: Path) -> None:
     try:
         objective.export(draft)
+        write_card(draft, config)
         flush_to_disk(draft)
     except Exception as error:
         shutil.rmtree(draft, ignore_errors=True)

@@ -17,7 +17,7 @@ from ldata.modeling.devices import tf32
 from ldata.modeling.saving import saving_in_pieces
 from ldata.objectives.base import Objective
 from ldata.objectives.sizing import ways_to_save_memory
-from ldata.runner import cluster, hardware, outputs
+from ldata.runner import cluster, hardware, outputs, publishing
 from ldata.runner.assembly import (
     assemble,
     build_objective,
@@ -34,6 +34,7 @@ from ldata.runner.preemption import ctrl_c_ending_the_process
 from ldata.runner.report.summary import log_origins, print_summary
 from ldata.runner.saving import check_finite
 from ldata.runner.throughput import Throughput
+from ldata.runner.trackers import tracking
 from ldata.runner.watchdog import ending_together
 from ldata.sharding.strategy import ShardedStrategy, whole_model
 
@@ -52,6 +53,8 @@ def evaluate(config: DictConfig) -> None:
     """Measures a model on the held-out rows, and writes the results to `output_dir`."""
     if config.resume is not None:
         raise UserError("resume is for training. To evaluate a checkpoint, pass it as init_from.")
+    if config.get("push_to_hub"):
+        raise UserError("push_to_hub uploads an export, and ldata.evaluate makes none. Use ldata.export.")
     config.logger = {}
     config.callbacks = {}
     config.monitor = None
@@ -74,8 +77,9 @@ def export(config: DictConfig) -> None:
         objective = build_objective(config, data, defers_layers=is_sharded)
         start_from(config, objective)
         with saving_in_pieces(objective) if is_sharded else nullcontext():
-            outputs.write_export(output_dir, objective)
+            outputs.write_export(output_dir, objective, config)
     log.info("The model is in %s", output_dir / "export")
+    publishing.push(output_dir / "export", config)
 
 
 @contextmanager
@@ -87,6 +91,7 @@ def _running(config: DictConfig) -> Iterator[tuple[Path, DataModule, outputs.Met
         with (
             outputs.claimed(output_dir, is_first_rank=trainer.is_global_zero),
             blaming_damage(data),
+            tracking(trainer),
             full_disk_errors(f"Make room for {output_dir}. Training goes on from its checkpoint with resume=auto."),
         ):
             yield output_dir, data, metrics, trainer
@@ -115,10 +120,14 @@ def _train(config: DictConfig, output_dir: Path, data: DataModule, metrics: outp
         log.info("%s", hardware.describe(trainer, objective, data.num_workers))
         outputs.write_config(output_dir, config)
         outputs.check_export(output_dir, objective, trainer)
+        publishing.open_repository(config)
 
     with ctrl_c_ending_the_process():
         _fit(trainer, objective, data, checkpoint)
-        _export_and_measure(trainer, objective, data, metrics, output_dir)
+        _export_and_measure(config, trainer, objective, data, metrics)
+    if trainer.is_global_zero:
+        publishing.write_card(output_dir / "export", config, data.report(), output_dir / "metrics.json")
+        publishing.push(output_dir / "export", config)
 
 
 def _objective_for(trainer: Trainer, config: DictConfig, data: DataModule) -> Objective:
@@ -195,13 +204,14 @@ def _set_up(data: DataModule, stage: str) -> None:
 
 
 def _export_and_measure(
-    trainer: Trainer, objective: Objective, data: DataModule, metrics: outputs.Metrics, output_dir: Path
+    config: DictConfig, trainer: Trainer, objective: Objective, data: DataModule, metrics: outputs.Metrics
 ) -> None:
+    output_dir = Path(config.output_dir)
     check_finite(trainer)
     step = _restore_best(trainer, objective, data, metrics)
     with whole_model(trainer.strategy):
         if trainer.is_global_zero:
-            outputs.write_export(output_dir, objective)
+            outputs.write_export(output_dir, objective, config)
     _measure(trainer, objective, data, metrics, output_dir)
     which_model = "The model" if step == trainer.global_step else f"The best model, that of step {step},"
     [throughput] = [callback for callback in getattr(trainer, "callbacks", ()) if isinstance(callback, Throughput)]

@@ -9,11 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from tqdm import tqdm
-
 from ldata.common.cache_layout import download_folder
 from ldata.common.errors import UserError
 from ldata.common.files import open_whole
+from ldata.common.progress import progress_bar
 from ldata.common.urls import Url, redact_location
 from ldata.sources.remote import Remote, RemoteObject
 
@@ -99,7 +98,7 @@ class Storage:
         if stale:
             total = sum(item.size or 0 for item in stale) or None
             with (
-                tqdm(desc="Downloading", total=total, unit="B", unit_scale=True) as bar,
+                progress_bar(desc="Downloading", total=total, unit="B", unit_scale=True) as bar,
                 ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool,
             ):
                 list(pool.map(lambda item: item.download(bar.update), stale))

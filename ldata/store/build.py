@@ -8,13 +8,12 @@ from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
-from tqdm import tqdm
-
 from ldata.common import cache_layout
 from ldata.common.cache_layout import PARTS
 from ldata.common.errors import UserError
 from ldata.common.files import digest_of, remove_old_drafts, write_json
 from ldata.common.launch import Launch
+from ldata.common.progress import progress_bar
 from ldata.sources.columns import check_mapped_columns
 from ldata.sources.inputs import PART_BYTES, Advance, Input, Part
 from ldata.sources.source import Listing
@@ -138,12 +137,12 @@ class _Build:
         launch = Launch.detect()
         process_count = processes.count(self.recipe.num_proc, expected_parts, launch.local_world_size)
         self.recipe.tokenizer.encode([])  # sets it up, so that the processes need not each do so
-        with tqdm(
+        with progress_bar(
             desc="Waiting for other processes" if wait else "Preparing",
             total=None if is_compressed else total_bytes,
             unit="B",
             unit_scale=True,
-            disable=launch.rank > 0,
+            is_first_rank=launch.rank == 0,
         ) as bar:
             jobs = self._jobs(ordered_inputs, bar.update)
             with closing(processes.in_order(work, jobs, process_count, bar.update)) as results:

@@ -5,10 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from tqdm import tqdm
 
 from ldata import BasePlan, Prepared, Ragged, Replicas
-from ldata.common import Array, derive_key, spans
+from ldata.common import Array, derive_key, progress_bar, spans
 from ldata.recipes.embed_same_task.clustering.sampler import ClusteredSampler, rows_in_cluster
 from ldata.recipes.embed_same_task.clustering.splitting import balanced_clusters
 from ldata.recipes.embed_same_task.tasks import EmbedKind, kind_of
@@ -36,7 +35,9 @@ def group_epoch(
     batches = Ragged.from_arrays([plan.row_ids(epoch, step) for step in range(len(plan))], np.int64)
     windows = list(_windows(batches, plan, prepared, sampler.window))
     total = sum(int(batches.lengths[steps].sum()) for _, steps in windows)
-    with tqdm(desc=f"Clustering epoch {epoch}", total=total, unit="row", disable=replicas.index > 0) as bar:
+    with progress_bar(
+        desc=f"Clustering epoch {epoch}", total=total, unit="row", is_first_rank=replicas.index == 0
+    ) as bar:
         for kind, steps in windows:
             places = spans(batches.starts[steps], batches.lengths[steps])
             row_ids = batches.values[places]

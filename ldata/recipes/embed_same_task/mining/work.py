@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from tqdm import tqdm
-
 from ldata import Replicas, UserError
+from ldata.common import progress_bar
 from ldata.store import DerivedCache
 
 log = logging.getLogger(__name__)
@@ -74,7 +73,7 @@ class Work:
 
     def progress(self, items: Iterable[Item], description: str, total: int) -> Iterable[Item]:
         """Returns the items, with a progress bar on the first rank."""
-        return tqdm(items, desc=description, total=total, unit="piece", disable=self.replicas.index > 0)
+        return progress_bar(items, desc=description, total=total, unit="piece", is_first_rank=self.replicas.index == 0)
 
     def wait_for_all(self) -> None:
         """Returns once all ranks have called it."""
