@@ -1,7 +1,8 @@
 _target_: ldata.SGD
 warmup: 0.1  # steps, or below 1 a share of all steps
-schedule: linear  # linear, cosine, constant or plateau
-patience: 10  # these two are for plateau
-min_lr: 0.0
+schedule: linear  # linear, cosine, constant, wsd or plateau
+cooldown: 0.0  # for wsd: the last steps, or below 1 a share of all steps
+patience: 10  # for plateau
+min_lr: 0.0  # for cosine, wsd and plateau
 weight_decay: 0.0
 momentum: 0.0

@@ -5,13 +5,14 @@ import time
 import warnings
 from collections.abc import Iterator
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
 from pytorch_lightning import Trainer
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, get_worker_info
 
-from ldata.common import resume
+from ldata.common import ranks, resume
 from ldata.common.errors import DataWarning
 from ldata.common.hooks import hooks_of
 from ldata.common.replicas import Replicas
@@ -34,12 +35,18 @@ class Batches(Dataset):
         self.split = split
         self.replicas = replicas
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A spawned worker is in no process group.
+        if self.replicas is None and ranks.are_joined():
+            return vars(self) | {"replicas": Replicas.of_ranks()}
+        return vars(self)
+
     def __len__(self) -> int:
         return self.module.steps_per_epoch(self.split)
 
     def __getitem__(self, index: tuple[int, int] | int) -> Any:
         epoch, step = (0, index) if isinstance(index, int) else index  # `overfit_batches` sends plain numbers
-        replicas = self.replicas or Replicas()
+        replicas = self.replicas or Replicas.of_ranks()  # in a loader that another library has made around this
         return self.module.batch_at(step, epoch=epoch, split=self.split, rank=replicas.index, world_size=replicas.count)
 
 
@@ -133,6 +140,7 @@ class Loader(DataLoader):
     dataset: Batches
     seconds_waited = 0.0
     _has_checked_workers = False
+    _is_accelerate_prepared = True  # its batches are a rank's share already, and accelerate would divide them again
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         # A generator, so nothing happens before the first batch is asked for. Lightning can call `iter` before it
@@ -168,6 +176,22 @@ class Loader(DataLoader):
     def _running_replicas(self) -> Replicas:
         trainer = self.dataset.module.trainer
         return Replicas.of_ranks() if trainer is None else Replicas.of_trainer(trainer)
+
+
+class OwnLoopLoader(Loader):
+    """The training loader outside Lightning's `Trainer`, in the form that accelerate and transformers expect.
+
+    They resume by making a new loader around a `batch_sampler`, so this one has batches of one step.
+    """
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        vars(self.batch_sampler)["set_epoch"] = self.set_epoch  # where transformers looks for it after resuming
+
+    def set_epoch(self, epoch: int) -> None:
+        """Chooses the epoch of the next pass."""
+        if isinstance(self.sampler, Steps):
+            self.sampler.set_epoch(epoch)
 
 
 class TrainerLoader(Loader):
@@ -207,7 +231,8 @@ def make_loader(
     if split != "train":
         return Loader(batches, sampler=Steps(len(batches)), **options)
     if not is_fitting or start_step is not None:
-        return Loader(batches, sampler=OwnLoopSteps(len(batches), start_step or 0), **options)
+        options |= {"batch_size": 1, "collate_fn": itemgetter(0)}
+        return OwnLoopLoader(batches, sampler=OwnLoopSteps(len(batches), start_step or 0), **options)
     return TrainerLoader(batches, sampler=TrainerSteps(len(batches), trainer), **options)
 
 

@@ -35,6 +35,7 @@ from ldata.modeling.token_rows import center_new_head_rows
 from ldata.objectives import saved_rows
 from ldata.objectives.export_trial import try_export
 from ldata.objectives.optimizers import AdamW, NamedOptimizer, Optimizer
+from ldata.objectives.schedules import WarmStableDecay
 from ldata.objectives.sizing import MemorySpec, size_micro_batches
 from ldata.objectives.strategies import (
     allow_unused_weights,
@@ -129,6 +130,8 @@ class Objective(LightningModule, ABC):
         self.__frozen_digest: str | None = None
         self.__memory: MemoryEstimate | None = None
         self.__rows_seen = RowsSeen()
+        self.__turns: WarmStableDecay | None = None
+        self.__resumed_turns: tuple[WarmStableDecay, int] | None = None  # a checkpoint's, and its steps
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -351,7 +354,12 @@ class Objective(LightningModule, ABC):
     def configure_optimizers(self) -> Any:
         if (sharded := sharded_model_of(self)) and isinstance(self.optimizer, NamedOptimizer):
             check_takes_shards(partial(hooks_of(self.optimizer).make_optimizer, lr=self.lr), sharded.mesh)
-        optimizer, scheduler = self.optimizer.build(self, self.lr, self.trainer.estimated_stepping_batches)
+        steps = self.trainer.estimated_stepping_batches
+        optimizer, scheduler = self.optimizer.build(self, self.lr, steps)
+        if self.optimizer.schedule == "wsd":
+            self.__turns = WarmStableDecay.of(self.optimizer.warmup, self.optimizer.cooldown, int(steps))
+            if self.__resumed_turns:
+                self.__turns.check_has_past_of(*self.__resumed_turns)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def on_fit_start(self) -> None:
@@ -446,6 +454,7 @@ class Objective(LightningModule, ABC):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         record = resume.record(self.run_settings())
         checkpoint[resume.OBJECTIVE_KEY] = record | {
+            "wsd": self.__turns and list(self.__turns),
             "rows_seen": self.__rows_seen.for_checkpoint(),
             saved_rows.IDS_KEY: saved_rows.ids_by_weight(self),
         }
@@ -460,6 +469,8 @@ class Objective(LightningModule, ABC):
         if trainer is not None and trainer.state.fn == "fit" and resume.OBJECTIVE_KEY in checkpoint:
             check_same_objective(checkpoint, self)
             self.__rows_seen = RowsSeen(checkpoint[resume.OBJECTIVE_KEY].get("rows_seen"))
+            if turns := checkpoint[resume.OBJECTIVE_KEY].get("wsd"):
+                self.__resumed_turns = WarmStableDecay(*turns), checkpoint["global_step"]
         sharded = sharded_model_of(self)
         with sharded.as_ordinary_module(keeps_changes=False) if sharded else nullcontext():
             checkpoint["state_dict"] = weights_of(checkpoint, self)

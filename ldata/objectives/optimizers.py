@@ -1,10 +1,10 @@
 """Describes optimisers, each with a warm-up and a schedule for its learning rate."""
 
-import math
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,45 +13,11 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from ldata.common.errors import UserError, check_choice, check_int, check_number, first_line
 from ldata.common.hooks import hook, hooks_of
+from ldata.common.resume import MAY_CHANGE
+from ldata.objectives.schedules import Plateau, WarmStableDecay, as_steps
 
-# The name of each schedule in transformers. "plateau" is `_Plateau` instead.
-_SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant_with_warmup", "plateau": None}
-_PLATEAU_THRESHOLD = 1e-4  # the share by which a loss must fall to count as better
-
-
-@dataclass
-class _Plateau:
-    """Gives the factor on the learning rate at a step, for the schedule "plateau".
-
-    `LambdaLR` keeps its fields in checkpoints.
-
-    Attributes:
-        warmup: The steps over which the rate rises from 0.
-        lowest: The factor does not fall below this.
-        best: The lowest validation loss so far.
-        waited: The validations since the loss last improved or the factor last fell.
-    """
-
-    warmup: int
-    lowest: float
-    factor: float = 1.0
-    best: float = math.inf
-    waited: int = 0
-
-    def __call__(self, step: int) -> float:
-        warmed_up = step / self.warmup if step < self.warmup else 1
-        return self.factor * warmed_up
-
-    def observe(self, loss: float, patience: int) -> None:
-        """Takes note of a validation loss, and lowers the factor tenfold once `patience` is used up."""
-        self.waited += 1
-        if loss < self.best * (1 - _PLATEAU_THRESHOLD):
-            self.best = loss
-            self.waited = 0
-        elif self.waited > patience:
-            lowered = max(self.factor / 10, self.lowest)
-            self.factor = min(lowered, self.factor)  # a `min_lr` above the rate must not raise it
-            self.waited = 0
+_SCHEDULES = ("linear", "cosine", "constant", "wsd", "plateau")
+_SCHEDULES_OF_OPTION = {"patience": ["plateau"], "min_lr": ["plateau", "cosine", "wsd"], "cooldown": ["wsd"]}
 
 
 @dataclass(frozen=True)
@@ -60,11 +26,14 @@ class Optimizer(ABC):
 
     Args:
         warmup: Steps over which the rate rises from 0; below 1, that share of all steps.
-        schedule: After warm-up the rate stays "constant", or falls to 0 on a "linear" or "cosine" path. On
-            "plateau" it falls tenfold whenever the validation loss has stopped improving.
+        schedule: After warm-up the rate stays "constant", or falls to 0 on a "linear" or "cosine" path. On "wsd" it
+            stays until the `cooldown`. On "plateau" it falls tenfold whenever the validation loss has stopped
+            improving.
         weight_decay: Not applied to biases and normalisation weights.
         patience: For "plateau", the validations without a better loss that are put up with.
-        min_lr: For "plateau", the lowest rate.
+        min_lr: For "cosine", "wsd" and "plateau", the lowest rate.
+        cooldown: For "wsd", the last steps, over which the rate falls linearly; below 1, that share of all steps. A
+            resumed run may change it and the run's length, as long as the steps so far keep their rates.
     """
 
     warmup: float = 0.1
@@ -72,6 +41,7 @@ class Optimizer(ABC):
     weight_decay: float = 0.0
     patience: int = field(default=10, kw_only=True)
     min_lr: float = field(default=0.0, kw_only=True)
+    cooldown: float = field(default=0.0, kw_only=True, metadata=MAY_CHANGE)
 
     def __post_init__(self) -> None:
         check_number("optimizer.warmup", self.warmup)
@@ -79,9 +49,10 @@ class Optimizer(ABC):
         check_choice("optimizer.schedule", self.schedule, _SCHEDULES)
         check_int("optimizer.patience", self.patience, 0)
         check_number("optimizer.min_lr", self.min_lr)
-        has_plateau_options = self.patience != Optimizer.patience or self.min_lr != Optimizer.min_lr
-        if has_plateau_options and self.schedule != "plateau":
-            raise UserError("optimizer.patience and optimizer.min_lr need optimizer.schedule=plateau. Set that too.")
+        check_number("optimizer.cooldown", self.cooldown)
+        for option, schedules in _SCHEDULES_OF_OPTION.items():
+            if getattr(self, option) != getattr(Optimizer, option) and self.schedule not in schedules:
+                raise UserError(f"optimizer.{option} needs optimizer.schedule={' or '.join(schedules)}. Set that too.")
 
     def build(self, model: torch.nn.Module, lr: float, steps: float) -> tuple[torch.optim.Optimizer, LambdaLR]:
         """Returns torch's optimiser for the model's trainable weights, and its scheduler.
@@ -107,12 +78,20 @@ class Optimizer(ABC):
             {"params": biases_and_norms, "weight_decay": 0.0},
         ]
         optimizer = hooks_of(self).make_optimizer(groups, lr)
-        warmup_steps = int(self.warmup * steps if self.warmup < 1 else self.warmup)
-        name_in_transformers = _SCHEDULES[self.schedule]
-        if name_in_transformers:
-            return optimizer, get_scheduler(name_in_transformers, optimizer, warmup_steps, int(steps))
+        warmup_steps = as_steps(self.warmup, steps)
         lowest_factor = self.min_lr / lr if lr else 0
-        return optimizer, LambdaLR(optimizer, _Plateau(warmup_steps, lowest_factor))
+        if self.schedule == "plateau":
+            return optimizer, LambdaLR(optimizer, Plateau(warmup_steps, lowest_factor))
+        if lowest_factor > 1:
+            raise UserError(f"optimizer.min_lr={self.min_lr} is above model.lr={lr}. Lower it.")
+        if self.schedule == "wsd":
+            turns = WarmStableDecay.of(self.warmup, self.cooldown, int(steps))
+            return optimizer, LambdaLR(optimizer, partial(turns.factor, lowest=lowest_factor))
+        if self.min_lr:
+            floor = {"min_lr_rate": lowest_factor}
+            return optimizer, get_scheduler("cosine_with_min_lr", optimizer, warmup_steps, int(steps), floor)
+        name_in_transformers = "constant_with_warmup" if self.schedule == "constant" else self.schedule
+        return optimizer, get_scheduler(name_in_transformers, optimizer, warmup_steps, int(steps))
 
     def observe(self, scheduler: Any, validation_loss: float) -> None:
         """Tells the scheduler that `build` made about a validation loss. Only "plateau" makes use of it."""

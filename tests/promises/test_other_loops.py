@@ -82,3 +82,12 @@ def test_a_spawned_worker_gives_the_same_batches(toy):
     loader = toy(num_workers=1).train_dataloader(start_step=2)
     loader.multiprocessing_context = multiprocessing.get_context("spawn")
     assert list(map(contents, loader)) == list(map(contents, epoch_of(toy())[2:]))
+
+
+def test_a_loader_that_is_made_before_the_trainer_can_be_remade_by_it(toy):
+    model = Model()
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": False, "accelerator": "cpu"}
+    lightning.Trainer(max_epochs=2, overfit_batches=1, limit_val_batches=0, **quiet).fit(
+        model, toy().train_dataloader()
+    )
+    assert model.trained == 2 * toy().batch_at(0)["row_ids"].tolist()
