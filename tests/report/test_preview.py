@@ -204,7 +204,9 @@ def test_a_finished_run_gives_the_batch_of_a_logged_step_and_its_checkpoint_a_mo
     checkpoint = "init_from=run/checkpoints/last.ckpt"
     assert command(checkpoint, "output_dir=later", main=export.main, run_from="init_from")[0] == 0
     for file in Path("run/export").iterdir():
-        assert Path("later/export", file.name).read_bytes() == file.read_bytes()
+        if file.name != "README.md":  # only the run's own card has its rows and metrics
+            assert Path("later/export", file.name).read_bytes() == file.read_bytes()
+    assert "lr: 0.01" in Path("later/export/README.md").read_text()
     assert "would overwrite" in command(checkpoint, "output_dir=run", main=export.main, run_from="init_from")[1]
     assert command(checkpoint, "output_dir=scores", main=evaluate.main, run_from="init_from")[0] == 0
     assert metrics_of("scores")["val/loss"] == metrics_of("run")["val/loss"]

@@ -8,7 +8,7 @@ import torch
 from pytorch_lightning import Callback
 
 import ldata
-from ldata.objectives import optimizers
+from ldata.objectives import schedules
 from tests.promises.stock import Recorder
 from tests.support import final_weights, metrics_of, quiet_trainer, toy_module, toy_rows, write_rows
 
@@ -78,7 +78,7 @@ def test_a_run_that_is_stopped_again_and_again_loses_and_repeats_no_step_and_no_
 def test_the_runner_ends_with_the_same_bits_and_schedule_after_a_signal(train, tmp_path, monkeypatch, stop):
     settings = ["trainer.max_epochs=2", "trainer.val_check_interval=1", "monitor=val/loss", "optimizer.warmup=0"]
     settings += ["optimizer.schedule=plateau", "optimizer.patience=0", "model.lr=0.3"]
-    monkeypatch.setattr(optimizers, "_PLATEAU_THRESHOLD", 1)  # so that each validation lowers the rate
+    monkeypatch.setattr(schedules, "_PLATEAU_THRESHOLD", 1)  # so that each validation lowers the rate
     train(*settings, "output_dir=whole")
     with monkeypatch.context() as patch:
         patch.setattr(signal, "signal", lambda number, handler: handlers.update({number: handler}) or signal.SIG_DFL)

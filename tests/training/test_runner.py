@@ -24,7 +24,7 @@ def test_the_sample_trains_and_leaves_a_whole_run(tiny_model, tmp_path):
     result = run_python("-m", "ldata.train", *overrides)
     assert "Preparing" in result.stderr
     assert "warning" not in result.stderr.lower()
-    assert result.stdout.index("302 rows read") < result.stdout.index("Epoch 0")
+    assert result.stdout.index("302 rows read") < result.stdout.index("Step 1, in epoch 0")
     tasks = ["entailment", "intents", "paraphrase", "retrieval", "topics"]
     assert {"train/loss", "val/loss", *(f"val/{task}/accuracy" for task in tasks)} <= metrics_of(tmp_path).keys()
     assert OmegaConf.load(tmp_path / "config.yaml").model.name == str(tiny_model())
