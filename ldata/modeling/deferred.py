@@ -104,15 +104,19 @@ def has_deferred_weights(module: nn.Module) -> bool:
     return any(isinstance(weight, Deferred) for weight in module.parameters())
 
 
-def replace_weights(root: nn.Module, new_values: Callable[[Tensor], Tensor | None]) -> None:
-    """Gives the modules within `root` new parameters, except where `new_values` gives None. Tied weights stay tied."""
-    places = [
+def places_of_weights(root: nn.Module) -> list[tuple[nn.Module, str, nn.Parameter]]:
+    """Returns each weight with a module that has it and its name there. A tied weight comes once for each place."""
+    return [
         (module, name, weight)
         for module in root.modules()
         for name, weight in module.named_parameters(recurse=False, remove_duplicate=False)
     ]
+
+
+def replace_weights(root: nn.Module, new_values: Callable[[Tensor], Tensor | None]) -> None:
+    """Gives the modules within `root` new parameters, except where `new_values` gives None. Tied weights stay tied."""
     replacements: dict[Tensor, Tensor] = {}
-    for module, name, weight in places:
+    for module, name, weight in places_of_weights(root):
         if weight not in replacements:
             values = new_values(weight)
             replacements[weight] = weight if values is None else nn.Parameter(values, weight.requires_grad)

@@ -70,8 +70,8 @@ class MemoryEstimate:
 
     def describe(self, tokens: int) -> str:
         parts = self.fixed | {f"activations of {tokens:,} tokens": self.peak(tokens) - sum(self.fixed.values())}
-        listed = ", ".join(f"{name} {gigabytes(size)}" for name, size in parts.items() if size)
-        return f"{gigabytes(self.peak(tokens))} of {gigabytes(self.capacity)} GB ({listed})"
+        listed = ", ".join(f"{name} {_gigabytes(size)}" for name, size in parts.items() if size)
+        return f"{_gigabytes(self.peak(tokens))} of {_gigabytes(self.capacity)} GB ({listed})"
 
     def check(self, longest_row: int, micro_batch_tokens: int, ways_out: str) -> None:
         """Refuses a run in which not even a short row fits, and warns of one that depends on its rows being short."""
@@ -187,5 +187,5 @@ def _host_memory() -> int:
     return total
 
 
-def gigabytes(size: int) -> str:
+def _gigabytes(size: int) -> str:
     return f"{size / 1e9:,.1f}" if size >= 1e9 else f"{size / 1e9:.2g}"

@@ -47,34 +47,36 @@ class Plateau:
 class WarmStableDecay(NamedTuple):
     """The steps at which the schedule "wsd" turns. Between the first two, the rate stays at its peak."""
 
-    warm_from: int
+    stable_from: int
     cool_from: int
     end: int
 
     @staticmethod
     def of(warmup: float, cooldown: float, steps: int) -> "WarmStableDecay":
         turns = WarmStableDecay(as_steps(warmup, steps), steps - as_steps(cooldown, steps), steps)
-        if turns.cool_from < turns.warm_from and cooldown:
+        if turns.cool_from < turns.stable_from and cooldown:
             raise UserError(f"optimizer.warmup and optimizer.cooldown overlap in a run of {steps} steps. Shorten one.")
         return turns
 
     def factor(self, step: int, lowest: float = 0.0) -> float:
         """Returns the factor on the learning rate, which falls linearly to `lowest`."""
-        if step < self.warm_from:
-            return step / self.warm_from
+        if step < self.stable_from:
+            return step / self.stable_from
         if step <= self.cool_from or self.cool_from == self.end:
             return 1.0
         return lowest + (1 - lowest) * max(self.end - step, 0) / (self.end - self.cool_from)
 
     def check_has_past_of(self, earlier: "WarmStableDecay", steps_done: int) -> None:
         """Refuses to go on from a checkpoint whose steps had other rates than this schedule gives them."""
-        if self.warm_from != earlier.warm_from:
+        if self.stable_from != earlier.stable_from:
             raise UserError(
-                f"The checkpoint's warm-up took {earlier.warm_from} steps, and as a share of the new length it would "
-                f"take {self.warm_from}. Set optimizer.warmup={earlier.warm_from}."
+                f"The checkpoint's warm-up took {earlier.stable_from} steps, and as a share of the new length it would "
+                f"take {self.stable_from}. Set optimizer.warmup={earlier.stable_from}."
             )
         last_step = steps_done - 1
-        if self.factor(last_step) == earlier.factor(last_step) == 1 or self == earlier or last_step < self.warm_from:
+        is_warming_up = last_step < self.stable_from
+        is_at_peak_in_both = self.factor(last_step) == earlier.factor(last_step) == 1
+        if self == earlier or is_warming_up or is_at_peak_in_both:
             return
         if earlier.factor(last_step) < 1:
             raise UserError(

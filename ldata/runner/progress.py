@@ -22,7 +22,8 @@ class ProgressBar(TQDMProgressBar):
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
         super().on_train_batch_end(trainer, pl_module, *args, **kwargs)
-        if not super().is_enabled or self.is_enabled or progress.are_bars_off():  # the first is false on other ranks
+        is_wanted = super().is_enabled and not progress.are_bars_off()  # Lightning disables it on all ranks but one
+        if not is_wanted or progress.is_watched(sys.stdout):
             return
         now = time.monotonic()
         if self.__last_line_at is None or now - self.__last_line_at >= progress.SECONDS_BETWEEN_LINES:

@@ -36,6 +36,7 @@ from ldata.runner.saving import check_finite
 from ldata.runner.throughput import Throughput
 from ldata.runner.trackers import tracking
 from ldata.runner.watchdog import ending_together
+from ldata.sharding.checkpoints import is_sharded_checkpoint
 from ldata.sharding.strategy import ShardedStrategy, whole_model
 
 log = logging.getLogger(__name__)
@@ -73,7 +74,7 @@ def export(config: DictConfig) -> None:
         if (output_dir / "export").exists():
             raise UserError(f"output_dir: this would overwrite {output_dir / 'export'}. Choose another folder.")
         follow_weights(config.init_from, data)
-        is_sharded = Path(str(config.init_from)).expanduser().is_dir()
+        is_sharded = is_sharded_checkpoint(Path(str(config.init_from)).expanduser())
         objective = build_objective(config, data, defers_layers=is_sharded)
         start_from(config, objective)
         with saving_in_pieces(objective) if is_sharded else nullcontext():

@@ -24,6 +24,7 @@ import xxhash
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ldata.common import ranks
 from ldata.common.errors import UserError, check_format, first_line
@@ -135,12 +136,12 @@ def _make_way(path: Path, draft: Path) -> None:
 def _taken_apart(checkpoint: dict[str, Any], *, copies_weights: bool) -> tuple[dict[str, DTensor], bytes]:
     """Returns the sharded tensors by key, and all else as it is now."""
     tensors: dict[str, DTensor] = {}
-    keys: dict[int, str] = {}
+    keys: dict[StorageWeakRef, str] = {}
 
     def key_of(tensor: DTensor) -> str:
         # A tied weight comes once for each of its names. Even an empty shard has a storage of its own.
-        storage = local(tensor).untyped_storage()
-        key = keys.setdefault(id(storage), f"{_KEY}{len(keys)}")
+        storage = StorageWeakRef(local(tensor).untyped_storage())
+        key = keys.setdefault(storage, f"{_KEY}{len(keys)}")
         tensors[key] = tensor
         return key
 

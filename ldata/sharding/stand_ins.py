@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ldata.modeling.deferred import Deferred, computed
+from ldata.modeling.deferred import Deferred, computed, places_of_weights
 from ldata.sharding.units import local, own_part
 
 
@@ -21,12 +21,7 @@ def standing_in(root: nn.Module, wholes: Mapping[DTensor, Tensor], *, keeps_chan
         shard: nn.Parameter(whole, shard.requires_grad) for shard, whole in wholes.items()
     }
     before = {shard: _way_to(stand_in) for shard, stand_in in stand_ins.items()}
-    places = [
-        (module, name, weight)
-        for module in root.modules()
-        for name, weight in module.named_parameters(recurse=False, remove_duplicate=False)
-        if weight in stand_ins
-    ]
+    places = [(module, name, weight) for module, name, weight in places_of_weights(root) if weight in stand_ins]
     for module, name, shard in places:
         setattr(module, name, stand_ins[shard])
     try:

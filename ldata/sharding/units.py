@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ldata.common.errors import UserError
+from ldata.modeling.deferred import places_of_weights
 
 
 class Weight:
@@ -67,7 +68,7 @@ class Weight:
 def places_of(root: nn.Module, weights: Iterable[Tensor]) -> list[tuple[nn.Module, str]]:
     """Returns a module that has each of the weights, and its name there."""
     found: dict[Tensor, tuple[nn.Module, str]] = {
-        weight: (module, name) for module in root.modules() for name, weight in module.named_parameters(recurse=False)
+        weight: (module, name) for module, name, weight in places_of_weights(root)
     }
     return [found[weight] for weight in weights]
 
